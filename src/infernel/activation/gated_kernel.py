@@ -1,0 +1,69 @@
+"""The gated activation kernel."""
+
+import triton
+import triton.language as tl
+
+from infernel.activation.gated import GatedActivation
+from infernel.runtime.device import LOG2_E, await_inputs
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
+from infernel.runtime.strided import Rows, row_pointers, rows_of
+
+TILE = 1024
+WARPS = 4
+
+
+@triton.jit
+def activate(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "gelu":
+        return 0.5 * gate * (1 + tl.erf(gate * 0.7071067811865476))
+    else:
+        # (1 + tanh(y)) / 2 is sigmoid(2 y), which reaches 0 and 1 without a NaN.
+        logit = gate if ACTIVATION == "silu" else 1.5957691216057308 * gate * (1 + 0.044715 * gate * gate)
+        return gate / (1 + tl.exp2(logit * -LOG2_E))
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def gated_activation_kernel(
+    gate: Rows,
+    up: Rows,
+    out: Rows,
+    row_count: tl.int64,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    UP_START: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program computes a ROWS x COLUMNS tile of the result. Memory bandwidth limits it."""
+    await_inputs(OVERLAP)
+    TILES_PER_ROW: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    row = (tl.program_id(0) // TILES_PER_ROW).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(0) % TILES_PER_ROW * COLUMNS + tl.arange(0, COLUMNS)
+    mask = (row < row_count)[:, None] & (column < WIDTH)[None, :]
+    gates = tl.load(row_pointers(gate, row, column), mask).to(tl.float32)
+    ups = tl.load(row_pointers(up, row, UP_START + column), mask).to(tl.float32)
+    tl.store(row_pointers(out, row, column), activate(gates, ACTIVATION) * ups, mask)
+
+
+def plan(call: GatedActivation, gpu: Gpu) -> Plan:
+    if not call.out.numel():
+        return []
+    width = call.out.shape[-1]
+    row_count = call.out.numel() // width
+    columns = min(next_power_of_2(width), TILE)
+    rows = TILE // columns
+    arguments = {
+        "gate": rows_of(call.x),
+        "up": rows_of(call.x if call.up is None else call.up),
+        "out": rows_of(call.out),
+        "row_count": row_count,
+        "ACTIVATION": call.activation,
+        "WIDTH": width,
+        "UP_START": width if call.up is None else 0,
+        "ROWS": rows,
+        "COLUMNS": columns,
+    }
+    programs = ceil_div(row_count, rows) * ceil_div(width, columns)
+    return [Launch(gated_activation_kernel, (programs,), arguments, WARPS)]

@@ -1,0 +1,1 @@
+"""The paged KV cache: its layouts, writes and block copies."""

@@ -1,0 +1,90 @@
+"""Copying whole blocks within and between caches, on a GPU or in host memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from infernel.runtime.call import Call
+from infernel.runtime.checks import INDICES, check_tensor, require
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.op import define_op
+from infernel.runtime.plan import Plan
+
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def copy_blocks(
+    sources: Sequence[Tensor], destinations: Sequence[Tensor], source_ids: Tensor, destination_ids: Tensor
+) -> None:
+    """Does `destinations[n][destination_ids[i]] = sources[n][source_ids[i]]` for every `n` and `i`, bit for bit.
+
+    Tensors that share their strides, such as the layers of one cache, take one launch together. The GPU reads
+    and writes pinned host memory directly, in stream order. Pageable memory and other GPUs go through a staging
+    buffer instead, which waits for the host and cannot be captured in a graph.
+
+    Args:
+        sources: Tensors `[blocks, ...]` of any dtype and layout.
+        destinations: One for each source, with its dtype and block shape. It may be that source, if no block is
+            both read and written.
+        source_ids: `[pairs]`, int32 or int64. On the GPU if any tensor is, or else it is copied there.
+        destination_ids: Likewise, and all different. A pair with either id out of range is skipped.
+    """
+    sources, destinations = list(sources), list(destinations)
+    gpus = {tensor.device for tensor in sources + destinations if isinstance(tensor, Tensor) and tensor.is_cuda}
+    if not gpus:
+        return _run(source_ids, destination_ids, sources, destinations)
+    device = next(iter(gpus))
+    if len(gpus) == 1 and all(tensor.is_cuda or tensor.is_pinned() for tensor in sources + destinations):
+        return _run(_send(source_ids, device), _send(destination_ids, device), sources, destinations)
+    call = CopyBlocks(source_ids, destination_ids, sources, destinations)
+    call.check()
+    call.reference(torch.float32)
+
+
+def _send(ids: Tensor, device: torch.device) -> Tensor:
+    # A pinned list is copied with a wait, or the caller could change it before the GPU has read it.
+    return ids if ids.device == device else ids.to(device, non_blocking=not ids.is_pinned())
+
+
+@dataclass
+class CopyBlocks(Call):
+    source_ids: Tensor
+    destination_ids: Tensor
+    sources: list[Tensor]
+    destinations: list[Tensor]
+
+    writes = ("destinations",)
+    may_be_on_host = ("sources", "destinations")
+
+    def check(self) -> None:
+        check_tensor("source_ids", self.source_ids, INDICES, ["pairs"])
+        check_tensor("destination_ids", self.destination_ids, INDICES, self.source_ids.shape)
+        count = len(self.sources)
+        require(
+            len(self.destinations) == count,
+            "destinations",
+            f"be as many as the {count} sources",
+            len(self.destinations),
+        )
+        for index, (source, destination) in enumerate(zip(self.sources, self.destinations, strict=True)):
+            require(source.ndim, f"sources[{index}]", "have shape [blocks, ...]", "a scalar")
+            require(source.itemsize in WORDS, f"sources[{index}]", "have elements of 8 bytes or fewer", source.dtype)
+            check_tensor(f"destinations[{index}]", destination, source.dtype, ["blocks", *source.shape[1:]])
+
+    def reference(self, precision: torch.dtype) -> None:
+        read, written = self.source_ids, self.destination_ids.to(self.source_ids.device)
+        for source, destination in zip(self.sources, self.destinations, strict=True):
+            valid = (read >= 0) & (read < len(source)) & (written >= 0) & (written < len(destination))
+            word = WORDS[source.itemsize]
+            blocks = source.view(word)[read[valid].to(source.device)]
+            destination.view(word)[written[valid].to(destination.device)] = blocks.to(destination.device)
+
+    def plan(self, gpu: Gpu) -> Plan:
+        from infernel.cache.copy_kernel import plan
+
+        return plan(self, gpu)
+
+
+_run = define_op("copy_blocks", CopyBlocks)

@@ -1,0 +1,101 @@
+"""The block copy kernel."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from infernel.cache.copy import WORDS, CopyBlocks
+from infernel.runtime.device import await_inputs
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import Launch, Plan, Reinterpreted, ceil_div, next_power_of_2
+from infernel.runtime.strided import Vector, Walk, flat_offsets, load_at, vector_of, walk_of
+
+TILE_BYTES = 8192
+WARPS = 4
+# The addresses travel as kernel parameters, which needs no upload; 4 KiB of those is the portable limit.
+MAX_TENSORS = 128
+
+
+@dataclass(frozen=True)
+class BlockLayout:
+    numel: int
+    walk: Walk
+    source_block_stride: int
+    destination_block_stride: int
+
+
+@triton.jit
+def _select(pointers: tl.tuple, index: tl.tensor) -> tl.tensor:
+    chosen = pointers[0]
+    for candidate in tl.static_range(1, len(pointers)):
+        chosen = tl.where(index == candidate, pointers[candidate], chosen)
+    return chosen
+
+
+@triton.jit(do_not_specialize=["pairs", "source_blocks", "destination_blocks"])
+def copy_blocks_kernel(
+    sources: tl.tuple,
+    destinations: tl.tuple,
+    source_ids: Vector,
+    destination_ids: Vector,
+    pairs: tl.int64,
+    source_blocks: tl.int64,
+    destination_blocks: tl.int64,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program copies COLUMNS elements of ROWS blocks of one tensor. The slower memory's bandwidth limits it."""
+    await_inputs(OVERLAP)
+    WALK: tl.constexpr = LAYOUT.walk
+    TILES_PER_BLOCK: tl.constexpr = (LAYOUT.numel + COLUMNS - 1) // COLUMNS
+    pair = (tl.program_id(0) // TILES_PER_BLOCK).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    element = (tl.program_id(0) % TILES_PER_BLOCK).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    read = load_at(source_ids, pair, pair < pairs, -1).to(tl.int64)
+    written = load_at(destination_ids, pair, pair < pairs, -1).to(tl.int64)
+    valid = (read >= 0) & (read < source_blocks) & (written >= 0) & (written < destination_blocks)
+    mask = valid[:, None] & (element < LAYOUT.numel)[None, :]
+    source = _select(sources, tl.program_id(1)) + (read * LAYOUT.source_block_stride)[:, None]
+    destination = _select(destinations, tl.program_id(1)) + (written * LAYOUT.destination_block_stride)[:, None]
+    words = tl.load(source + flat_offsets(element, WALK.sizes, WALK.source_strides)[None, :], mask)
+    tl.store(destination + flat_offsets(element, WALK.sizes, WALK.target_strides)[None, :], words, mask)
+
+
+def _block_layout(source: Tensor, destination: Tensor) -> BlockLayout:
+    walk = walk_of(source.shape[1:], source.stride()[1:], destination.stride()[1:])
+    return BlockLayout(math.prod(source.shape[1:]), walk, source.stride(0), destination.stride(0))
+
+
+def plan(call: CopyBlocks, gpu: Gpu) -> Plan:
+    groups = defaultdict(list)
+    for source, destination in zip(call.sources, call.destinations, strict=True):
+        if source.numel() and destination.numel():
+            word = WORDS[source.itemsize]
+            pair = Reinterpreted(source, word), Reinterpreted(destination, word)
+            groups[_block_layout(source, destination), source.itemsize, len(source), len(destination)].append(pair)
+    launches = []
+    for (layout, itemsize, source_blocks, destination_blocks), tensors in groups.items():
+        columns = min(next_power_of_2(layout.numel), TILE_BYTES // itemsize)
+        rows = min(TILE_BYTES // itemsize // columns, 128)
+        programs = ceil_div(len(call.source_ids), rows) * ceil_div(layout.numel, columns)
+        for first in range(0, len(tensors), MAX_TENSORS):
+            sources, destinations = zip(*tensors[first : first + MAX_TENSORS], strict=True)
+            arguments = {
+                "sources": sources,
+                "destinations": destinations,
+                "source_ids": vector_of(call.source_ids),
+                "destination_ids": vector_of(call.destination_ids),
+                "pairs": len(call.source_ids),
+                "source_blocks": source_blocks,
+                "destination_blocks": destination_blocks,
+                "LAYOUT": layout,
+                "ROWS": rows,
+                "COLUMNS": columns,
+            }
+            launches.append(Launch(copy_blocks_kernel, (programs, len(sources)), arguments, WARPS))
+    return launches

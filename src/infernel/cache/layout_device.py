@@ -1,0 +1,110 @@
+"""Addressing a cache from a kernel."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from infernel.cache.layout import by_slot
+from infernel.quant.fp8_device import Fp8Format, encode_fp8, fp8_as_bytes, fp8_format
+from infernel.runtime.device import read_scalar
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import next_power_of_2, scalar_argument
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Compiled in: with strides known only at run time, Triton neither vectorises nor pipelines the loads."""
+
+    page_size: int
+    heads: int
+    head_size: int
+    padded_size: int
+    chunk: int
+    block_stride: int
+    slot_stride: int
+    head_stride: int
+    chunk_stride: int
+    column_stride: int
+    in_aligned_chunks: bool
+    """SPLIT, with dense chunks whose size is a power of two that divides every other stride."""
+    fp8: Fp8Format | None
+
+
+class Cache(NamedTuple):
+    """A kernel argument."""
+
+    pointer: Any
+    scale_pointer: Tensor | None
+    scale: float
+    geometry: Geometry
+
+
+def geometry_of(cache: Tensor, gpu: Gpu) -> Geometry:
+    view = by_slot(cache)
+    _, page_size, heads, chunks, chunk = view.shape
+    size = chunks * chunk
+    block, slot, head, outer, inner = view.stride()
+    aligned = chunks > 1 and inner == 1 and math.gcd(block, slot, head, outer, next_power_of_2(chunk)) == chunk
+    fp8 = fp8_format(cache.dtype, gpu)
+    return Geometry(page_size, heads, size, next_power_of_2(size), chunk, block, slot, head, outer, inner, aligned, fp8)
+
+
+def cache_of(cache: Tensor, scale: Tensor | float, gpu: Gpu) -> Cache:
+    geometry = geometry_of(cache, gpu)
+    return Cache(fp8_as_bytes(cache), *scalar_argument(scale if geometry.fp8 else 1.0), geometry)
+
+
+@triton.jit
+def cache_scale(cache: Cache) -> tl.tensor:
+    return read_scalar(cache.scale_pointer, cache.scale)
+
+
+@triton.jit
+def _row_offsets(block: tl.tensor, slot: tl.tensor, head: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    return block.to(tl.int64) * G.block_stride + slot.to(tl.int64) * G.slot_stride + head.to(tl.int64) * G.head_stride
+
+
+@triton.jit
+def cache_pointers(cache: Cache, block: tl.tensor, slot: tl.tensor, head: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Pointers with a row for each entry of `block` and `slot`. `head` is a scalar or a third such vector."""
+    G: tl.constexpr = cache.geometry
+    if G.chunk == G.head_size:
+        inside = column.to(tl.int64) * G.column_stride
+    else:
+        inside = (column // G.chunk).to(tl.int64) * G.chunk_stride + (column % G.chunk).to(tl.int64) * G.column_stride
+    return cache.pointer + _row_offsets(block, slot, head, G)[:, None] + inside[None, :]
+
+
+@triton.jit
+def load_chunked(
+    cache: Cache, block: tl.tensor, slot: tl.tensor, head: tl.tensor, used: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """Rows of a cache `in_aligned_chunks`, or zeros where not `used`.
+
+    One chunk of many slots lies together, so the load is shaped `[chunk and slot, x]`: only then does Triton run
+    both its threads and its shared memory along the slots.
+    """
+    G: tl.constexpr = cache.geometry
+    ROWS: tl.constexpr = used.shape[0]
+    CHUNKS: tl.constexpr = COLUMNS // G.chunk
+    chunk = tl.arange(0, CHUNKS)[:, None]
+    offsets = (_row_offsets(block, slot, head, G)[None, :] + chunk.to(tl.int64) * G.chunk_stride).reshape(CHUNKS * ROWS)
+    mask = (used[None, :] & (chunk < G.head_size // G.chunk)).reshape(CHUNKS * ROWS)
+    pointers = cache.pointer + tl.multiple_of(offsets, G.chunk)[:, None] + tl.arange(0, G.chunk)[None, :]
+    chunks = tl.load(pointers, mask[:, None], 0).reshape(CHUNKS, ROWS, G.chunk)
+    return chunks.permute(1, 0, 2).reshape(ROWS, COLUMNS)
+
+
+@triton.jit
+def store_in_cache(
+    cache: Cache, slot: tl.tensor, head: tl.tensor, column: tl.tensor, values: tl.tensor, mask: tl.tensor
+) -> None:
+    """Stores rows at `slot = block * page_size + offset`, encoding them if the cache is fp8."""
+    G: tl.constexpr = cache.geometry
+    if G.fp8 is not None:
+        values = encode_fp8(values, cache_scale(cache), G.fp8)
+    tl.store(cache_pointers(cache, slot // G.page_size, slot % G.page_size, head, column), values, mask)

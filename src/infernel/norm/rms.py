@@ -1,0 +1,79 @@
+"""RMS norm: plain, with a residual, and Gemma's."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from infernel.runtime.call import Call
+from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.op import define_op
+from infernel.runtime.plan import Plan
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    *,
+    residual: Tensor | None = None,
+    weight_offset: float = 0.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Normalises each row by its root mean square, in fp32, and rounds once.
+
+        z = x + residual
+        out = z / sqrt(mean(z * z) + eps) * (weight_offset + weight)
+
+    Args:
+        x: `[..., width]`, fp16, bf16 or fp32.
+        weight: `[width]`, in any of those dtypes.
+        eps: Added to the mean square.
+        residual: Like `x`. It is overwritten with `z`; the norm uses `z` before that rounding.
+        weight_offset: 1 for Gemma.
+        out: Like `x`, and may be `x`. Allocated if absent.
+    """
+    if out is None:
+        require_tensor("x", x)
+        out = torch.empty_like(x)
+    _run(x, weight, residual, out, eps, weight_offset)
+    return out
+
+
+@dataclass
+class RmsNorm(Call):
+    x: Tensor
+    weight: Tensor
+    residual: Tensor | None
+    out: Tensor
+    eps: float
+    weight_offset: float
+
+    writes = ("residual", "out")
+
+    def check(self) -> None:
+        check_tensor("x", self.x, FLOATS)
+        require(self.x.ndim, "x", "have shape [..., width]", "a scalar")
+        check_tensor("weight", self.weight, FLOATS, self.x.shape[-1:])
+        check_tensor("residual", self.residual, self.x.dtype, self.x.shape)
+        check_tensor("out", self.out, self.x.dtype, self.x.shape)
+        require(self.eps >= 0, "eps", "be 0 or more", self.eps)
+
+    def reference(self, precision: torch.dtype) -> None:
+        z = self.x.to(precision)
+        if self.residual is not None:
+            z = z + self.residual
+            self.residual.copy_(z)
+        weight = self.weight.to(precision)
+        if self.weight_offset:
+            weight = weight + self.weight_offset
+        self.out.copy_(torch.rms_norm(z, weight.shape, weight, self.eps))
+
+    def plan(self, gpu: Gpu) -> Plan:
+        from infernel.norm.rms_kernel import plan
+
+        return plan(self, gpu)
+
+
+_run = define_op("rms_norm", RmsNorm)

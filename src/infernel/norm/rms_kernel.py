@@ -1,0 +1,86 @@
+"""The RMS norm kernel."""
+
+import triton
+import triton.language as tl
+
+from infernel.norm.rms import RmsNorm
+from infernel.runtime.device import await_inputs
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
+from infernel.runtime.strided import Rows, row_pointers, rows_of
+
+# The widest row that stays in registers.
+MAX_COLUMNS = 16384
+# Narrow rows, such as a per-head norm's, share a program up to this many elements.
+MIN_TILE = 1024
+ELEMENTS_PER_WARP = 512
+
+
+@triton.jit
+def _load_sum(x: Rows, residual: Rows, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    z = tl.load(row_pointers(x, row, column), mask, 0.0).to(tl.float32)
+    if residual is not None:
+        z += tl.load(row_pointers(residual, row, column), mask, 0.0).to(tl.float32)
+    return z
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def rms_norm_kernel(
+    x: Rows,
+    weight: Rows,
+    residual: Rows,
+    out: Rows,
+    row_count: tl.int64,
+    eps: tl.float32,
+    WEIGHT_OFFSET: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program normalises ROWS rows. Memory bandwidth limits it: a row is read once, or twice past COLUMNS."""
+    await_inputs(OVERLAP)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    is_row = (row < row_count)[:, None]
+    if WIDTH > COLUMNS:
+        squares = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for start in range(0, WIDTH, COLUMNS):
+            column = start + tl.arange(0, COLUMNS)
+            z = _load_sum(x, residual, row, column, is_row & (column < WIDTH)[None, :])
+            squares += z * z
+        sum_of_squares = tl.sum(squares, 1)
+    for start in range(0, WIDTH, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)
+        is_column = (column < WIDTH)[None, :]
+        mask = is_row & is_column
+        z = _load_sum(x, residual, row, column, mask)
+        gain = tl.load(row_pointers(weight, tl.zeros((1,), tl.int32), column), is_column).to(tl.float32)
+        if WEIGHT_OFFSET != 0:
+            gain += WEIGHT_OFFSET
+        if residual is not None:
+            tl.store(row_pointers(residual, row, column), z, mask)
+        total = sum_of_squares if WIDTH > COLUMNS else tl.sum(z * z, 1)
+        tl.store(row_pointers(out, row, column), z * tl.rsqrt(total / WIDTH + eps)[:, None] * gain, mask)
+
+
+def plan(call: RmsNorm, gpu: Gpu) -> Plan:
+    if not call.x.numel():
+        return []
+    width = call.x.shape[-1]
+    row_count = call.x.numel() // width
+    columns = next_power_of_2(width) if width <= MAX_COLUMNS else MAX_COLUMNS // 2
+    rows = max(1, MIN_TILE // columns)
+    arguments = {
+        "x": rows_of(call.x),
+        "weight": rows_of(call.weight),
+        "residual": rows_of(call.residual),
+        "out": rows_of(call.out),
+        "row_count": row_count,
+        "eps": call.eps,
+        "WEIGHT_OFFSET": call.weight_offset,
+        "WIDTH": width,
+        "ROWS": rows,
+        "COLUMNS": columns,
+    }
+    warps = clamp(rows * columns // ELEMENTS_PER_WARP, 1, 16)
+    return [Launch(rms_norm_kernel, (ceil_div(row_count, rows),), arguments, warps)]

@@ -1,0 +1,1 @@
+"""Number formats narrower than 16 bits."""

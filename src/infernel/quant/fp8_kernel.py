@@ -1,0 +1,61 @@
+"""The fp8 conversion kernel."""
+
+import triton
+import triton.language as tl
+
+from infernel.quant.fp8 import ConvertFp8
+from infernel.quant.fp8_device import encode_fp8, fp8_as_bytes, fp8_format, from_fp8
+from infernel.runtime.checks import FP8
+from infernel.runtime.device import await_inputs, read_scalar
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import Launch, Plan, ceil_div, scalar_argument
+from infernel.runtime.strided import flat_offsets, walk_of
+
+TILE = 2048
+
+
+@triton.jit(do_not_specialize=["count"])
+def convert_fp8_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tuple,
+    count: tl.int64,
+    WALK: tl.constexpr,
+    FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program converts TILE elements. Memory bandwidth limits it."""
+    await_inputs(OVERLAP)
+    start = tl.program_id(0).to(tl.int64) * TILE
+    index = start + tl.arange(0, TILE)
+    source = x + flat_offsets(index, WALK.sizes, WALK.source_strides)
+    target = out + flat_offsets(index, WALK.sizes, WALK.target_strides)
+    factor = read_scalar(scale[0], scale[1])
+    # Only unmasked accesses are vectorised, since the count's alignment is not compiled in.
+    if start + TILE <= count:
+        tl.store(target, _convert(tl.load(source), factor, FORMAT))
+    else:
+        tl.store(target, _convert(tl.load(source, index < count), factor, FORMAT), index < count)
+
+
+@triton.jit
+def _convert(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    if x.dtype == tl.uint8:
+        return from_fp8(x, FORMAT).to(tl.float32) * scale
+    else:
+        return encode_fp8(x, scale, FORMAT)
+
+
+def plan(call: ConvertFp8, gpu: Gpu) -> Plan:
+    x, out = call.x, call.out
+    arguments = {
+        "x": fp8_as_bytes(x),
+        "out": fp8_as_bytes(out),
+        "scale": scalar_argument(call.scale),
+        "count": x.numel(),
+        "WALK": walk_of(x.shape, x.stride(), out.stride()),
+        "FORMAT": fp8_format(x.dtype if x.dtype in FP8 else out.dtype, gpu),
+        "TILE": TILE,
+    }
+    return [Launch(convert_fp8_kernel, (ceil_div(x.numel(), TILE),), arguments)]
