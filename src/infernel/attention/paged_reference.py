@@ -1,0 +1,143 @@
+"""Paged attention in PyTorch."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from infernel.attention.paged import BlockSparsity, PagedAttention
+from infernel.cache.layout import by_slot, cache_shape
+from infernel.quant.fp8 import decode_fp8
+from infernel.runtime.checks import FP8
+from infernel.runtime.plan import ceil_div
+
+# Sequences and queries are taken in groups, to keep the logits and the gathered keys near this many elements.
+MAX_ELEMENTS = 2**26
+# Sequences up to this long are padded to one length; longer ones share a group only within a factor of two.
+SHORT = 256
+
+
+class Scored(NamedTuple):
+    """Some queries of a group of alike sequences."""
+
+    rows: Tensor
+    """`[sequences * queries]`: their rows in the batch."""
+    logits: Tensor
+    """`[sequences, kv_heads, queries, heads / kv_heads, keys]`, with `-inf` for the keys that a query cannot see."""
+    values: Tensor
+    """`[sequences, kv_heads, keys, head_size]`."""
+    hidden: Tensor | None
+    """Where those `-inf` are, if there can be any."""
+
+
+def attend(call: PagedAttention, precision: torch.dtype) -> None:
+    for rows, logits, values, hidden in score(call, precision):
+        shape = logits.shape
+        if call.sinks is not None:
+            sinks = call.sinks.to(precision).view(shape[1], 1, -1, 1)
+            logits = torch.cat([logits, sinks.expand(*shape[:-1], 1)], -1)
+        if call.lse is not None:
+            call.lse[rows] = logits.logsumexp(-1).transpose(1, 2).reshape(len(rows), -1).float()
+        weights = logits.softmax(-1)
+        if call.sinks is not None:
+            weights = weights[..., :-1]
+        if hidden is not None:
+            weights.masked_fill_(hidden, 0)  # The softmax of a query that sees nothing is NaN.
+        mixed = (weights.flatten(2, 3) @ values).view(*shape[:-1], -1).transpose(1, 2)
+        call.out[rows] = mixed.reshape(-1, *call.out.shape[1:]).to(call.out.dtype)
+
+
+def score(call: PagedAttention, precision: torch.dtype) -> Iterator[Scored]:
+    device, heads = call.query.device, call.query.shape[1]
+    _, page_size, kv_heads, head_size = cache_shape(call.key_cache)
+    for sequences, first_rows, lengths, queries in _groups(call):
+        count = min(max(1, *lengths), call.capacity)
+        pages = ceil_div(count, page_size)
+        table = (call.block_table if len(sequences) == len(call.seq_lens) else call.block_table[list(sequences)])[
+            :, :pages
+        ]
+        # On a CPU each operation costs more to start than to run, so plain decode skips the masks that it can.
+        is_plain = (
+            queries == 1
+            and min(lengths) == count
+            and not (call.window or call.pattern or call.alibi_slopes is not None)
+        )
+        if not is_plain:
+            age = torch.tensor(lengths, device=device)[:, None] - torch.arange(1, count + 1, device=device)
+            unused = _out_of_sight(age, call.window and call.window + queries - 1)
+            table = table.masked_fill(
+                unused[:, ::page_size] if call.window is None else _unused_pages(unused, page_size), 0
+            )
+        keys = _gather(call.key_cache, call.key_scale, table, count, precision)
+        values = _gather(call.value_cache, call.value_scale, table, count, precision)
+        if not is_plain:
+            values.masked_fill_(unused.view(len(sequences), 1, count, 1), 0)
+        step = max(1, MAX_ELEMENTS // max(1, len(sequences) * heads * count))
+        for first in range(0, queries, step):
+            chunk = range(first, min(first + step, queries))
+            rows = torch.tensor([row + index for row in first_rows for index in chunk], device=device)
+            query = call.query.index_select(0, rows).to(precision).mul_(call.logit_scale)
+            query = query.view(len(sequences), len(chunk), kv_heads, -1, head_size).transpose(1, 2)
+            logits = (query.flatten(2, 3) @ keys.mT).view(*query.shape[:-1], count)
+            if call.softcap is not None:
+                logits.div_(call.softcap).tanh_().mul_(call.softcap)
+            if is_plain:
+                yield Scored(rows, logits, values, None)
+                continue
+            lag = torch.arange(chunk.start + 1 - queries, chunk.stop + 1 - queries, device=device)
+            distance = age.view(len(sequences), 1, 1, 1, count) + lag.view(-1, 1, 1)
+            if call.alibi_slopes is not None:
+                reach = distance.to(precision).abs_()
+                logits -= call.alibi_slopes.view(kv_heads, 1, -1, 1) * (reach.sqrt_() if call.sqrt_alibi else reach)
+            hidden = _out_of_sight(distance, call.window)
+            if call.pattern:
+                hidden = hidden | ~_in_pattern(call.pattern, distance, heads, kv_heads)
+                values.masked_fill_(hidden.all(3).mT, 0)
+            yield Scored(rows, logits.masked_fill_(hidden, -torch.inf), values, hidden)
+
+
+def _groups(call: PagedAttention) -> Iterator[tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], int]]:
+    """Each group's sequences, their first query rows, their lengths, and the number of queries that each has."""
+    lengths = call.seq_lens.tolist()
+    starts = range(len(lengths) + 1) if call.query_starts is None else call.query_starts.tolist()
+    groups = defaultdict(list)
+    for sequence, ((first, last), length) in enumerate(zip(pairwise(starts), lengths, strict=True)):
+        if last > first:
+            groups[last - first, max(length, SHORT).bit_length()].append((sequence, first, length))
+    for (queries, bits), members in groups.items():
+        step = max(1, (MAX_ELEMENTS >> bits) // (call.query.shape[1] * call.query.shape[2]))
+        for first in range(0, len(members), step):
+            sequences, first_rows, group_lengths = zip(*members[first : first + step], strict=True)
+            yield sequences, first_rows, group_lengths, queries
+
+
+def _out_of_sight(distance: Tensor, window: int | None) -> Tensor:
+    return distance < 0 if window is None else (distance < 0) | (distance >= window)
+
+
+def _unused_pages(unused: Tensor, page_size: int) -> Tensor:
+    padded = torch.nn.functional.pad(unused, (0, -unused.shape[1] % page_size), value=True)
+    return padded.unflatten(1, (-1, page_size)).all(2)
+
+
+def _gather(cache: Tensor, scale: Tensor | float, table: Tensor, count: int, precision: torch.dtype) -> Tensor:
+    if cache.dtype in FP8:
+        pages = decode_fp8(by_slot(cache).view(torch.uint8)[table].view(cache.dtype), scale)
+    else:
+        pages = by_slot(cache).index_select(0, table.flatten())
+    _, page_size, heads, head_size = cache_shape(cache)
+    rows = pages.reshape(len(table), table.shape[1] * page_size, heads, head_size).narrow(1, 0, count)
+    return rows.transpose(1, 2).to(precision, memory_format=torch.contiguous_format)
+
+
+def _in_pattern(pattern: BlockSparsity, distance: Tensor, heads: int, kv_heads: int) -> Tensor:
+    count = heads if pattern.head_step > 0 else kv_heads
+    head = pattern.rank * count + torch.arange(count, device=distance.device).view(kv_heads, 1, -1, 1)
+    key = torch.arange(distance.shape[-1], device=distance.device)
+    block, own_block = key // pattern.block_size, (key + distance) // pattern.block_size
+    return (own_block - block < pattern.local_blocks) | (
+        (block + 1 + head * abs(pattern.head_step)) % pattern.stride == 0
+    )
