@@ -1,0 +1,92 @@
+"""Times one benchmark beside the PyTorch implementation and the peers."""
+
+import datetime
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+import torch
+
+import infernel
+from infernel.runtime.backend import describe_backend, use_backend
+from infernel.testing import timing
+from infernel.testing.entry import Benchmark, Entry
+from infernel.testing.inputs import Inputs
+
+CPU_BYTES, CPU_FLOPS = 2**27, 2**33
+
+
+@dataclass
+class Row:
+    family: str
+    op: str
+    case: str
+    us: float
+    floor_us: float
+    torch_us: float | None = None
+    peers: dict[str, float] = field(default_factory=dict)
+    failed_peers: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def peer(self) -> str | None:
+        return min(self.peers, key=self.peers.__getitem__, default=None)
+
+    @property
+    def peer_us(self) -> float | None:
+        return min(self.peers.values(), default=None)
+
+    def as_json(self) -> dict[str, Any]:
+        times = {name: getattr(self, name) for name in ("us", "floor_us", "torch_us", "peer_us")}
+        return {
+            **{name: getattr(self, name) for name in ("family", "op", "case", "peer")},
+            **{name: None if us is None else round(us, 3) for name, us in times.items()},
+            "peers": {name: round(us, 3) for name, us in self.peers.items()},
+        }
+
+
+def fits_a_cpu(benchmark: Benchmark) -> bool:
+    return benchmark.bytes <= CPU_BYTES and benchmark.flops <= CPU_FLOPS
+
+
+def run_benchmark(entry: Entry, benchmark: Benchmark, device: torch.device, ceilings: timing.Ceilings) -> Row:
+    copies = timing.copies_for(benchmark.bytes) if device.type == "cuda" and not benchmark.host_time else 1
+    inputs = [benchmark.make(Inputs(device, benchmark.dtype, seed)) for seed in range(copies)]
+
+    def measure(calls: Sequence[timing.Work]) -> float:
+        return timing.time_on_host(calls[0], device) if benchmark.host_time else timing.time_on_device(calls, device)
+
+    ours = [partial(entry.function, **arguments) for arguments in inputs]
+    row = Row(
+        entry.family, entry.name, benchmark.case, measure(ours), ceilings.floor_us(benchmark.bytes, benchmark.flops)
+    )
+    for name, peer in benchmark.peers.items() if device.type == "cuda" else ():
+        try:
+            row.peers[name] = measure([peer(**arguments) for arguments in inputs])
+        except ImportError:
+            continue
+        except Exception as error:  # Another release of a peer may lack the op, or take other arguments.
+            row.failed_peers[name] = repr(error)
+    # The PyTorch implementations may read values on the host, so they cannot be captured.
+    with use_backend("torch"):
+        row.torch_us = timing.time_eagerly(ours[0], device)
+    return row
+
+
+def describe_run(device: torch.device, ceilings: timing.Ceilings, rows: list[Row]) -> dict[str, Any]:
+    """The results file."""
+    versions = {"infernel": infernel.__version__, "python": platform.python_version(), "cuda": torch.version.cuda}
+    for package in "torch", "triton", "vllm", "sglang-kernel", "flashinfer-python":
+        for distribution in metadata.distributions(name=package):
+            versions.setdefault(package, distribution.version)
+    return {
+        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "backend": describe_backend(device),
+        "date": datetime.date.today().isoformat(),
+        "versions": versions,
+        "bandwidth_gb_per_s": round(ceilings.bytes_per_us / 1e3, 1),
+        "peak_tflop_per_s": round(ceilings.flops_per_us / 1e6, 2),
+        "rows": [row.as_json() for row in rows],
+    }

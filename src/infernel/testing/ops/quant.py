@@ -1,0 +1,62 @@
+"""Samples and benchmarks of the number formats."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infernel import convert_fp8
+from infernel.runtime.checks import FP8
+from infernel.testing import peers
+from infernel.testing.entry import EXACT, Arguments, Benchmark, Entry, Sample
+from infernel.testing.inputs import Inputs
+
+FP8_NAMES = dict(zip(FP8, ("e4m3", "e5m2"), strict=True))
+
+
+def _every_half(inputs: Inputs, dtype: torch.dtype) -> Arguments:
+    """Every fourth fp16 number: it has all the ties of both formats, the subnormals, infinities and NaN."""
+    halves = torch.arange(-(2**15), 2**15, 4, dtype=torch.int16).view(torch.float16)
+    return {"x": inputs.tensor(halves, inputs.dtype), "dtype": dtype}
+
+
+def _every_code(inputs: Inputs, dtype: torch.dtype) -> Arguments:
+    return {"x": inputs.tensor(range(256), torch.uint8).view(dtype), "dtype": inputs.dtype, "scale": 0.05}
+
+
+def _strided(inputs: Inputs) -> Arguments:
+    out = inputs.poisoned(5, 40, 31, dtype=torch.float8_e4m3fn)[:, :37]
+    x = inputs.normal(31, 5, 37, std=10).permute(1, 2, 0)
+    return {"x": x, "dtype": out.dtype, "scale": inputs.tensor(0.05, torch.float32), "out": out}
+
+
+def _whole_cache(inputs: Inputs) -> Arguments:
+    out = inputs.poisoned(2048, 16384, dtype=torch.float8_e4m3fn)
+    return {"x": inputs.normal(2048, 16384), "dtype": out.dtype, "scale": 0.05, "out": out}
+
+
+def _vllm(x: Tensor, dtype: torch.dtype, scale: float, out: Tensor) -> Callable[[], Any]:
+    return partial(peers.vllm()._C_cache_ops.convert_fp8, out.view(torch.uint8), x, scale, "fp8")
+
+
+ENTRIES = [
+    Entry(
+        "quant",
+        convert_fp8,
+        EXACT,
+        samples=[
+            *(
+                Sample(f"encode {name}", partial(_every_half, dtype=fp8), every_target=True)
+                for fp8, name in FP8_NAMES.items()
+            ),
+            *(
+                Sample(f"decode {name}", partial(_every_code, dtype=fp8), every_target=True)
+                for fp8, name in FP8_NAMES.items()
+            ),
+            Sample("strided, with a scale tensor", _strided),
+        ],
+        benchmarks=[Benchmark("encode 2048 x 16384", _whole_cache, 3 * 2048 * 16384, peers={"vLLM": _vllm})],
+    )
+]

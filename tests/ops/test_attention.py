@@ -1,0 +1,149 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from infernel import paged_attention, use_backend
+from infernel.testing.catalogue import find_entry
+from infernel.testing.compare import check_sample
+from infernel.testing.entry import Sample
+from infernel.testing.inputs import Inputs
+from infernel.testing.ops.attention import paged_batch
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, 21.4098),
+        ({"alibi_slopes": [0.5]}, 38.1545),
+        ({"alibi_slopes": [0.5], "sqrt_alibi": True}, 29.6787),
+        ({"softcap": 2}, 26.8727),
+        ({"window": 3}, 48.0178),
+        ({"alibi_slopes": [0.5], "sqrt_alibi": True, "softcap": 2, "window": 3}, 48.1483),
+        ({"window": 1, "sinks": [2.0]}, 25.0),
+    ],
+)
+def test_a_worked_example(options, expected, device):
+    with device:
+        keys, values = torch.tensor([[3.0, 1, -1, 0, 2], [10, 20, 30, 40, 50]]).view(2, 1, 5, 1, 1)
+        options = {name: torch.tensor(value) if isinstance(value, list) else value for name, value in options.items()}
+        batch = torch.tensor([[[2.0]]]), keys, values, torch.tensor([[0]]), torch.tensor([5])
+    assert paged_attention(*batch, scale=0.5, **options).item() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_mixed_batch_matches_pytorchs_dense_attention(device):
+    lengths, queries = [70, 300, 9], [40, 1, 9]
+    batch = paged_batch(Inputs(device, torch.float32), lengths, queries, heads=(6, 2), size=32)
+    out = paged_attention(**batch)
+    pieces = (tensor.split(queries) for tensor in (batch["query"], out, batch["lse"]))
+    for row, length, query, result, lse in zip(batch["block_table"], lengths, *pieces, strict=True):
+        blocks = row[: math.ceil(length / 16)]
+        key, value = (
+            batch[name][blocks].flatten(0, 1)[:length].repeat_interleave(3, 1) for name in ("key_cache", "value_cache")
+        )
+        query, key, value = (tensor.transpose(0, 1).double() for tensor in (query, key, value))
+        seen = torch.ones(len(result), length, dtype=torch.bool, device=device).tril(length - len(result))
+        expected = F.scaled_dot_product_attention(query, key, value, seen)
+        expected_lse = (query @ key.mT / 32**0.5).masked_fill(~seen, -torch.inf).logsumexp(-1)
+        torch.testing.assert_close(result, expected.transpose(0, 1).float())
+        torch.testing.assert_close(lse, expected_lse.T.float())
+
+
+def test_an_empty_sequence_gives_zeros_and_minus_infinity(device):
+    batch = paged_batch(Inputs(device, torch.float16), [5, 9, 3, 0], page_size=4)
+    out = paged_attention(**batch)
+    assert out[:3].isfinite().all()
+    assert not out[3].any()
+    assert (batch["lse"][3] == -torch.inf).all()
+
+
+def test_rows_that_no_sequence_owns_are_not_written(device):
+    batch = paged_batch(Inputs(device, torch.float16), [20, 8], [5, 6])
+    batch["query_starts"][-1] = 8
+    out = paged_attention(**batch)
+    assert out[:8].isfinite().all()
+    assert out[8:].isnan().all()
+
+
+def test_a_bf16_query_beyond_fp16s_range_works_with_an_fp8_cache(device):
+    batch = paged_batch(Inputs(device, torch.bfloat16), [100], fp8=torch.float8_e4m3fn)
+    expected = paged_attention(**batch).clone()
+    for factor in 2.0**40, 2.0**-40:
+        out = paged_attention(**batch | {"query": batch["query"] * factor, "scale": 0.125 / factor})
+        torch.testing.assert_close(out, expected, atol=0, rtol=0)
+
+
+def assert_kernel_matches(device, dtype, *arguments, **options):
+    sample = Sample("", lambda inputs: paged_batch(inputs, *arguments, **options))
+    error, where = check_sample(find_entry("paged_attention"), sample, dtype, device, "triton")
+    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+
+
+def test_a_batch_of_several_launches(kernel_device, monkeypatch):
+    monkeypatch.setattr("infernel.attention.paged_kernel.MAX_SEQUENCES", 4)
+    lengths, queries = [3, 600, 0, 40, 17, 700, 2, 90, 300], [3, 1, 0, 9, 1, 2, 2, 0, 1]
+    assert_kernel_matches(kernel_device, torch.float16, lengths, heads=(2, 1), size=16)
+    assert_kernel_matches(kernel_device, torch.float16, lengths, queries, heads=(2, 1), size=16)
+
+
+@pytest.mark.parametrize("window", [None, 37])
+def test_any_lengths(window, kernel_device):
+    @given(st.lists(st.tuples(st.integers(0, 500), st.integers(0, 12)), min_size=1, max_size=4))
+    def check(sequences):
+        lengths, queries = zip(*sequences, strict=True)
+        assert_kernel_matches(kernel_device, torch.float16, lengths, queries, heads=(3, 1), size=16, window=window)
+
+    check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("lengths", "queries", "options"),
+    [
+        ([32768] + [512] * 63, None, {}),
+        ([(37 * index) % 900 for index in range(700)], None, {}),
+        ([20000, 4000, 77], None, {"layouts": ("SPLIT", "TRANSPOSED")}),
+        ([9000, 3000, 130], None, {"fp8": torch.float8_e4m3fn}),
+        ([3000, 20000, 1024, 7], [3000, 1, 300, 7], {}),
+        ([30000], [100], {}),
+    ],
+)
+def test_production_sizes(lengths, queries, options):
+    assert_kernel_matches("cuda", torch.bfloat16, lengths, queries, heads=(32, 8), size=128, **options)
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_new_lengths():
+    batch = paged_batch(Inputs("cuda", torch.float16), [4000] * 3, hostile=False)
+    paged_attention(**batch)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        paged_attention(**batch)
+    batch["seq_lens"].copy_(torch.tensor([3, 3999, 0]))
+    graph.replay()
+    with use_backend("float64"):
+        expected = paged_attention(**batch | {"out": None})
+    torch.testing.assert_close(batch["out"], expected, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"query": torch.zeros(2, 7, 64)}, "query"),
+        ({"query": torch.zeros(2, 8, 32)}, "query"),
+        ({"seq_lens": torch.zeros(3, dtype=torch.int32)}, "seq_lens"),
+        ({"value_cache": torch.zeros(4, 8, 2, 64)}, "value_cache"),
+        ({"sinks": torch.zeros(2)}, "sinks"),
+        ({"window": 0}, "window"),
+        ({"softcap": -1.0}, "softcap"),
+        ({"key_scale": torch.ones(2)}, "key_scale"),
+        ({"block_table": torch.zeros(2, 3, dtype=torch.int32, device="meta")}, "block_table"),
+        ({"out": torch.zeros(1, 8, 64).expand(2, -1, -1)}, "out"),
+    ],
+)
+def test_a_bad_argument_is_named(change, named):
+    with pytest.raises(ValueError, match=f"^{named} must"):
+        paged_attention(**paged_batch(Inputs("cpu", torch.float32), [20, 8]) | change)

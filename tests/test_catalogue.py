@@ -1,0 +1,185 @@
+"""What must hold for every op, over the samples in the catalogue."""
+
+import re
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import infernel
+from infernel.runtime.backend import TritonBackend
+from infernel.runtime.gpu import INTERPRETER, describe_gpu
+from infernel.runtime.plan import Scratch
+from infernel.testing.catalogue import CATALOGUE
+from infernel.testing.compare import check_sample, run_sample, touched_memory, worst_error
+from infernel.testing.inputs import Inputs
+
+NOT_OPS = {"BlockSparsity", "cache_view", "use_backend"}
+
+
+def cases(dtypes_of):
+    """Parametrizes a test by each sample, in the dtypes that `dtypes_of(index, sample)` picks."""
+    chosen = [
+        pytest.param(entry, sample, dtype, id=f"{entry.name}-{sample.name}-{str(dtype)[6:]}")
+        for entry in CATALOGUE
+        for index, sample in enumerate(entry.samples)
+        for dtype in dtypes_of(index, sample)
+    ]
+    return pytest.mark.parametrize(("entry", "sample", "dtype"), chosen)
+
+
+def in_rotation(index, sample):
+    return [sample.dtypes[index % len(sample.dtypes)]]
+
+
+every_case = cases(lambda index, sample: sample.dtypes)
+every_op = cases(lambda index, sample: sample.dtypes[:1] if index == 0 else [])
+# The interpreter is slow, so there each sample takes only one of its dtypes.
+every_kernel_case = every_case if torch.cuda.is_available() else cases(in_rotation)
+
+
+def assert_identical(actual, expected):
+    error, where = worst_error(actual, expected, {})
+    assert error == 0, f"{where} differs"
+
+
+def test_lists_every_public_op():
+    assert {entry.name for entry in CATALOGUE} == set(infernel.__all__) - NOT_OPS
+
+
+def assert_within_tolerance(entry, sample, dtype, device, backend):
+    error, where = check_sample(entry, sample, dtype, device, backend)
+    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+
+
+@every_case
+def test_pytorch_matches_the_float64_reference(entry, sample, dtype):
+    assert_within_tolerance(entry, sample, dtype, "cpu", "torch")
+
+
+@every_kernel_case
+def test_the_kernel_matches_the_float64_reference(entry, sample, dtype, kernel_device):
+    assert_within_tolerance(entry, sample, dtype, kernel_device, "triton")
+
+
+@cases(lambda index, sample: sample.dtypes[:1] if sample.every_target else [])
+def test_matches_on_the_paths_that_an_older_gpu_takes(entry, sample, dtype, kernel_device):
+    gpu = describe_gpu(kernel_device) if kernel_device.type == "cuda" else INTERPRETER
+    # The interpreter's own plan already lacks fp8 and overlap, so there only the tiles shrink.
+    older = replace(gpu, arch="sm_80" if gpu.capability else gpu.arch, shared_memory=min(gpu.shared_memory, 99 * 1024))
+    assert_within_tolerance(entry, sample, dtype, kernel_device, TritonBackend(older))
+
+
+@every_op
+def test_a_bad_tensor_is_named_and_nothing_is_written(entry, sample, dtype):
+    expected = touched_memory(sample.make(Inputs("cpu", dtype)), None)
+    for name in [name for name, value in sample.make(Inputs("cpu", dtype)).items() if isinstance(value, torch.Tensor)]:
+        for spoil in (lambda tensor: tensor.to(torch.complex128)), (lambda tensor: "text"):
+            arguments = sample.make(Inputs("cpu", dtype))
+            with pytest.raises((TypeError, ValueError), match=rf"\b{re.escape(name)}\b"):
+                entry.function(**arguments | {name: spoil(arguments[name])})
+            assert_identical(touched_memory(arguments, None), expected)
+
+
+class RecordOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "infernel":
+            self.calls.append((op, args))
+            return None
+        return op(*args, **kwargs or {})
+
+
+@every_op
+def test_declares_what_it_writes(entry, sample, dtype, monkeypatch):
+    arguments = sample.make(Inputs("cpu", dtype))
+    with monkeypatch.context() as patch, RecordOps() as recorder:
+        patch.setattr("infernel.runtime.op.is_compiling", lambda: True)
+        entry.function(**arguments)
+    assert recorder.calls
+    for op, args in recorder.calls:
+        before = [[item.clone() for item in tensors_of(value)] for value in args]
+        op(*args)
+        declared = {
+            item.untyped_storage().data_ptr()
+            for parameter, value in zip(op._schema.arguments, args, strict=False)
+            for item in tensors_of(value)
+            if parameter.is_write
+        }
+        for parameter, value, copies in zip(op._schema.arguments, args, before, strict=False):
+            for item, copy in zip(tensors_of(value), copies, strict=True):
+                if item.untyped_storage().data_ptr() not in declared:
+                    assert_identical({parameter.name: item}, {parameter.name: copy})
+
+
+def tensors_of(value):
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, torch.Tensor)]
+
+
+@every_op
+def test_traces_as_one_graph(entry, sample, dtype):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    eager, traced = (sample.make(Inputs(device, dtype)) for _ in range(2))
+    expected = touched_memory(eager, entry.function(**eager))
+    torch.compiler.reset()
+    result = torch.compile(entry.function, fullgraph=True, backend="aot_eager")(**traced)
+    assert_identical(touched_memory(traced, result), expected)
+
+
+@dataclass(eq=False)
+class OrdinaryLaunches:
+    """Also adds up the scratch that the plans ask for."""
+
+    scratch: list[Scratch] = field(default_factory=list)
+
+    def prepare(self, call):
+        from infernel.runtime.call import tensors_in
+        from infernel.runtime.launcher import OrdinaryLauncher
+
+        gpu = describe_gpu(call.device())
+        launcher = OrdinaryLauncher(call.plan(gpu), tensors_in(vars(call).values()), gpu, call.device())
+        self.scratch += launcher.scratch
+        return launcher
+
+
+@pytest.mark.gpu
+@cases(in_rotation)
+def test_the_cached_launch_gives_the_ordinary_launchs_bits(entry, sample, dtype):
+    # The first call leaves a launcher behind, and its tensors stay alive so that the second has other addresses.
+    kept = run_sample(entry, sample, Inputs("cuda", dtype, seed=1), "triton")
+    cached = run_sample(entry, sample, Inputs("cuda", dtype), "triton")
+    assert_identical(cached, run_sample(entry, sample, Inputs("cuda", dtype), OrdinaryLaunches()))
+    del kept
+
+
+@pytest.mark.gpu
+@every_op
+def test_a_graph_replays_on_new_values(entry, sample, dtype):
+    captured, fresh = (sample.make(Inputs("cuda", dtype, seed)) for seed in (1, 2))
+    entry.function(**captured)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = entry.function(**captured)
+    for name, storage in touched_memory(fresh, None).items():
+        touched_memory(captured, None)[name].copy_(storage)
+    graph.replay()
+    assert_identical(touched_memory(captured, result), touched_memory(fresh, entry.function(**fresh)))
+
+
+@pytest.mark.gpu
+@every_op
+def test_allocates_only_its_result_and_planned_scratch(entry, sample, dtype):
+    planner = OrdinaryLaunches()
+    run_sample(entry, sample, Inputs("cuda", dtype), planner)
+    call = partial(entry.function, **sample.make(Inputs("cuda", dtype)))
+    call()
+    before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
+    result = call()
+    requested = torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before
+    results = sum(tensor.nbytes for tensor in touched_memory({}, result).values())
+    assert requested <= results + sum(scratch.numel * scratch.dtype.itemsize for scratch in planner.scratch)

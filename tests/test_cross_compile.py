@@ -1,0 +1,49 @@
+"""Every op compiles for every target and fits its shared memory. Run as a script, it does one target."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+
+ARCHES = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
+
+
+@pytest.mark.cross_compile
+@pytest.mark.parametrize("arch", ARCHES)
+def test_the_catalogue_compiles(arch):
+    # Triton decides on import whether it interprets, so compiling takes a process of its own.
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    run = subprocess.run([sys.executable, __file__, arch], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-4000:]
+
+
+def cases_for(entry, arch):
+    """Each target takes the first sample, those that depend on the GPU, and its share of the rest."""
+    target = ARCHES.index(arch)
+    for index, sample in enumerate(entry.samples):
+        if index == 0 or sample.every_target or index % len(ARCHES) == target:
+            yield sample.name, sample.make, sample.dtypes[(index + target) % len(sample.dtypes)]
+    if arch == "sm_90":
+        yield from ((benchmark.case, benchmark.make, benchmark.dtype) for benchmark in entry.benchmarks)
+
+
+def compile_catalogue(arch, names):
+    from infernel.testing.catalogue import CATALOGUE
+    from infernel.testing.cross_compile import TARGETS, compile_for
+    from infernel.testing.inputs import Inputs
+
+    gpu = TARGETS[arch]
+    for entry in [entry for entry in CATALOGUE if not names or {entry.name, entry.family} & set(names)]:
+        compiled = 0
+        for name, make, dtype in cases_for(entry, arch):
+            print(entry.name, name, dtype, flush=True)
+            for kernel in compile_for(gpu, partial(entry.function, **make(Inputs("meta", dtype)))):
+                assert kernel.metadata.shared <= gpu.shared_memory, f"{kernel.metadata.shared} bytes of shared memory"
+                compiled += 1
+        assert compiled, f"{entry.name} launched no kernel"
+
+
+if __name__ == "__main__":
+    compile_catalogue(sys.argv[1], sys.argv[2:])
