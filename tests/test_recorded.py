@@ -1,0 +1,29 @@
+import io
+import lzma
+
+import pytest
+import torch
+from recorded import DATA, recordings_by_module
+
+from infernel.testing.compare import worst_error
+
+CASES = [
+    pytest.param(module, recording, id=f"{module}-{recording.name}")
+    for module, recordings in recordings_by_module().items()
+    for recording in recordings
+]
+
+
+@pytest.mark.parametrize(("module", "recording"), CASES)
+def test_agrees_with_the_peers_binary(module, recording, device):
+    path = DATA / f"{module}.pt.xz"
+    if not path.exists():
+        pytest.skip("not recorded: run tests/recorded/record.py on a GPU")
+    saved = torch.load(io.BytesIO(lzma.decompress(path.read_bytes())), map_location=device)[recording.name]
+    actual = recording.run(recording.ours, saved["arguments"])
+    error, where = worst_error(actual, saved["outputs"], recording.tolerances)
+    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+
+
+def test_the_recordings_stay_small():
+    assert sum(path.stat().st_size for path in DATA.glob("*.xz")) < 2_000_000
