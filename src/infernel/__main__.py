@@ -1,0 +1,3 @@
+from infernel.cli import main
+
+main()

@@ -1,0 +1,57 @@
+"""`infernel generate`."""
+
+import os
+from enum import Enum
+from typing import Annotated
+
+import torch
+import typer
+
+from infernel.cli.common import fail, this_machine
+from infernel.models import DEFAULT_MODEL, ModelError, load_model
+
+
+class Dtype(str, Enum):
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+    float32 = "float32"
+
+
+class _Printer:
+    """Streams one answer at a time, in the prompts' order, and holds the others' text until their turn."""
+
+    def __init__(self, prompts: list[str]) -> None:
+        self.held = [f"> {prompt}\n" if len(prompts) > 1 else "" for prompt in prompts]
+        self.finished = [False] * len(prompts)
+        self.current = 0
+
+    def __call__(self, index: int, text: str, is_last: bool) -> None:
+        self.held[index] += text + ("\n\n" if is_last else "")
+        self.finished[index] = is_last
+        while self.current < len(self.held):
+            typer.echo(self.held[self.current], nl=False)
+            self.held[self.current] = ""
+            if not self.finished[self.current]:
+                break
+            self.current += 1
+
+
+def generate(
+    prompts: Annotated[list[str], typer.Argument(help="Prompts, decoded together.", metavar="PROMPT...")],
+    model: Annotated[
+        str, typer.Option(help="A Hugging Face model id or a folder.", metavar="ID_OR_FOLDER")
+    ] = DEFAULT_MODEL,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="For each prompt.")] = 128,
+    dtype: Annotated[Dtype | None, typer.Option(help="The checkpoint's by default.")] = None,
+    chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
+) -> None:
+    """Generate text with a Hugging Face checkpoint."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    with this_machine() as device:
+        try:
+            loaded = load_model(model, device=device, dtype=getattr(torch, dtype.value) if dtype else None)
+            result = loaded.generate(prompts, max_new_tokens=max_new_tokens, chat=chat, on_text=_Printer(prompts))
+        except ModelError as error:
+            fail(str(error))
+    tokens = sum(map(len, result.token_ids))
+    typer.echo(f"{tokens} tokens, {result.tokens_per_second:.1f} tokens/s, backend: {result.backend}")

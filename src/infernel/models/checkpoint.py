@@ -1,0 +1,139 @@
+"""Reads a Transformers model into a `Decoder`, and refuses any that the decoder would run wrongly."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infernel.models.decoder import Attention, Decoder, GatedMlp, Layer, Norm
+from infernel.models.linear import Transform, linear
+
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "gemma2": "Gemma2ForCausalLM",
+}
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+# The other kinds change their frequencies with the sequence's length.
+_FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+class ModelError(Exception):
+    """A model cannot be loaded, or cannot do what was asked. The message is one line, for the user."""
+
+
+def check_architecture(model_type: str | None, architectures: list[str] | None) -> None:
+    names = architectures or [ARCHITECTURES.get(model_type or "", str(model_type))]
+    if ARCHITECTURES.get(model_type or "") not in names:
+        supported = ", ".join(ARCHITECTURES.values())
+        raise ModelError(
+            f"the architecture {names[0]} (model type {model_type}) is not supported; these are: {supported}"
+        )
+
+
+def check_config(config: Any) -> None:
+    check_architecture(config.model_type, config.architectures)
+    rope_type = config.rope_parameters.get("rope_type", "default")
+    refusals = {
+        "a quantized checkpoint": getattr(config, "quantization_config", None),
+        "bidirectional attention": getattr(config, "use_bidirectional_attention", False),
+        f"the rope type {rope_type}": rope_type not in _FIXED_ROPE_TYPES,
+        f"the activation {_activation_name(config)}": _activation_name(config) not in _ACTIVATIONS,
+    }
+    for feature, is_used in refusals.items():
+        if is_used:
+            raise ModelError(f"{ARCHITECTURES[config.model_type]} with {feature} is not supported")
+
+
+def _activation_name(config: Any) -> str:
+    return config.hidden_activation if config.model_type == "gemma2" else config.hidden_act
+
+
+def decoder_from(model: Any, device: torch.device) -> Decoder:
+    """Projections that share an input are joined. Other weights are shared with `model` if it is on `device`."""
+    check_config(model.config)
+    return _Reader(model.config, device).decoder(model)
+
+
+class _Reader:
+    def __init__(self, config: Any, device: torch.device) -> None:
+        self.config, self.device = config, device
+        self.is_gemma = config.model_type == "gemma2"
+
+    def joined(self, *tensors: Tensor) -> Tensor:
+        moved = [tensor.detach().to(self.device) for tensor in tensors]
+        return moved[0] if len(moved) == 1 else torch.cat(moved)
+
+    def linear(self, *modules: Any) -> Transform:
+        bias = None if modules[0].bias is None else self.joined(*(module.bias for module in modules))
+        return linear(self.joined(*(module.weight for module in modules)), bias)
+
+    def norm(self, module: Any) -> Norm:
+        return Norm(self.joined(module.weight), self.config.rms_norm_eps, 1.0 if self.is_gemma else 0.0)
+
+    def attention(self, module: Any) -> Attention:
+        has_norms = hasattr(module, "q_norm")
+        # Mistral has one window for all layers; the others record it in each layer that has one.
+        windowed = self.config if self.config.model_type == "mistral" else module
+        return Attention(
+            qkv=self.linear(module.q_proj, module.k_proj, module.v_proj),
+            output=self.linear(module.o_proj),
+            heads=self.config.num_attention_heads,
+            kv_heads=self.config.num_key_value_heads,
+            scale=module.scaling,
+            window=getattr(windowed, "sliding_window", None),
+            softcap=getattr(module, "attn_logit_softcapping", None),
+            query_norm=self.norm(module.q_norm) if has_norms else None,
+            key_norm=self.norm(module.k_norm) if has_norms else None,
+        )
+
+    def mlp(self, module: Any) -> GatedMlp:
+        activation = _ACTIVATIONS[_activation_name(self.config)]
+        return GatedMlp(self.linear(module.gate_proj, module.up_proj), self.linear(module.down_proj), activation)
+
+    def layer(self, module: Any) -> Layer:
+        before, between = self.norm(module.input_layernorm), self.norm(module.post_attention_layernorm)
+        attention, mlp = self.attention(module.self_attn), self.mlp(module.mlp)
+        if not self.is_gemma:
+            return Layer(before, attention, between, mlp)
+        before_mlp, after_mlp = (
+            self.norm(module.pre_feedforward_layernorm),
+            self.norm(module.post_feedforward_layernorm),
+        )
+        return Layer(before, attention, before_mlp, mlp, after_attention=between, after_mlp=after_mlp)
+
+    def decoder(self, model: Any) -> Decoder:
+        body = model.model
+        embedding = self.joined(body.embed_tokens.weight)
+        tied = model.lm_head.weight is body.embed_tokens.weight
+        # Gemma was trained with this factor rounded to the weights' dtype.
+        gain = torch.tensor(self.config.hidden_size**0.5, dtype=embedding.dtype).item()
+        return Decoder(
+            embedding=embedding,
+            layers=[self.layer(layer) for layer in body.layers],
+            final_norm=self.norm(body.norm),
+            lm_head=linear(embedding) if tied else self.linear(model.lm_head),
+            head_size=body.layers[0].self_attn.head_dim,
+            rope_frequencies=self.joined(body.rotary_emb.inv_freq).float(),
+            max_positions=_max_positions(self.config),
+            rope_gain=body.rotary_emb.attention_scaling,
+            embedding_gain=gain if self.is_gemma else None,
+            logit_softcap=self.config.final_logit_softcapping if self.is_gemma else None,
+        )
+
+
+def _max_positions(config: Any) -> int:
+    """Linear and YaRN scaling stretch the context, and checkpoints often leave the old limit in the config."""
+    rope = config.rope_parameters
+    if rope.get("rope_type") not in ("linear", "yarn"):
+        return config.max_position_embeddings
+    original = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+    return max(config.max_position_embeddings, int(original * (rope.get("factor") or 1)))

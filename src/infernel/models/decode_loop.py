@@ -1,0 +1,58 @@
+"""Greedy decoding of a fixed batch: a chunked prefill, then one CUDA graph replay for each token."""
+
+import torch
+from torch import Tensor
+
+from infernel.models.decoder import Decoder
+from infernel.models.kv_cache import Batch, KvCache
+
+# Bounds the activations' memory, whatever the prompts' lengths.
+PREFILL_CHUNK = 4096
+
+
+def prefill(decoder: Decoder, cache: KvCache, prompts: list[list[int]], chunk: int = PREFILL_CHUNK) -> Tensor:
+    """Fills the cache, `chunk` tokens at a time, and returns the logits that follow each prompt."""
+    cached = [0] * len(prompts)
+    logits = []
+    while any(done < len(prompt) for done, prompt in zip(cached, prompts, strict=True)):
+        pieces, last_rows, taken = [], [], 0
+        for prompt, done in zip(prompts, cached, strict=True):
+            pieces.append(prompt[done : done + chunk - taken])
+            taken += len(pieces[-1])
+            if pieces[-1] and done + len(pieces[-1]) == len(prompt):
+                last_rows.append(taken - 1)
+        rows = torch.tensor(last_rows, dtype=torch.int64, device=decoder.device)
+        logits.append(decoder(cache.batch(pieces, cached), cache, rows))
+        cached = [done + len(piece) for done, piece in zip(cached, pieces, strict=True)]
+    return torch.cat(logits)
+
+
+class DecodeLoop:
+    """Keeps the tokens and lengths on the device, so that a step needs nothing from the host."""
+
+    def __init__(self, decoder: Decoder, cache: KvCache, lengths: list[int], logits: Tensor) -> None:
+        """`logits` follow the `lengths` tokens that are already in the cache."""
+        self.decoder, self.cache = decoder, cache
+        self.logits = logits
+        self.tokens = logits.argmax(-1)
+        self._lengths = torch.tensor(lengths, device=decoder.device)
+        self._sequences = torch.arange(len(lengths), device=decoder.device)
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def step(self) -> None:
+        """Appends `tokens`, then replaces `logits` and `tokens` with the next ones."""
+        if self._graph is not None:
+            return self._graph.replay()
+        # The first step runs eagerly, which compiles its kernels.
+        self._advance()
+        if self.decoder.device.type == "cuda":
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.device(self.decoder.device), torch.cuda.graph(self._graph, stream=torch.cuda.Stream()):
+                self._advance()
+
+    def _advance(self) -> None:
+        slots = self.cache.slots(self._sequences, self._lengths)
+        batch = Batch(self.tokens, self._lengths, slots, self.cache.block_table, self._lengths + 1, None)
+        self.logits.copy_(self.decoder(batch, self.cache))
+        torch.argmax(self.logits, -1, out=self.tokens)
+        self._lengths += 1

@@ -1,0 +1,115 @@
+"""A decoder-only transformer as plain weights, and its forward pass over a paged cache."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from infernel import gated_activation, paged_attention, rms_norm, rope_and_write_cache
+from infernel.models.kv_cache import Batch, KvCache
+from infernel.models.linear import Transform
+
+
+@dataclass
+class Norm:
+    weight: Tensor
+    eps: float
+    weight_offset: float = 0.0
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """In place."""
+        return rms_norm(x, self.weight, self.eps, residual=residual, weight_offset=self.weight_offset, out=x)
+
+
+@dataclass
+class GatedMlp:
+    gate_and_up: Transform
+    down: Transform
+    activation: str = "silu"
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(gated_activation(self.gate_and_up(x), activation=self.activation))
+
+
+@dataclass
+class Attention:
+    qkv: Transform
+    output: Transform
+    heads: int
+    kv_heads: int
+    scale: float | None = None
+    window: int | None = None
+    softcap: float | None = None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+    def __call__(self, x: Tensor, batch: Batch, cos_sin: Tensor, key_cache: Tensor, value_cache: Tensor) -> Tensor:
+        counts = [self.heads, self.kv_heads, self.kv_heads]
+        query, key, value = self.qkv(x).view(len(x), sum(counts), -1).split_with_sizes(counts, 1)
+        if self.query_norm and self.key_norm:
+            self.query_norm(query)
+            self.key_norm(key)
+        rope_and_write_cache(query, key, value, cos_sin, batch.positions, key_cache, value_cache, batch.slots)
+        mixed = paged_attention(
+            *(query, key_cache, value_cache, batch.block_table, batch.seq_lens, batch.query_starts),
+            scale=self.scale,
+            window=self.window,
+            softcap=self.softcap,
+        )
+        return self.output(mixed.flatten(1))
+
+
+@dataclass
+class Layer:
+    before_attention: Norm
+    attention: Attention
+    before_mlp: Norm
+    mlp: Transform
+    after_attention: Norm | None = None
+    after_mlp: Norm | None = None
+
+
+@dataclass
+class Decoder:
+    embedding: Tensor
+    layers: list[Layer]
+    final_norm: Norm
+    lm_head: Transform
+    head_size: int
+    rope_frequencies: Tensor
+    max_positions: int
+    rope_gain: float = 1.0
+    embedding_gain: float | None = None
+    logit_softcap: float | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.device
+
+    def allocate_cache(self, capacities: list[int]) -> KvCache:
+        """A cache with room for that many tokens of each sequence."""
+        shape = len(self.layers), self.layers[0].attention.kv_heads, self.head_size
+        positions = torch.arange(max(capacities), device=self.device, dtype=torch.float32)
+        angles = positions[:, None] * self.rope_frequencies
+        cos_sin = torch.cat([angles.cos(), angles.sin()], 1) * self.rope_gain
+        return KvCache(capacities, *shape, self.embedding.dtype, cos_sin)
+
+    def __call__(self, batch: Batch, cache: KvCache, rows: Tensor | None = None) -> Tensor:
+        """Stores the batch's keys and values, and returns the logits of `rows`, or of every token."""
+        x = F.embedding(batch.tokens, self.embedding)
+        if self.embedding_gain:
+            x *= self.embedding_gain
+        # Each norm adds the block before it to this running sum, which saves a pass for every addition.
+        residual = torch.zeros_like(x)
+        for layer, (key_cache, value_cache) in zip(self.layers, cache.layers, strict=True):
+            x = layer.attention(layer.before_attention(x, residual), batch, cache.cos_sin, key_cache, value_cache)
+            if layer.after_attention:
+                layer.after_attention(x)
+            x = layer.mlp(layer.before_mlp(x, residual))
+            if layer.after_mlp:
+                layer.after_mlp(x)
+        if rows is not None:
+            x, residual = x[rows], residual[rows]
+        logits = self.lm_head(self.final_norm(x, residual))
+        return logits.div_(self.logit_softcap).tanh_().mul_(self.logit_softcap) if self.logit_softcap else logits

@@ -1,0 +1,147 @@
+"""Text in, text out."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from infernel.models.checkpoint import ModelError, check_architecture, check_config, decoder_from
+from infernel.models.decode_loop import DecodeLoop, prefill
+from infernel.models.decoder import Decoder
+from infernel.runtime.backend import describe_backend
+from infernel.runtime.checks import FLOATS, require
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Generation:
+    texts: list[str]
+    token_ids: list[list[int]]
+    """The new tokens of each prompt, with the one that ended it."""
+    tokens_per_second: float
+    """Over all prompts, from the third token on: the first two hold the prefill, compiling and graph capture."""
+    backend: str
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    decoder: Decoder
+    tokenizer: Any
+    stop_tokens: frozenset[int]
+
+    def generate(
+        self,
+        prompts: str | Sequence[str],
+        *,
+        max_new_tokens: int = 128,
+        chat: bool = True,
+        on_text: Callable[[int, str, bool], None] | None = None,
+    ) -> Generation:
+        """Continues all prompts together, greedily.
+
+        Args:
+            prompts: One or several.
+            max_new_tokens: For each prompt. Fewer come if the model stops, or its context is full.
+            chat: Put each prompt into the model's chat template, if it has one.
+            on_text: Called as text appears, with the prompt's index, the new text and whether that is its last.
+        """
+        require(max_new_tokens > 0, "max_new_tokens", "be positive", max_new_tokens)
+        prompt_ids = [self.encode(prompt, chat) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+        require(prompt_ids, "prompts", "hold at least one prompt", "none")
+        limits = [min(max_new_tokens, self.decoder.max_positions - len(ids)) for ids in prompt_ids]
+        texts = [""] * len(prompt_ids)
+        token_ids: list[list[int]] = [[] for _ in prompt_ids]
+        running = list(range(len(prompt_ids)))
+        marks = [(time.perf_counter(), 0)]
+        for tokens in self._steps(prompt_ids, max(limits)):
+            for index in running.copy():
+                token_ids[index].append(tokens[index])
+                is_last = tokens[index] in self.stop_tokens or len(token_ids[index]) == limits[index]
+                if is_last:
+                    running.remove(index)
+                if on_text or is_last:
+                    shown, texts[index] = texts[index], self._decode(token_ids[index], is_last)
+                    if on_text:
+                        on_text(index, texts[index][len(shown) :], is_last)
+            marks.append((time.perf_counter(), sum(map(len, token_ids))))
+            if not running:
+                break
+        (start, before), (end, total) = marks[2 if len(marks) > 3 else 0], marks[-1]
+        return Generation(texts, token_ids, (total - before) / (end - start), describe_backend(self.decoder.device))
+
+    def encode(self, prompt: str, chat: bool = True) -> list[int]:
+        if chat and self.tokenizer.chat_template:
+            message = [{"role": "user", "content": prompt}]
+            text = self.tokenizer.apply_chat_template(message, add_generation_prompt=True, tokenize=False)
+            ids = self.tokenizer.encode(text, add_special_tokens=False)
+        else:
+            ids = self.tokenizer.encode(prompt)
+        if not prompt or not ids:
+            raise ModelError("a prompt is empty")
+        if len(ids) >= self.decoder.max_positions:
+            raise ModelError(
+                f"a prompt has {len(ids)} tokens, and the model's context holds {self.decoder.max_positions}"
+            )
+        return ids
+
+    def _decode(self, ids: list[int], is_last: bool) -> str:
+        kept = ids[:-1] if ids[-1] in self.stop_tokens else ids
+        text = self.tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        # A character may span tokens; until its last byte comes, it decodes to the replacement character.
+        return text if is_last else text.rstrip("\ufffd")
+
+    @torch.inference_mode()
+    def _steps(self, prompt_ids: list[list[int]], count: int) -> Iterator[list[int]]:
+        lengths = [len(ids) for ids in prompt_ids]
+        cache = self.decoder.allocate_cache([length + count for length in lengths])
+        loop = DecodeLoop(self.decoder, cache, lengths, prefill(self.decoder, cache, prompt_ids))
+        yield loop.tokens.tolist()
+        for _ in range(count - 1):
+            loop.step()
+            yield loop.tokens.tolist()
+
+
+def load_model(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+) -> LanguageModel:
+    """Loads a checkpoint. It never runs code that comes with one.
+
+    Args:
+        model: A Hugging Face model id, or a folder.
+        device: The GPU if there is one, by default.
+        dtype: fp16, bf16 or fp32. The checkpoint's by default.
+
+    Raises:
+        ModelError: Transformers is not installed, or the model is missing, incomplete or not supported.
+    """
+    require(dtype is None or dtype in FLOATS, "dtype", "be torch.float16, torch.bfloat16 or torch.float32", dtype)
+    try:
+        import transformers
+    except ImportError:
+        raise ModelError('running a model needs the models extra: pip install "transformers>=5.17"') from None
+    try:
+        # Read as plain data first, so that an architecture which Transformers lacks is still refused by name.
+        plain, _ = transformers.PreTrainedConfig.get_config_dict(model)
+        if not plain:
+            raise OSError("it has no config.json")
+        check_architecture(plain.get("model_type"), plain.get("architectures"))
+        check_config(transformers.AutoConfig.from_pretrained(model, trust_remote_code=False))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
+        )
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot load the model {model}: {str(error).strip().splitlines()[0]}") from error
+    if report["missing_keys"]:
+        raise ModelError(f"the checkpoint {model} lacks weights, such as {min(report['missing_keys'])}")
+    stop = loaded.generation_config.eos_token_id
+    stop_tokens = frozenset([stop] if isinstance(stop, int) else stop or [])
+    target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return LanguageModel(decoder_from(loaded, target), tokenizer, stop_tokens)
