@@ -1,0 +1,1 @@
+"""The calls of `sgl_kernel` 0.1.9."""
