@@ -1,0 +1,128 @@
+"""The cache of checked and planned calls, where a missed difference would be a silent wrong answer."""
+
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from infernel import rms_norm, use_backend
+from infernel.runtime.backend import forced_backend
+from infernel.runtime.op import fingerprint
+
+
+def expected_norm(x, weight):
+    return torch.nn.functional.rms_norm(x, weight.shape, weight, 1e-6)
+
+
+def test_the_fingerprint_tells_apart_all_that_a_plan_may_depend_on():
+    buffer = torch.zeros(64)
+    x = buffer[:16].view(4, 4)
+    tensors = [x, x.T, x.view(2, 8), x.int(), buffer[1:17].view(4, 4), buffer[2:18].view(4, 4)]
+    calls = [[value] for value in [*tensors, None, 1, 1.0, True, 2, "1", [x], [x, x]]] + [[[x], [x, x]], [[x, x], [x]]]
+    keys = [fingerprint(call, []) for call in calls]
+    with use_backend("float64"):
+        keys.append(fingerprint([x], []))
+    assert len(set(keys)) == len(keys)
+    assert fingerprint([buffer[4:20].view(4, 4)], []) == keys[0]
+
+
+def test_a_call_that_passed_one_tensor_twice_serves_one_that_passes_two(device):
+    x, other, weight = (
+        torch.randn(3, 40, device=device),
+        torch.randn(3, 40, device=device),
+        torch.randn(40, device=device),
+    )
+    rms_norm(x, weight, out=x)
+    before = other.clone()
+    torch.testing.assert_close(rms_norm(other, weight, out=x), expected_norm(before, weight))
+    assert torch.equal(other, before)
+
+
+def test_a_misaligned_view_after_an_aligned_one(device):
+    buffer, weight = torch.randn(4 * 256 + 8, device=device), torch.randn(256, device=device)
+    for start in 0, 1, 4, 2:
+        x = buffer[start : start + 4 * 256].view(4, 256)
+        torch.testing.assert_close(rms_norm(x, weight), expected_norm(x, weight))
+
+
+def test_no_tensor_is_kept_alive(device):
+    x = torch.randn(3, 41, device=device)
+    storage = weakref.ref(x.untyped_storage())
+    rms_norm(x, torch.ones(41, device=device))
+    del x
+    gc.collect()
+    assert storage() is None
+
+
+def test_parameters_numpy_numbers_and_subclasses_are_accepted(device):
+    class Weight(torch.nn.Parameter):
+        pass
+
+    x, weight = torch.randn(3, 40, device=device), torch.randn(40, device=device)
+    for wrapped, eps in (torch.nn.Parameter(weight), 1e-6), (weight, np.float32(1e-6)), (Weight(weight), 1e-6):
+        out = rms_norm(x, wrapped, eps)
+        torch.testing.assert_close(out, expected_norm(x, weight))
+        assert not out.requires_grad
+
+
+def test_fake_tensors_pass_through():
+    with FakeTensorMode():
+        assert rms_norm(torch.empty(3, 40), torch.empty(40)).shape == (3, 40)
+
+
+def test_a_forced_backend_belongs_to_its_thread():
+    seen = []
+    with use_backend("float64"):
+        thread = threading.Thread(target=lambda: seen.append(forced_backend.get()))
+        thread.start()
+        thread.join()
+    assert seen == [None]
+    with pytest.raises(ValueError, match="backend must"), use_backend("cuda"):
+        pass
+
+
+@pytest.mark.gpu
+def test_a_cached_launch_follows_the_current_stream():
+    x, weight = torch.zeros(3, 40, device="cuda"), torch.ones(40, device="cuda")
+    rms_norm(x, weight)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        out = rms_norm(x.fill_(2), weight)
+    torch.cuda.synchronize()
+    torch.testing.assert_close(out, torch.ones_like(x))
+
+
+@pytest.mark.gpu
+def test_overlapped_launches_wait_for_each_other():
+    x, weight = torch.randn(64, 4096, device="cuda"), torch.rand(4096, device="cuda") + 0.5
+
+    def chain(between):
+        out, residual = x.clone(), torch.zeros_like(x)
+        for _ in range(100):
+            # The flipped order makes each program read what another one wrote.
+            out = rms_norm(out.view(4096, 64).T, weight, residual=residual, out=torch.empty_like(x))
+            between()
+        return out
+
+    expected = chain(torch.cuda.synchronize)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = chain(lambda: None)
+    graph.replay()
+    assert torch.equal(out, expected)
+
+
+def test_the_direct_launch_rebuilds_nested_arguments():
+    launcher = pytest.importorskip("infernel.runtime.launcher")
+    slot = launcher._Slot
+    gather = launcher.ArgumentGather(3)
+    pick = gather.picker((7, (slot(2), (slot(0),), (1, 2)), None, slot(1)))
+    values = ["a", "b", "c", *gather.tail]
+    for place, inner in gather.nested:
+        values[place] = inner(values)
+    assert pick(values) == (7, ("c", ("a",), (1, 2)), None, "b")
