@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 from infernel import rms_norm, use_backend
 from infernel.runtime.backend import forced_backend
-from infernel.runtime.op import fingerprint
+from infernel.runtime.fingerprint import fingerprint, likeness_tests
 
 
 def expected_norm(x, weight):
@@ -24,10 +24,22 @@ def test_the_fingerprint_tells_apart_all_that_a_plan_may_depend_on():
     tensors = [x, x.T, x.view(2, 8), x.int(), buffer[1:17].view(4, 4), buffer[2:18].view(4, 4)]
     calls = [[value] for value in [*tensors, None, 1, 1.0, True, 2, "1", [x], [x, x]]] + [[[x], [x, x]], [[x, x], [x]]]
     keys = [fingerprint(call, []) for call in calls]
-    with use_backend("float64"):
-        keys.append(fingerprint([x], []))
     assert len(set(keys)) == len(keys)
     assert fingerprint([buffer[4:20].view(4, 4)], []) == keys[0]
+
+
+def test_the_likeness_tests_pass_only_an_alike_value():
+    x = torch.zeros(4, 4)
+    values = [x, x.T, x.view(2, 8), x.int(), x.to("meta"), torch.ones(()), None, 1.0, 2, "1"]
+    passed = [[index for index, value in enumerate(values) if test(value)] for test in likeness_tests(values)]
+    assert passed == [[index] for index in range(len(values))]
+
+
+def test_a_repeated_call_follows_a_change_of_backend():
+    x, weight = torch.full((1, 4), 1e30), torch.ones(4)
+    assert not rms_norm(x, weight).any()
+    with use_backend("float64"):
+        assert rms_norm(x, weight).tolist() == [[1] * 4]
 
 
 def test_a_call_that_passed_one_tensor_twice_serves_one_that_passes_two(device):

@@ -7,7 +7,7 @@ import torch
 from infernel.attention.paged import PagedAttention
 from infernel.cache.layout import by_slot, cache_shape
 from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import ceil_div, clamp, next_power_of_2
+from infernel.runtime.plan import ceil_div, next_power_of_2
 
 # The smallest side that `tl.dot` takes.
 MIN_DOT = 16
@@ -35,27 +35,50 @@ class Tiling:
         return {"maxnreg": self.max_registers} if self.max_registers else {}
 
 
+# Fitted on an H100 at head size 128.
+DECODE = Tiling(16, 128, 8, 3, 1, 128)
+DECODE_SMALL = Tiling(16, 64, 4, 2, 1, 64)
+DECODE_TRANSPOSED = Tiling(16, 64, 4, 3, 2, 64, True)
+DECODE_FP8 = Tiling(16, 32, 2, 3, 4, 64)
+PREFILL = Tiling(128, 64, 8, 2, 2, 512, True, 1, 128)
+PREFILL_LONG = Tiling(128, 128, 8, 3, 1, 512, True)
+# Chosen only to fit the registers.
+MEDIUM = Tiling(64, 64, 4, 3, 2, 256)
+FP32 = Tiling(16, 32, 4, 2, 2, 64)
+
+# From this many queries a sequence, a program runs long enough that nothing needs to hide its start and end.
+LONG_PREFILL = 4096
+
+
 def choose_tiling(call: PagedAttention, group: int, gpu: Gpu) -> Tiling:
-    """Fitted on an H100, and shrunk to the shared memory of other GPUs."""
-    caches = call.key_cache, call.value_cache
-    sizes = [max(next_power_of_2(cache_shape(cache).head_size), MIN_DOT) for cache in caches]
-    mean_rows = ceil_div(len(call.query), len(call.seq_lens)) * group
-    rows = clamp(next_power_of_2(mean_rows), MIN_DOT, 128)
-    # A mask along the contiguous dimension would break 16-byte loads into single elements.
-    peel = any(by_slot(cache).stride(1) == 1 and cache_shape(cache).page_size > 1 for cache in caches)
+    shapes = cache_shape(call.key_cache), cache_shape(call.value_cache)
+    sizes = [max(next_power_of_2(shape.head_size), MIN_DOT) for shape in shapes]
+    queries = ceil_div(len(call.query), len(call.seq_lens))
+    rows = max(next_power_of_2(queries * group), MIN_DOT)
+    transposed = shapes[0].page_size > 1 and any(by_slot(c).stride(1) == 1 for c in (call.key_cache, call.value_cache))
     if call.query.dtype == torch.float32:
-        tiling = Tiling(16, 32, 4, 2, 2, 64, peel)
-    elif rows <= 32 and call.key_cache.itemsize == 1:
-        tiling = Tiling(rows, 32, 2, 3, 4, 64, peel)
+        tiling = FP32
     elif rows <= 32:
-        tiling = Tiling(rows, 128, 8, 3, 1, 128, peel)
+        tiling = replace(_decode_tiling(call, transposed, gpu), rows=rows)
     elif rows == 64 or max(sizes) > 128:
-        tiling = Tiling(64, 64, 4, 3, 2, 256, peel)
+        tiling = MEDIUM
     else:
-        tiling = Tiling(128, 128, 8, 3, 1, 512, True)
+        # PREFILL's register limit leaves no room for more than the plain softmax.
+        is_plain = call.softcap is None and call.alibi_slopes is None and call.key_cache.itemsize > 1 and not transposed
+        tiling = PREFILL_LONG if queries >= LONG_PREFILL else PREFILL
+        tiling = tiling if is_plain else replace(PREFILL_LONG, keys=64)
+    # A mask along the contiguous dimension would break 16-byte loads into single elements.
+    tiling = replace(tiling, peel_edges=tiling.peel_edges or transposed)
     while tiling.keys > MIN_DOT and _shared_memory(tiling, sizes, call.query.itemsize) > gpu.shared_memory:
         tiling = replace(tiling, keys=tiling.keys // 2)
-    return tiling
+    return tiling if gpu.capability == 90 else replace(tiling, max_registers=None)
+
+
+def _decode_tiling(call: PagedAttention, transposed: bool, gpu: Gpu) -> Tiling:
+    most_keys = len(call.seq_lens) * call.capacity * cache_shape(call.key_cache).heads
+    if most_keys <= gpu.sm_count * DECODE.keys:
+        return DECODE_SMALL
+    return DECODE_FP8 if call.key_cache.itemsize == 1 else DECODE_TRANSPOSED if transposed else DECODE
 
 
 def _shared_memory(tiling: Tiling, sizes: list[int], itemsize: int) -> int:

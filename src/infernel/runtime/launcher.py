@@ -91,7 +91,7 @@ class OrdinaryLauncher:
 class DirectLauncher(OrdinaryLauncher):
     """Skips Triton's binding and specialisation of arguments, which cost more host time than the launch.
 
-    That is safe because a launcher is only reused for calls with one fingerprint (see `op.py`), which fixes all
+    That is safe because a launcher is only reused for calls with one fingerprint, which fixes all
     that Triton specialises on for NVIDIA GPUs: dtypes, pointer alignment and the value of every other argument.
     """
 

@@ -1,21 +1,34 @@
 """Defines an op: registers it with PyTorch, and gives eager calls a short way to their kernels."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable
+from itertools import compress
+from math import gcd
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from infernel.runtime.backend import Runner, backend_for, forced_backend
+from infernel.runtime.backend import Backend, Runner, backend_for, forced_backend
 from infernel.runtime.call import Call
+from infernel.runtime.fingerprint import ALIGNMENT, TENSOR_TYPES, Test, fingerprint, likeness_tests
 from infernel.runtime.schema import Schema, to_dispatcher
 
 _LIBRARY = torch.library.Library("infernel", "FRAGMENT")
-_SCALAR_TYPES = frozenset({type(None), bool, int, float, str})
-_TENSOR_TYPES = frozenset({Tensor, torch.nn.Parameter})
 # Bounds the memory that ever-changing shapes can take. Forgetting costs a new plan, not a new compilation.
-_MAX_RUNNERS = 4096
+_MAX_PREPARED = 4096
+
+_apply = getattr(operator, "call", lambda function, value: function(value))
+_address = Tensor.data_ptr
+
+
+class _Prepared(NamedTuple):
+    runner: Runner
+    backend: Backend | None
+    tests: list[Test] | None
+    """Only for a call whose tensors are all aligned."""
+    is_tensor: list[bool]
 
 
 def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
@@ -25,55 +38,50 @@ def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
     """
     schema = Schema(kind)
     is_split = schema.is_split
-    runners: dict[tuple[Any, ...], Runner] = {}
+    prepared: dict[Any, _Prepared] = {}
+    latest: tuple[Any, ...] = (None,) * len(_Prepared._fields)
 
-    def prepare(arguments: tuple[Any, ...]) -> Runner:
+    def run(*arguments: Any) -> None:
+        if is_compiling():
+            return registered(*to_dispatcher(is_split, arguments))
+        # A model repeats one call layer after layer, and recognising it is quicker than looking it up.
+        runner, backend, tests, is_tensor = latest
+        try:
+            repeats = tests and backend is forced_backend.get() and all(map(_apply, tests, arguments))
+        except TypeError:  # A list, where there was a number.
+            repeats = False
+        if repeats and gcd(ALIGNMENT, *(pointers := [*map(_address, compress(arguments, is_tensor))])) == ALIGNMENT:
+            return runner(arguments, pointers)
+        look_up_and_run(arguments)
+
+    def look_up_and_run(arguments: tuple[Any, ...]) -> None:
+        nonlocal latest
+        pointers: list[int] = []
+        key = forced_backend.get(), fingerprint(arguments, pointers)
+        if key[1] is None:
+            # NumPy numbers become plain ones here, and tensor subclasses such as fakes need the dispatcher.
+            return registered(*to_dispatcher(is_split, tuple(vars(schema.bind(arguments)).values())))
+        found = prepared.get(key)
+        if found is None:
+            if len(prepared) >= _MAX_PREPARED:
+                prepared.clear()
+            found = prepared[key] = prepare(arguments, pointers)
+        latest = found
+        found.runner(arguments, pointers)
+
+    def prepare(arguments: tuple[Any, ...], pointers: list[int]) -> _Prepared:
         call = schema.bind(arguments)
         call.check()
         call.check_memory()
-        return backend_for(call.device()).prepare(call)
-
-    def run(*arguments: Any, dispatched: bool = False) -> None:
-        if not dispatched and is_compiling():
-            return registered(*to_dispatcher(is_split, arguments))
-        pointers: list[Any] = []
-        key = fingerprint(arguments, pointers)
-        if key is None:
-            # NumPy numbers become plain ones here, and tensor subclasses such as fakes need the dispatcher.
-            return registered(*to_dispatcher(is_split, tuple(vars(schema.bind(arguments)).values())))
-        runner = runners.get(key)
-        if runner is None:
-            if len(runners) >= _MAX_RUNNERS:
-                runners.clear()
-            runner = runners[key] = prepare(arguments)
-        runner(arguments, pointers)
+        runner = backend_for(call.device()).prepare(call)
+        tests = likeness_tests(arguments) if gcd(ALIGNMENT, *pointers) == ALIGNMENT else None
+        return _Prepared(runner, forced_backend.get(), tests, [isinstance(value, Tensor) for value in arguments])
 
     def implement(*flat: Any) -> None:
-        run(*map(_plain, schema.from_dispatcher(flat)), dispatched=True)
+        look_up_and_run(tuple(map(_plain, schema.from_dispatcher(flat))))
 
     registered = register(_LIBRARY, f"{name}{schema}", implement)
     return run
-
-
-def fingerprint(arguments: Sequence[Any], pointers: list[int]) -> tuple[Any, ...] | None:
-    """Everything about a call but its tensors' contents and addresses, or None if an argument's type is unknown.
-
-    The addresses are appended to `pointers`.
-    """
-    key: list[Any] = [forced_backend.get()]
-    for value in arguments:
-        kind = type(value)
-        if kind in _TENSOR_TYPES:
-            pointer = value.data_ptr()
-            pointers.append(pointer)
-            key += (value.dtype, value.shape, value.stride(), value.get_device(), pointer & 15)
-        elif kind in _SCALAR_TYPES:
-            key += (kind, value)
-        elif kind is list and (items := fingerprint(value, pointers)):
-            key.append(items)
-        else:
-            return None
-    return tuple(key)
 
 
 def register(
@@ -93,4 +101,4 @@ def _plain(value: Any) -> Any:
     """Strips a tensor subclass that the dispatcher let through."""
     if isinstance(value, list):
         return [_plain(item) for item in value]
-    return value.as_subclass(Tensor) if isinstance(value, Tensor) and type(value) not in _TENSOR_TYPES else value
+    return value.as_subclass(Tensor) if isinstance(value, Tensor) and type(value) not in TENSOR_TYPES else value
