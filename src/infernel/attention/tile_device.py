@@ -228,7 +228,7 @@ def attend(
         slope = load_at(alibi_slopes, head, is_row).to(tl.float32) * LOG2_E
     state = empty_state(S.rows, S.value_columns)
     if sinks is not None:
-        sink = load_at(sinks, head, is_row & with_sinks, float("-inf")).to(tl.float32) * LOG2_E
+        sink = tl.where(with_sinks, load_at(sinks, head, is_row).to(tl.float32) * LOG2_E, float("-inf"))
         state = tl.maximum(sink, LOWEST), (sink > LOWEST).to(tl.float32), state[2]
     queries = tile, gain, slope, position
     keys = pages, group // S.groups_per_kv_head, start, end, blocks
