@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from infernel.runtime.call import Call
-from infernel.runtime.checks import INDICES, check_tensor, require
+from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
@@ -16,7 +16,12 @@ WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def copy_blocks(
-    sources: Sequence[Tensor], destinations: Sequence[Tensor], source_ids: Tensor, destination_ids: Tensor
+    sources: Sequence[Tensor],
+    destinations: Sequence[Tensor],
+    source_ids: Tensor,
+    destination_ids: Tensor,
+    *,
+    max_programs: int | None = None,
 ) -> None:
     """Does `destinations[n][destination_ids[i]] = sources[n][source_ids[i]]` for every `n` and `i`, bit for bit.
 
@@ -28,17 +33,24 @@ def copy_blocks(
         sources: Tensors `[blocks, ...]` of any dtype and layout.
         destinations: One for each source, with its dtype and block shape. It may be that source, if no block is
             both read and written.
-        source_ids: `[pairs]`, int32 or int64. On the GPU if any tensor is, or else it is copied there.
+        source_ids: `[pairs]`, int32 or int64. It is copied to the tensors' device if it is elsewhere.
         destination_ids: Likewise, and all different. A pair with either id out of range is skipped.
+        max_programs: Launch no more programs than this, to leave the rest of the GPU to other streams. By default
+            a copy to or from host memory takes a few, and any other takes the whole GPU.
     """
     sources, destinations = list(sources), list(destinations)
-    gpus = {tensor.device for tensor in sources + destinations if isinstance(tensor, Tensor) and tensor.is_cuda}
+    require_tensor("source_ids", source_ids)
+    require_tensor("destination_ids", destination_ids)
+    tensors = [tensor for tensor in sources + destinations if isinstance(tensor, Tensor)]
+    gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
     if not gpus:
-        return _run(source_ids, destination_ids, sources, destinations)
+        # With ids on a GPU the kernel would run there, on memory that it may be unable to reach.
+        ids = [ids.cpu() if ids.is_cuda else ids for ids in (source_ids, destination_ids)]
+        return _run(*ids, sources, destinations, max_programs)
     device = next(iter(gpus))
-    if len(gpus) == 1 and all(tensor.is_cuda or tensor.is_pinned() for tensor in sources + destinations):
-        return _run(_send(source_ids, device), _send(destination_ids, device), sources, destinations)
-    call = CopyBlocks(source_ids, destination_ids, sources, destinations)
+    if len(gpus) == 1 and all(tensor.is_cuda or tensor.is_pinned() for tensor in tensors):
+        return _run(_send(source_ids, device), _send(destination_ids, device), sources, destinations, max_programs)
+    call = CopyBlocks(source_ids, destination_ids, sources, destinations, max_programs)
     call.check()
     call.reference(torch.float32)
 
@@ -54,6 +66,7 @@ class CopyBlocks(Call):
     destination_ids: Tensor
     sources: list[Tensor]
     destinations: list[Tensor]
+    max_programs: int | None
 
     writes = ("destinations",)
     may_be_on_host = ("sources", "destinations")
@@ -61,6 +74,7 @@ class CopyBlocks(Call):
     def check(self) -> None:
         check_tensor("source_ids", self.source_ids, INDICES, ["pairs"])
         check_tensor("destination_ids", self.destination_ids, INDICES, self.source_ids.shape)
+        require(self.max_programs is None or self.max_programs > 0, "max_programs", "be positive", self.max_programs)
         count = len(self.sources)
         require(
             len(self.destinations) == count,

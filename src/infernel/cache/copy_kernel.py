@@ -18,6 +18,10 @@ TILE_BYTES = 8192
 WARPS = 4
 # The addresses travel as kernel parameters, which needs no upload; 4 KiB of those is the portable limit.
 MAX_TENSORS = 128
+# A copy over PCIe needs few SMs, provided that each keeps many bytes in flight.
+HOST_PROGRAMS = 16
+LOOP_TILE_BYTES = 32768
+LOOP_WARPS = 16
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,33 @@ def _select(pointers: tl.tuple, index: tl.tensor) -> tl.tensor:
     return chosen
 
 
-@triton.jit(do_not_specialize=["pairs", "source_blocks", "destination_blocks"])
+@triton.jit
+def _copy_tile(
+    ends: tl.tuple,
+    source_ids: Vector,
+    destination_ids: Vector,
+    limits: tl.tuple,
+    tile: tl.tensor,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    WALK: tl.constexpr = LAYOUT.walk
+    TILES_PER_BLOCK: tl.constexpr = (LAYOUT.numel + COLUMNS - 1) // COLUMNS
+    pairs, source_blocks, destination_blocks = limits
+    pair = (tile // TILES_PER_BLOCK).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    element = (tile % TILES_PER_BLOCK).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    read = load_at(source_ids, pair, pair < pairs, -1).to(tl.int64)
+    written = load_at(destination_ids, pair, pair < pairs, -1).to(tl.int64)
+    valid = (read >= 0) & (read < source_blocks) & (written >= 0) & (written < destination_blocks)
+    mask = valid[:, None] & (element < LAYOUT.numel)[None, :]
+    source = ends[0] + (read * LAYOUT.source_block_stride)[:, None]
+    destination = ends[1] + (written * LAYOUT.destination_block_stride)[:, None]
+    words = tl.load(source + flat_offsets(element, WALK.sizes, WALK.source_strides)[None, :], mask)
+    tl.store(destination + flat_offsets(element, WALK.sizes, WALK.target_strides)[None, :], words, mask)
+
+
+@triton.jit(do_not_specialize=["pairs", "source_blocks", "destination_blocks", "tiles"])
 def copy_blocks_kernel(
     sources: tl.tuple,
     destinations: tl.tuple,
@@ -45,25 +75,27 @@ def copy_blocks_kernel(
     pairs: tl.int64,
     source_blocks: tl.int64,
     destination_blocks: tl.int64,
+    tiles: tl.int64,
     LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    LOOPS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program copies COLUMNS elements of ROWS blocks of one tensor. The slower memory's bandwidth limits it."""
+    """A tile is COLUMNS elements of ROWS blocks of one tensor. The slower memory's bandwidth limits the copy.
+
+    One program copies one tile or, if it LOOPS, its share of all the tensors' tiles.
+    """
     await_inputs(OVERLAP)
-    WALK: tl.constexpr = LAYOUT.walk
-    TILES_PER_BLOCK: tl.constexpr = (LAYOUT.numel + COLUMNS - 1) // COLUMNS
-    pair = (tl.program_id(0) // TILES_PER_BLOCK).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    element = (tl.program_id(0) % TILES_PER_BLOCK).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    read = load_at(source_ids, pair, pair < pairs, -1).to(tl.int64)
-    written = load_at(destination_ids, pair, pair < pairs, -1).to(tl.int64)
-    valid = (read >= 0) & (read < source_blocks) & (written >= 0) & (written < destination_blocks)
-    mask = valid[:, None] & (element < LAYOUT.numel)[None, :]
-    source = _select(sources, tl.program_id(1)) + (read * LAYOUT.source_block_stride)[:, None]
-    destination = _select(destinations, tl.program_id(1)) + (written * LAYOUT.destination_block_stride)[:, None]
-    words = tl.load(source + flat_offsets(element, WALK.sizes, WALK.source_strides)[None, :], mask)
-    tl.store(destination + flat_offsets(element, WALK.sizes, WALK.target_strides)[None, :], words, mask)
+    limits = pairs, source_blocks, destination_blocks
+    if LOOPS:
+        for index in range(tl.program_id(0).to(tl.int64), tiles * len(sources), tl.num_programs(0)):
+            tensor = (index // tiles).to(tl.int32)
+            ends = _select(sources, tensor), _select(destinations, tensor)
+            _copy_tile(ends, source_ids, destination_ids, limits, index % tiles, LAYOUT, ROWS, COLUMNS)
+    else:
+        ends = _select(sources, tl.program_id(1)), _select(destinations, tl.program_id(1))
+        _copy_tile(ends, source_ids, destination_ids, limits, tl.program_id(0), LAYOUT, ROWS, COLUMNS)
 
 
 def _block_layout(source: Tensor, destination: Tensor) -> BlockLayout:
@@ -72,6 +104,11 @@ def _block_layout(source: Tensor, destination: Tensor) -> BlockLayout:
 
 
 def plan(call: CopyBlocks, gpu: Gpu) -> Plan:
+    on_host = any(tensor.device != call.device() for tensor in call.sources + call.destinations)
+    max_programs = call.max_programs or (HOST_PROGRAMS if on_host else None)
+    tile_bytes, warps = (LOOP_TILE_BYTES, LOOP_WARPS) if max_programs else (TILE_BYTES, WARPS)
+    # A kernel that overlapped a long copy would hold its SMs while it waits.
+    overlaps = gpu.overlaps_launches and not max_programs
     groups = defaultdict(list)
     for source, destination in zip(call.sources, call.destinations, strict=True):
         if source.numel() and destination.numel():
@@ -80,9 +117,9 @@ def plan(call: CopyBlocks, gpu: Gpu) -> Plan:
             groups[_block_layout(source, destination), source.itemsize, len(source), len(destination)].append(pair)
     launches = []
     for (layout, itemsize, source_blocks, destination_blocks), tensors in groups.items():
-        columns = min(next_power_of_2(layout.numel), TILE_BYTES // itemsize)
-        rows = min(TILE_BYTES // itemsize // columns, 128)
-        programs = ceil_div(len(call.source_ids), rows) * ceil_div(layout.numel, columns)
+        columns = min(next_power_of_2(layout.numel), tile_bytes // itemsize)
+        rows = min(tile_bytes // itemsize // columns, 128)
+        tiles = ceil_div(len(call.source_ids), rows) * ceil_div(layout.numel, columns)
         for first in range(0, len(tensors), MAX_TENSORS):
             sources, destinations = zip(*tensors[first : first + MAX_TENSORS], strict=True)
             arguments = {
@@ -93,9 +130,14 @@ def plan(call: CopyBlocks, gpu: Gpu) -> Plan:
                 "pairs": len(call.source_ids),
                 "source_blocks": source_blocks,
                 "destination_blocks": destination_blocks,
+                "tiles": tiles,
                 "LAYOUT": layout,
                 "ROWS": rows,
                 "COLUMNS": columns,
+                "LOOPS": bool(max_programs),
+                "OVERLAP": overlaps,
             }
-            launches.append(Launch(copy_blocks_kernel, (programs, len(sources)), arguments, WARPS))
+            grid = (min(max_programs, tiles * len(sources)),) if max_programs else (tiles, len(sources))
+            options = {"launch_pdl": overlaps} if gpu.overlaps_launches else {}
+            launches.append(Launch(copy_blocks_kernel, grid, arguments, warps, options=options))
     return launches

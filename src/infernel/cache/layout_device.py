@@ -101,10 +101,25 @@ def load_chunked(
 
 @triton.jit
 def store_in_cache(
-    cache: Cache, slot: tl.tensor, head: tl.tensor, column: tl.tensor, values: tl.tensor, mask: tl.tensor
+    cache: Cache,
+    slot: tl.tensor,
+    head: tl.tensor,
+    column: tl.tensor,
+    values: tl.tensor,
+    mask: tl.tensor,
+    CONSECUTIVE: tl.constexpr = False,
 ) -> None:
-    """Stores rows at `slot = block * page_size + offset`, encoding them if the cache is fp8."""
+    """Stores rows at `slot = block * page_size + offset`, encoding them if the cache is fp8.
+
+    CONSECUTIVE is a hint that neighbouring rows tend to have neighbouring slots.
+    """
     G: tl.constexpr = cache.geometry
     if G.fp8 is not None:
         values = encode_fp8(values, cache_scale(cache), G.fp8)
-    tl.store(cache_pointers(cache, slot // G.page_size, slot % G.page_size, head, column), values, mask)
+    pointers = cache_pointers(cache, slot // G.page_size, slot % G.page_size, head, column)
+    if CONSECUTIVE and G.slot_stride == 1:
+        # Flat, so that the threads run along the slots: given two dimensions, Triton's releases choose differently.
+        COUNT: tl.constexpr = values.shape[0] * values.shape[1]
+        tl.store(pointers.T.reshape(COUNT), values.T.reshape(COUNT), mask.T.reshape(COUNT))
+    else:
+        tl.store(pointers, values, mask)

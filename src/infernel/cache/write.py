@@ -19,12 +19,19 @@ def write_cache(
     value: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
-    slots: Tensor,
+    slots: Tensor | None = None,
     *,
+    block_table: Tensor | None = None,
+    seq_lens: Tensor | None = None,
+    prompt_starts: Tensor | None = None,
+    max_length: int | None = None,
     key_scale: Tensor | float = 1.0,
     value_scale: Tensor | float = 1.0,
 ) -> None:
     """Stores token `t` at offset `slots[t] % page_size` of block `slots[t] // page_size` of both caches.
+
+    In place of `slots`, a `block_table` and `seq_lens` can say where the tokens go. Position `j` of sequence `s` is
+    offset `j % page_size` of block `block_table[s, j // page_size]`, and token `s` is that sequence's last.
 
     Args:
         key: `[tokens, kv_heads, head_size]`, fp16, bf16 or fp32. Rows past the last slot are ignored.
@@ -33,10 +40,19 @@ def write_cache(
         value_cache: Likewise.
         slots: `[tokens]`, int32 or int64. A negative slot marks padding; such a token is skipped, and so is one
             whose slot lies past the cache.
+        block_table: `[sequences, max_blocks]`, int32 or int64. A token is skipped if the table has no entry for
+            it, or one that is not a block of the cache.
+        seq_lens: `[sequences]`, int32 or int64, with the new tokens counted. An empty sequence is skipped.
+        prompt_starts: `[sequences + 1]`, int32 or int64, ascending. With it whole sequences are stored: token
+            `prompt_starts[s] + j` goes to position `j < seq_lens[s]`. They must not overlap, but may leave gaps.
+        max_length: Positions from here on are skipped.
         key_scale: For fp8 caches only: a number, or a one-element tensor that the kernel reads.
         value_scale: Likewise.
     """
-    _run(key, value, key_cache, value_cache, slots, key_scale, value_scale)
+    _run(
+        *(key, value, key_cache, value_cache, slots, key_scale, value_scale),
+        *(block_table, seq_lens, prompt_starts, max_length),
+    )
 
 
 @dataclass
@@ -45,27 +61,72 @@ class WriteCache(Call):
     value: Tensor
     key_cache: Tensor
     value_cache: Tensor
-    slots: Tensor
+    slots: Tensor | None
     key_scale: Tensor | float
     value_scale: Tensor | float
+    block_table: Tensor | None = None
+    seq_lens: Tensor | None = None
+    prompt_starts: Tensor | None = None
+    max_length: int | None = None
 
     writes = ("key_cache", "value_cache")
 
     def check(self) -> None:
         check_tensor("key", self.key, FLOATS)
-        check_tensor("slots", self.slots, INDICES, ["tokens"])
+        self._check_addresses()
         shapes = check_caches(self.key_cache, self.value_cache, self.key_scale, self.value_scale, self.key.dtype)
         for name, rows, cache in zip(("key", "value"), (self.key, self.value), shapes, strict=True):
             check_tensor(name, rows, self.key.dtype, ["tokens", cache.heads, cache.head_size])
-            require(len(rows) >= len(self.slots), name, f"have a row for each of {len(self.slots)} slots", len(rows))
+            require(len(rows) >= self.tokens(), name, f"have a row for each of {self.tokens()} tokens", len(rows))
+
+    def _check_addresses(self) -> None:
+        if self.slots is not None:
+            check_tensor("slots", self.slots, INDICES, ["tokens"])
+            for name in "block_table", "seq_lens", "prompt_starts", "max_length":
+                require(getattr(self, name) is None, name, "be None when slots are given", "both")
+        elif self.block_table is None or self.seq_lens is None:
+            raise ValueError("slots must be given, or else both block_table and seq_lens")
+        else:
+            check_tensor("seq_lens", self.seq_lens, INDICES, ["sequences"])
+            check_tensor("block_table", self.block_table, INDICES, [len(self.seq_lens), "max_blocks"])
+            check_tensor("prompt_starts", self.prompt_starts, INDICES, [len(self.seq_lens) + 1])
+            require((self.max_length or 0) >= 0, "max_length", "be 0 or more", self.max_length)
+
+    def tokens(self) -> int:
+        if self.seq_lens is not None:
+            return len(self.seq_lens if self.prompt_starts is None or not len(self.seq_lens) else self.key)
+        return 0 if self.slots is None else len(self.slots)
+
+    def position_limit(self) -> int:
+        """The first position that the block table cannot address, or that `max_length` rules out."""
+        limit = 0 if self.block_table is None else self.block_table.shape[1] * cache_shape(self.key_cache).page_size
+        return limit if self.max_length is None else min(limit, self.max_length)
 
     def capacity(self) -> int:
         shape = cache_shape(self.key_cache)
         return shape.blocks * shape.page_size
 
+    def _slots_from_table(self, page_size: int) -> Tensor:
+        assert self.block_table is not None
+        assert self.seq_lens is not None
+        token = torch.arange(self.tokens(), device=self.key.device)
+        if self.prompt_starts is None:
+            sequence, position = token, self.seq_lens - 1
+        else:
+            sequence = torch.searchsorted(self.prompt_starts[1:-1].long().contiguous(), token, right=True)
+            position = token - self.prompt_starts[sequence]
+        known = (position >= 0) & (position < self.seq_lens[sequence]) & (position < self.position_limit())
+        slots, position = torch.full_like(token, -1), position[known]
+        slots[known] = (
+            self.block_table[sequence[known], position // page_size].long() * page_size + position % page_size
+        )
+        return slots
+
     def reference(self, precision: torch.dtype) -> None:
-        stored = (self.slots.clamp(0, self.capacity() - 1) == self.slots).nonzero().view(-1)
-        slots, page_size = self.slots.index_select(0, stored), cache_shape(self.key_cache).page_size
+        page_size = cache_shape(self.key_cache).page_size
+        slots = self._slots_from_table(page_size) if self.slots is None else self.slots
+        stored = (slots.clamp(0, self.capacity() - 1) == slots).nonzero().view(-1)
+        slots = slots.index_select(0, stored)
         where = slots // page_size, slots % page_size
         for rows, cache, scale in (
             (self.key, self.key_cache, self.key_scale),

@@ -12,9 +12,24 @@ from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
 
+Table = Tensor | tuple[Tensor, Tensor]
+
 
 def apply_rope(
-    query: Tensor, key: Tensor | None, cos_sin: Tensor, positions: Tensor, *, interleaved: bool = False
+    query: Tensor,
+    key: Tensor | None,
+    cos_sin: Table,
+    positions: Tensor | None,
+    *,
+    interleaved: bool = False,
+    offsets: Tensor | None = None,
+    long_start: int | None = None,
+    long_offset: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    eps: float = 1e-5,
+    query_out: Tensor | None = None,
+    key_out: Tensor | None = None,
 ) -> None:
     """Rotates the first `rotary_size` channels of every head in place, in fp32, and rounds once.
 
@@ -25,34 +40,59 @@ def apply_rope(
     Args:
         query: `[tokens, heads, head_size]`, fp16, bf16 or fp32.
         key: `[tokens, kv_heads, head_size]` in the same dtype, or `None`.
-        cos_sin: `[max_positions, rotary_size]` in any of those dtypes: the cosines, then the sines.
-        positions: `[tokens]`, int32 or int64, each a row of the table.
+        cos_sin: `[max_positions, rotary_size]` in any of those dtypes: the cosines, then the sines. Or a pair
+            `(cos, sin)` of its two halves.
+        positions: `[tokens]`, int32 or int64, each a row of the table. With `None`, token `t` takes row `t`.
         interleaved: Pair `a, b = 2i, 2i + 1` (GPT-J) instead of `i, i + rotary_size / 2` (NeoX).
+        offsets: `[tokens]`, int32 or int64, added to the positions. They choose among stacked tables.
+        long_start: The row at which Phi's long-context table starts. It is added to every position if any of
+            them exceeds it.
+        long_offset: Overrides that test. One element or `[tokens]`: a bool says whether to add `long_start`, and
+            an int32 or int64 is added in its place.
+        norm_weight: `[head_size]`. With it, each key head goes through a layer norm after the rotation.
+        norm_bias: `[head_size]`, that norm's bias.
+        eps: Added to that norm's variance.
+        query_out: Like `query`. If given, it receives the whole result, and `query` is only read.
+        key_out: Likewise for `key`.
     """
-    _run_rope(query, key, cos_sin, positions, interleaved)
+    _run_rope(
+        *(query, key, *_split(cos_sin), positions, interleaved, offsets, long_start, long_offset),
+        *(norm_weight, norm_bias, eps, query_out, key_out),
+    )
 
 
 def rope_and_write_cache(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    cos_sin: Tensor,
-    positions: Tensor,
+    cos_sin: Table,
+    positions: Tensor | None,
     key_cache: Tensor,
     value_cache: Tensor,
-    slots: Tensor,
+    slots: Tensor | None = None,
     *,
+    block_table: Tensor | None = None,
+    seq_lens: Tensor | None = None,
     interleaved: bool = False,
     key_scale: Tensor | float = 1.0,
     value_scale: Tensor | float = 1.0,
 ) -> None:
     """`apply_rope` and then `write_cache` in one launch, except that `key` is left as it was.
 
-    The arguments are theirs, with one slot for each token. The query of a padding token is still rotated.
+    The arguments are theirs, with one slot or one sequence for each token. The query of a padding token is still
+    rotated.
     """
     _run_fused(
-        query, key, value, cos_sin, positions, key_cache, value_cache, slots, interleaved, key_scale, value_scale
+        *(query, key, value, *_split(cos_sin), positions, key_cache, value_cache, slots),
+        *(block_table, seq_lens, interleaved, key_scale, value_scale),
     )
+
+
+def _split(cos_sin: Table) -> tuple[Tensor, Tensor | None]:
+    if not isinstance(cos_sin, tuple):
+        return cos_sin, None
+    require(len(cos_sin) == 2, "cos_sin", "be a tensor or a pair (cos, sin)", f"{len(cos_sin)} items")
+    return cos_sin
 
 
 @dataclass
@@ -60,29 +100,83 @@ class Rope(Call):
     query: Tensor
     key: Tensor | None
     cos_sin: Tensor
-    positions: Tensor
+    """The cosines alone, if there is a `sin`."""
+    sin: Tensor | None
+    positions: Tensor | None
     interleaved: bool
+    offsets: Tensor | None = None
+    long_start: int | None = None
+    long_offset: Tensor | None = None
+    norm_weight: Tensor | None = None
+    norm_bias: Tensor | None = None
+    eps: float = 0.0
+    query_out: Tensor | None = None
+    key_out: Tensor | None = None
 
-    writes = ("query", "key")
+    writes = ("query", "key", "query_out", "key_out")
+
+    @property
+    def rotary_size(self) -> int:
+        return self.cos_sin.shape[1] * (1 if self.sin is None else 2)
 
     def check(self) -> None:
         check_tensor("query", self.query, FLOATS, ["tokens", "heads", "head_size"])
         tokens, _, head_size = self.query.shape
         check_tensor("key", self.key, self.query.dtype, [tokens, "kv_heads", head_size])
-        check_tensor("positions", self.positions, INDICES, [tokens])
+        check_tensor("query_out", self.query_out, self.query.dtype, self.query.shape)
         check_tensor("cos_sin", self.cos_sin, FLOATS, ["max_positions", "rotary_size"])
-        size = self.cos_sin.shape[1]
+        check_tensor("sin", self.sin, self.cos_sin.dtype, self.cos_sin.shape)
+        size = self.rotary_size
         require(0 < size <= head_size and size % 2 == 0, "cos_sin", f"have an even width up to {head_size}", size)
+        self._check_rows(tokens)
+        for name, needed in ("key_out", "key"), ("norm_weight", "key"), ("norm_bias", "norm_weight"):
+            require(getattr(self, name) is None or getattr(self, needed) is not None, name, f"come with {needed}", None)
+        if self.key is not None:
+            check_tensor("key_out", self.key_out, self.query.dtype, self.key.shape)
+        check_tensor("norm_weight", self.norm_weight, FLOATS, [head_size])
+        check_tensor("norm_bias", self.norm_bias, FLOATS, [head_size])
+        require(self.eps >= 0, "eps", "be 0 or more", self.eps)
+
+    def _check_rows(self, tokens: int) -> None:
+        rows = len(self.cos_sin)
+        check_tensor("positions", self.positions, INDICES, [tokens])
+        check_tensor("offsets", self.offsets, INDICES, [tokens])
+        if self.positions is None:
+            require(rows >= tokens, "cos_sin", f"have a row for each of {tokens} tokens", rows)
+            require(self.long_start is None, "long_start", "come with positions", None)
+        if self.long_offset is not None:
+            require(self.long_start is not None, "long_offset", "come with long_start", None)
+            shape = None if self.long_offset.numel() == 1 else [tokens]
+            check_tensor("long_offset", self.long_offset, (torch.bool, *INDICES), shape)
+        require((self.long_start or 0) >= 0, "long_start", "be 0 or more", self.long_start)
+
+    def _table_rows(self) -> Tensor:
+        rows = torch.arange(len(self.query), device=self.query.device) if self.positions is None else self.positions
+        if self.long_start is not None:
+            shift = (rows > self.long_start).any() if self.long_offset is None else self.long_offset.reshape(-1)
+            rows = rows + (shift * self.long_start if shift.dtype == torch.bool else shift)
+        return rows if self.offsets is None else rows + self.offsets
 
     def reference(self, precision: torch.dtype) -> None:
-        size = self.cos_sin.shape[1]
-        cos, sin = self.cos_sin.index_select(0, self.positions).to(precision).unsqueeze(1).chunk(2, -1)
-        for heads in [self.query] if self.key is None else [self.query, self.key]:
-            channels = heads if size == heads.shape[2] else heads[..., :size]
-            x = channels.to(precision)
-            a, b = (x[..., 0::2], x[..., 1::2]) if self.interleaved else x.chunk(2, -1)
-            rotated = (a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin)
-            channels.copy_(torch.stack(rotated, -1).flatten(2) if self.interleaved else torch.cat(rotated, -1))
+        rows = self._table_rows()
+        tables = [self.cos_sin] if self.sin is None else [self.cos_sin, self.sin]
+        angles = [table.index_select(0, rows).to(precision).unsqueeze(1) for table in tables]
+        cos, sin = angles[0].chunk(2, -1) if self.sin is None else angles
+        (self.query if self.query_out is None else self.query_out).copy_(self._rotated(self.query, cos, sin))
+        if self.key is not None:
+            key = self._rotated(self.key, cos, sin)
+            if self.norm_weight is not None:
+                bias = None if self.norm_bias is None else self.norm_bias.to(precision)
+                key = torch.layer_norm(key, key.shape[2:], self.norm_weight.to(precision), bias, self.eps)
+            (self.key if self.key_out is None else self.key_out).copy_(key)
+
+    def _rotated(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        size, whole = self.rotary_size, heads.to(cos.dtype)
+        x = whole if size == whole.shape[2] else whole[..., :size]
+        a, b = (x[..., 0::2], x[..., 1::2]) if self.interleaved else x.chunk(2, -1)
+        pairs = (a * cos).sub_(b * sin), (b * cos).add_(a * sin)
+        rotated = torch.stack(pairs, -1).flatten(2) if self.interleaved else torch.cat(pairs, -1)
+        return rotated if x is whole else torch.cat([rotated, whole[..., size:]], -1)
 
     def plan(self, gpu: Gpu) -> Plan:
         from infernel.rope.rotary_kernel import plan
@@ -96,10 +190,13 @@ class RopeAndWriteCache(Call):
     key: Tensor
     value: Tensor
     cos_sin: Tensor
-    positions: Tensor
+    sin: Tensor | None
+    positions: Tensor | None
     key_cache: Tensor
     value_cache: Tensor
-    slots: Tensor
+    slots: Tensor | None
+    block_table: Tensor | None
+    seq_lens: Tensor | None
     interleaved: bool
     key_scale: Tensor | float
     value_scale: Tensor | float
@@ -107,15 +204,17 @@ class RopeAndWriteCache(Call):
     writes = ("query", "key_cache", "value_cache")
 
     def steps(self, key: Tensor) -> tuple[Rope, WriteCache]:
+        caches, scales = (self.key_cache, self.value_cache), (self.key_scale, self.value_scale)
         return (
-            Rope(self.query, key, self.cos_sin, self.positions, self.interleaved),
-            WriteCache(key, self.value, self.key_cache, self.value_cache, self.slots, self.key_scale, self.value_scale),
+            Rope(self.query, key, self.cos_sin, self.sin, self.positions, self.interleaved),
+            WriteCache(key, self.value, *caches, self.slots, *scales, self.block_table, self.seq_lens),
         )
 
     def check(self) -> None:
         for step in self.steps(self.key):
             step.check()
-        check_tensor("slots", self.slots, INDICES, self.positions.shape)
+        check_tensor("slots", self.slots, INDICES, self.query.shape[:1])
+        check_tensor("seq_lens", self.seq_lens, INDICES, self.query.shape[:1])
 
     def reference(self, precision: torch.dtype) -> None:
         for step in self.steps(self.key.clone()):

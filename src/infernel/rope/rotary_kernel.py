@@ -1,17 +1,20 @@
 """The rope kernel, which can also write the cache."""
 
+import math
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 
 from infernel.cache.layout_device import Cache, store_in_cache
+from infernel.cache.table_device import table_slots
 from infernel.cache.write import WriteCache
 from infernel.cache.write_kernel import cache_arguments, load_slots
 from infernel.rope.rotary import Rope
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
+from infernel.runtime.plan import Launch, Plan, Scratch, ceil_div, next_power_of_2
 from infernel.runtime.strided import (
     Heads,
     Rows,
@@ -26,38 +29,83 @@ from infernel.runtime.strided import (
 
 TILE = 2048
 WARPS = 4
+# The fewest tokens whose keys and queries go to neighbouring programs. A power of two.
+MIN_GROUP = 1
+SCAN_TILE = 8192
+SCAN_WARPS = 16
 
 
 @dataclass(frozen=True)
 class Rotation:
+    head_size: int
     half: int
     padded_half: int
+    padded_rest: int
+    """For the channels that are not rotated."""
     interleaved: bool
+    long_unit: int
+    """The rows that a `long_offset` of 1 stands for."""
+
+
+@triton.jit
+def _load_pairs(x: Heads, token: tl.tensor, head: tl.tensor, is_token: tl.tensor, R: tl.constexpr) -> tl.tuple:
+    if R.interleaved:
+        column = tl.arange(0, 2 * R.padded_half)
+        both = tl.load(head_pointers(x, token, head, column), is_token[:, None] & (column < 2 * R.half)[None, :])
+        a, b = tl.split(both.reshape(both.shape[0], R.padded_half, 2))
+    else:
+        pair = tl.arange(0, R.padded_half)
+        is_pair = is_token[:, None] & (pair < R.half)[None, :]
+        a = tl.load(head_pointers(x, token, head, pair), is_pair)
+        b = tl.load(head_pointers(x, token, head, R.half + pair), is_pair)
+    return a, b
+
+
+@triton.jit
+def _table_row(
+    positions: Vector, offsets: Vector, long_offset: Vector, token: tl.tensor, is_token: tl.tensor, R: tl.constexpr
+) -> tl.tensor:
+    row = token if positions is None else load_at(positions, token, is_token)
+    if offsets is not None:
+        row += load_at(offsets, token, is_token)
+    if long_offset is not None:
+        row += load_at(long_offset, token, is_token).to(tl.int64) * R.long_unit
+    return row
 
 
 @triton.jit
 def _rotate(
-    x: Heads, cos_sin: Rows, positions: Vector, token: tl.tensor, head: tl.tensor, is_token: tl.tensor, R: tl.constexpr
+    a: tl.tensor, b: tl.tensor, cos_sin: Rows, sines: Rows, row: tl.tensor, is_token: tl.tensor, R: tl.constexpr
 ) -> tl.tuple:
-    """The rotated channels in the dtype of `x`, as a tuple of `(columns, values, mask)` pieces."""
+    """The rotated channels in fp32, as a tuple of `(columns, values, mask)` pieces."""
     pair = tl.arange(0, R.padded_half)
     is_pair = is_token[:, None] & (pair < R.half)[None, :]
+    angle = tl.arange(0, R.padded_half)
+    if R.interleaved and R.half % 8 == 0:
+        # A thread then loads the angles of just the pairs that it holds, so none passes through shared memory.
+        angle = tl.max_contiguous(angle, 64 // a.dtype.primitive_bitwidth)
+    cos = tl.load(row_pointers(cos_sin, row, angle), is_pair).to(tl.float32)
+    sin_pointers = row_pointers(cos_sin, row, R.half + angle) if sines is None else row_pointers(sines, row, angle)
+    sin = tl.load(sin_pointers, is_pair).to(tl.float32)
+    new_a, new_b = a * cos - b * sin, b * cos + a * sin
     if R.interleaved:
         column = tl.arange(0, 2 * R.padded_half)
-        is_column = is_token[:, None] & (column < 2 * R.half)[None, :]
-        both = tl.load(head_pointers(x, token, head, column), is_column)
-        a, b = tl.split(both.reshape(both.shape[0], R.padded_half, 2))
-    else:
-        a = tl.load(head_pointers(x, token, head, pair), is_pair)
-        b = tl.load(head_pointers(x, token, head, R.half + pair), is_pair)
-    position = load_at(positions, token, is_token)
-    cos = tl.load(row_pointers(cos_sin, position, pair), is_pair).to(tl.float32)
-    sin = tl.load(row_pointers(cos_sin, position, R.half + pair), is_pair).to(tl.float32)
-    new_a, new_b = (a * cos - b * sin).to(a.dtype), (b * cos + a * sin).to(a.dtype)
-    if R.interleaved:
-        return ((column, tl.interleave(new_a, new_b), is_column),)
+        return ((column, tl.interleave(new_a, new_b), is_token[:, None] & (column < 2 * R.half)[None, :]),)
     else:
         return (pair, new_a, is_pair), (R.half + pair, new_b, is_pair)
+
+
+@triton.jit
+def _with_rest(
+    pieces: tl.tuple, x: Heads, token: tl.tensor, head: tl.tensor, is_token: tl.tensor, R: tl.constexpr
+) -> tl.tuple:
+    """Adds a piece for the channels that are not rotated, if there are any."""
+    if R.head_size > 2 * R.half:
+        column = 2 * R.half + tl.arange(0, R.padded_rest)
+        mask = is_token[:, None] & (column < R.head_size)[None, :]
+        return pieces + ((column, tl.load(head_pointers(x, token, head, column), mask), mask),)
+    else:
+        return pieces
 
 
 @triton.jit
@@ -68,76 +116,193 @@ def _store(x: Heads, token: tl.tensor, head: tl.tensor, pieces: tl.tuple) -> Non
 
 
 @triton.jit
-def _copy_to_cache(
-    x: Heads, cache: Cache, token: tl.tensor, head: tl.tensor, slot: tl.tensor, stored: tl.tensor, FIRST: tl.constexpr
+def _store_normalised(
+    x: Heads,
+    token: tl.tensor,
+    head: tl.tensor,
+    pieces: tl.tuple,
+    weight: Vector,
+    bias: Vector,
+    eps: tl.tensor,
+    SIZE: tl.constexpr,
 ) -> None:
-    G: tl.constexpr = cache.geometry
-    if G.head_size > FIRST:
-        column = FIRST + tl.arange(0, G.padded_size)
-        mask = stored[:, None] & (column < G.head_size)[None, :]
-        store_in_cache(cache, slot, head, column, tl.load(head_pointers(x, token, head, column), mask), mask)
+    total = tl.zeros(token.shape, tl.float32)
+    for index in tl.static_range(len(pieces)):
+        _, values, mask = pieces[index]
+        total += tl.sum(tl.where(mask, values.to(tl.float32), 0.0), 1)
+    mean = (total / SIZE)[:, None]
+    squares = tl.zeros(token.shape, tl.float32)
+    for index in tl.static_range(len(pieces)):
+        _, values, mask = pieces[index]
+        deviation = tl.where(mask, values - mean, 0.0)
+        squares += tl.sum(deviation * deviation, 1)
+    gain = tl.rsqrt(squares / SIZE + eps)[:, None]
+    for index in tl.static_range(len(pieces)):
+        column, values, mask = pieces[index]
+        channel = column[None, :].broadcast_to(mask.shape)
+        result = (values - mean) * gain * load_at(weight, channel, mask)
+        if bias is not None:
+            result += load_at(bias, channel, mask)
+        tl.store(head_pointers(x, token, head, column), result, mask)
 
 
-@triton.jit(do_not_specialize=["tokens", "capacity"])
+@triton.jit(do_not_specialize=["tokens", "capacity", "position_limit"])
 def rope_kernel(
     query: Heads,
     key: Heads,
     value: Heads,
+    query_out: Heads,
+    key_out: Heads,
     cos_sin: Rows,
+    sin: Rows,
     positions: Vector,
+    offsets: Vector,
+    long_offset: Vector,
+    norm_weight: Vector,
+    norm_bias: Vector,
     key_cache: Cache,
     value_cache: Cache,
     slots: Vector,
+    block_table: Heads,
+    seq_lens: Vector,
     tokens: tl.int64,
     capacity: tl.int64,
+    position_limit: tl.int64,
+    eps: tl.float32,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     R: tl.constexpr,
     ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program rotates ROWS (token, head) pairs of the keys or of the queries. Memory bandwidth limits it."""
+    """One program rotates ROWS (token, head) pairs of the keys or of the queries. Memory bandwidth limits it.
+
+    Programs take the keys and then the queries of GROUP tokens at a time, so the table's rows are fetched once.
+    """
     await_inputs(OVERLAP)
-    key_programs = tl.cdiv(tokens * KV_HEADS, ROWS)
-    program = tl.program_id(0).to(tl.int64)
-    if program >= key_programs:
+    KEY_TILES: tl.constexpr = GROUP * KV_HEADS // ROWS
+    TILES: tl.constexpr = GROUP * (KV_HEADS + HEADS) // ROWS
+    first_token, tile = (tl.program_id(0) // TILES).to(tl.int64) * GROUP, tl.program_id(0) % TILES
+    if tile >= KEY_TILES:
         if HEADS > 0:
-            row = (program - key_programs) * ROWS + tl.arange(0, ROWS)
-            token, head = row // HEADS, row % HEADS
-            _store(query, token, head, _rotate(query, cos_sin, positions, token, head, token < tokens, R))
+            row = (tile - KEY_TILES) * ROWS + tl.arange(0, ROWS)
+            token, head = first_token + row // HEADS, row % HEADS
+            is_token = token < tokens
+            a, b = _load_pairs(query, token, head, is_token, R)
+            table_row = _table_row(positions, offsets, long_offset, token, is_token, R)
+            queries = _rotate(a, b, cos_sin, sin, table_row, is_token, R)
+            if query_out is None:
+                _store(query, token, head, queries)
+            else:
+                _store(query_out, token, head, _with_rest(queries, query, token, head, is_token, R))
     elif KV_HEADS > 0:
-        row = program * ROWS + tl.arange(0, ROWS)
-        token, head = row // KV_HEADS, row % KV_HEADS
-        pieces = _rotate(key, cos_sin, positions, token, head, token < tokens, R)
-        if slots is None:
-            _store(key, token, head, pieces)
+        row = tile * ROWS + tl.arange(0, ROWS)
+        token, head = first_token + row // KV_HEADS, row % KV_HEADS
+        is_token = token < tokens
+        a, b = _load_pairs(key, token, head, is_token, R)
+        table_row = _table_row(positions, offsets, long_offset, token, is_token, R)
+        keys = _rotate(a, b, cos_sin, sin, table_row, is_token, R)
+        if key_out is None and value is None:
+            _store(key, token, head, keys)
         else:
-            slot, stored = load_slots(slots, token, token < tokens, capacity)
-            _copy_to_cache(value, value_cache, token, head, slot, stored, 0)
-            _copy_to_cache(key, key_cache, token, head, slot, stored, 2 * R.half)
-            for index in tl.static_range(len(pieces)):
-                column, values, mask = pieces[index]
-                store_in_cache(key_cache, slot, head, column, values, mask & stored[:, None])
+            whole = _with_rest(keys, key, token, head, is_token, R)
+            if value is not None:
+                V: tl.constexpr = value_cache.geometry
+                if slots is None:
+                    slot, stored = table_slots(
+                        block_table, seq_lens, None, tokens, position_limit, token, is_token, capacity, V.page_size
+                    )
+                else:
+                    slot, stored = load_slots(slots, token, is_token, capacity)
+                channel = tl.arange(0, V.padded_size)
+                in_value = is_token[:, None] & (channel < V.head_size)[None, :]
+                values = tl.load(head_pointers(value, token, head, channel), in_value)
+                store_in_cache(value_cache, slot, head, channel, values, in_value & stored[:, None])
+                for index in tl.static_range(len(whole)):
+                    column, piece, mask = whole[index]
+                    store_in_cache(key_cache, slot, head, column, piece.to(a.dtype), mask & stored[:, None])
+            elif norm_weight is not None:
+                _store_normalised(key_out, token, head, whole, norm_weight, norm_bias, eps, R.head_size)
+            else:
+                _store(key_out, token, head, whole)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def is_long_kernel(
+    positions: Vector,
+    is_long: tl.tensor,
+    tokens: tl.int64,
+    START: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program finds whether any position exceeds START. Its launch is most of its time."""
+    await_inputs(OVERLAP)
+    found = tl.zeros((TILE,), tl.int32)
+    for first in range(0, tokens, TILE):
+        token = first + tl.arange(0, TILE)
+        found |= (load_at(positions, token, token < tokens) > START).to(tl.int32)
+    tl.store(is_long, tl.max(found))
+
+
+def _long_offset(call: Rope) -> tuple[Plan, Vector | None, int]:
+    """The launch that computes it, if one is needed; the kernel's argument; and `Rotation.long_unit`."""
+    if call.long_start is None:
+        return [], None, 0
+    given = call.long_offset
+    if given is not None:
+        vector = Vector(given, tl.constexpr(0)) if given.numel() == 1 else vector_of(given)
+        return [], vector, call.long_start if given.dtype == torch.bool else 1
+    is_long = Scratch(1, torch.int32)
+    arguments = {
+        "positions": vector_of(call.positions),
+        "is_long": is_long,
+        "tokens": len(call.query),
+        "START": call.long_start,
+        "TILE": SCAN_TILE,
+    }
+    return [Launch(is_long_kernel, (1,), arguments, SCAN_WARPS)], Vector(is_long, tl.constexpr(0)), call.long_start
 
 
 def plan(call: Rope, write: WriteCache | None, gpu: Gpu) -> Plan:
-    tokens, heads, _ = call.query.shape
+    tokens, heads, head_size = call.query.shape
     kv_heads = 0 if call.key is None else call.key.shape[1]
-    half = call.cos_sin.shape[1] // 2
-    rows = max(1, TILE // next_power_of_2(call.query.shape[2] if write else 2 * half))
-    arguments = dict.fromkeys(["value", "key_cache", "value_cache", "slots"]) | {
+    if not tokens * (heads + kv_heads):
+        return []
+    size = call.rotary_size
+    # The norm changes every channel, so in place it is as if the key were its own output.
+    key_out = call.key if call.key_out is None and call.norm_weight is not None else call.key_out
+    whole_heads = write or key_out is not None or call.query_out is not None
+    rows = max(1, TILE // next_power_of_2(head_size if whole_heads else size))
+    group = max(MIN_GROUP, rows // math.gcd(rows, heads, kv_heads))
+    scan, long_offset, long_unit = _long_offset(call)
+    padded = next_power_of_2(size // 2), next_power_of_2(head_size - size)
+    arguments = dict.fromkeys(["value", "key_cache", "value_cache", "slots", "block_table", "seq_lens"]) | {
         "query": heads_of(call.query),
         "key": heads_of(call.key),
+        "query_out": heads_of(call.query_out),
+        "key_out": heads_of(key_out),
         "cos_sin": rows_of(call.cos_sin),
+        "sin": rows_of(call.sin),
         "positions": vector_of(call.positions),
+        "offsets": vector_of(call.offsets),
+        "long_offset": long_offset,
+        "norm_weight": vector_of(call.norm_weight),
+        "norm_bias": vector_of(call.norm_bias),
         "tokens": tokens,
         "capacity": 0,
+        "position_limit": 0,
+        "eps": call.eps,
         "HEADS": heads,
         "KV_HEADS": kv_heads,
-        "R": Rotation(half, next_power_of_2(half), call.interleaved),
+        "R": Rotation(head_size, size // 2, *padded, call.interleaved, long_unit),
         "ROWS": rows,
+        "GROUP": group,
     }
     if write:
         arguments |= cache_arguments(write, gpu)
-    programs = ceil_div(tokens * heads, rows) + ceil_div(tokens * kv_heads, rows)
-    return [Launch(rope_kernel, (programs,), arguments, WARPS)]
+    programs = ceil_div(tokens, group) * (group * (heads + kv_heads) // rows)
+    # Where the two products cancel, a fused multiply-add shows in fp32 as a difference from PyTorch.
+    options = {"enable_fp_fusion": call.query.dtype != torch.float32}
+    return [*scan, Launch(rope_kernel, (programs,), arguments, WARPS, options=options)]

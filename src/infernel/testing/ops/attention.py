@@ -107,6 +107,11 @@ def _odd_tensors(inputs: Inputs) -> Arguments:
     }
 
 
+def _with_int64_table(inputs: Inputs, **options: Any) -> Arguments:
+    arguments = paged_batch(inputs, **options)
+    return arguments | {"block_table": arguments["block_table"].long()}
+
+
 def _sample(name: str, *arguments: Any, every_target: bool = False, **options: Any) -> Sample:
     return Sample(name, lambda inputs: paged_batch(inputs, *arguments, **options), every_target=every_target)
 
@@ -139,6 +144,17 @@ DECODE_CASES = {
 }
 FA3 = {"FA3": attention_peers.flash_attention_3}
 FASTEST = {**FA3, "FlashInfer": attention_peers.flashinfer}
+HND = ("HND", "HND")
+# The forms that the compatibility modules call, each to be held against the plain decode of the same bytes.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "HND": {"layouts": HND},
+    "SPLIT keys, HND values": {"layouts": ("SPLIT", "HND")},
+    "HND, window": {"layouts": HND, "window": 4090},
+    "HND, softcap": {"layouts": HND, "softcap": 50.0},
+    "HND, ALiBi": {"layouts": HND, "per_head": ["alibi_slopes"]},
+    "HND, square-root ALiBi": {"layouts": HND, "per_head": ["alibi_slopes"], "sqrt_alibi": True},
+    "HND, int64 table": {"layouts": HND, "make": _with_int64_table},
+}
 VLLM_V2 = {"vLLM v2": attention_peers.vllm_v2}
 
 ENTRIES = [
@@ -180,6 +196,7 @@ ENTRIES = [
             _benchmark("decode 64 x 4096, 4 query tokens", [4096] * 64, FA3, queries=4),
             _benchmark("decode 32768 + 63 x 512", [32768] + [512] * 63, FASTEST),
             _benchmark("decode 64 x 4096, fp8", [4096] * 64, {}, fp8=E4M3),
+            *(_benchmark(f"decode 64 x 4096, {name}", [4096] * 64, {}, **form) for name, form in VARIANTS.items()),
             *(
                 _benchmark(f"decode {case}, vLLM layout", lengths, VLLM_V2, layouts=VLLM_LAYOUT)
                 for case, lengths in DECODE_CASES.items()

@@ -1,18 +1,24 @@
-"""Samples and benchmarks of the cache writes and copies."""
+"""Samples and benchmarks of the cache writes, and of advancing a decode step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from infernel import copy_blocks, write_cache
+from infernel import write_cache
+from infernel.cache.step import advance_step
+from infernel.runtime.plan import ceil_div
 from infernel.testing import peers
 from infernel.testing.entry import EXACT, Arguments, Benchmark, Entry, Sample
 from infernel.testing.inputs import Inputs
 
 VLLM_LAYOUT = ("SPLIT", "TRANSPOSED")
+COLOSSAL_LAYOUT = ("SPLIT", "HND")
+# Lengths whose last tokens fall on every offset of a page.
+LAST_TOKENS = [*range(1, 17)] * 512
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
@@ -43,25 +49,59 @@ def _padded_batch(inputs: Inputs) -> Arguments:
     return arguments | narrow | {"key_cache": key_cache, "slots": slots}
 
 
-def _layers_of_one_buffer(inputs: Inputs) -> Arguments:
-    layers = [*inputs.normal(12, 4, 3, 16, 72).unbind(1)[1:], inputs.cache("SPLIT", (12, 8, 2, 32))]
-    pairs = inputs.tensor([[0, 5], [0, 7], [11, 1], [-1, 2], [3, 12], [4, 10]], torch.int64)
-    return {"sources": layers, "destinations": layers, "source_ids": pairs[:, 0], "destination_ids": pairs[:, 1]}
+def table_write(
+    inputs: Inputs,
+    lengths: Sequence[int] = (18, 0, 1, 37, 16, 40),
+    prompts: bool = False,
+    page_size: int = 16,
+    heads: int = 3,
+    size: int = 72,
+    hostile: bool = True,
+    **write: Any,
+) -> Arguments:
+    """Sequences on shuffled pages.
+
+    If `hostile`, the first one's last block is -1, the last one outruns the table, and prompts have gaps between them.
+    """
+    width = ceil_div(max(lengths), page_size)
+    shape = len(lengths) * width, page_size, heads, size
+    starts = [*accumulate((length + 2 * hostile for length in lengths), initial=int(hostile))]
+    arguments = cache_write(inputs, starts[-1] if prompts else len(lengths), shape, hostile=False, **write)
+    del arguments["slots"]
+    table = inputs.permutation(shape[0], torch.int32).view(-1, width)
+    if hostile:
+        table[0, (lengths[0] - 1) // page_size] = -1
+        lengths = [*lengths[:-1], width * page_size + 1]
+    arguments |= {"block_table": table, "seq_lens": inputs.tensor(lengths)}
+    return arguments | ({"prompt_starts": inputs.tensor(starts)} if prompts else {})
 
 
-def _between_layouts(inputs: Inputs) -> Arguments:
+def _capped_prompts(inputs: Inputs) -> Arguments:
+    """64-bit strided indices, too."""
+    arguments = table_write(inputs, [7, 3, 0, 0, 9, 1, 12, 5, 2, 8, 13], True, page_size=5, heads=1, size=16)
+    table = arguments["block_table"].long().T.contiguous().T
+    starts = arguments["prompt_starts"].long().repeat_interleave(2)[::2]
+    return arguments | {"block_table": table, "prompt_starts": starts, "max_length": 11}
+
+
+def _whole_pages(inputs: Inputs, blocks: int, heads: int, size: int, **write: Any) -> Arguments:
+    """A prefill's slots."""
+    arguments = cache_write(inputs, blocks * 16, (blocks, 16, heads, size), hostile=False, **write)
+    slots = inputs.permutation(blocks)[:, None] * 16 + torch.arange(16, device=inputs.device)
+    return arguments | {"slots": slots.flatten()}
+
+
+def _step(inputs: Inputs, sequences: int, live: int, page_size: int = 16) -> Arguments:
+    """Some blocks are negative, and some lengths lie past the table."""
     return {
-        "sources": [inputs.cache("HND", (40, 3, 2, 9)), inputs.normal(40, dtype=E4M3)],
-        "destinations": [inputs.cache("NHD", (33, 3, 2, 9)), inputs.poisoned(33, dtype=E4M3)],
-        "source_ids": inputs.permutation(40, torch.int32)[:30],
-        "destination_ids": inputs.permutation(33)[:30],
+        "sampled": inputs.permutation(1000)[:live],
+        "tokens": inputs.permutation(2 * sequences)[::2],
+        "positions": inputs.permutation(sequences),
+        "seq_lens": inputs.permutation(sequences, torch.int32) % (7 * page_size),
+        "slots": inputs.permutation(sequences),
+        "block_table": ((inputs.permutation(sequences * 6, torch.int32) - 40) * 2**20).view(sequences, 6),
+        "page_size": page_size,
     }
-
-
-def _forked_blocks(inputs: Inputs) -> Arguments:
-    layers = [inputs.normal(128, 16, 8, 128) for _ in range(64)]
-    source_ids, destination_ids = inputs.permutation(128).chunk(2)
-    return {"sources": layers, "destinations": layers, "source_ids": source_ids, "destination_ids": destination_ids}
 
 
 def _vllm_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> Callable[[], Any]:
@@ -85,23 +125,60 @@ ENTRIES = [
             Sample("e5m2", partial(cache_write, layouts=("SPLIT", "HND"), fp8=E5M2)),
             Sample("spare rows, odd head sizes, interleaved caches", _padded_batch),
             Sample("no tokens", partial(cache_write, tokens=0)),
+            Sample("last tokens by table", partial(table_write, layouts=COLOSSAL_LAYOUT)),
+            Sample("prompts by table", partial(table_write, prompts=True, layouts=VLLM_LAYOUT)),
+            Sample("prompts by table, e5m2", partial(table_write, prompts=True, layouts=COLOSSAL_LAYOUT, fp8=E5M2)),
+            Sample("prompts cut at a maximum length", _capped_prompts),
+            Sample("a prefill's slots", partial(_whole_pages, blocks=65, heads=1, size=16, layouts=VLLM_LAYOUT)),
         ],
         benchmarks=[
+            *(
+                Benchmark(
+                    f"{tokens} tokens{label}",
+                    partial(cache_write, tokens=tokens, shape=(512, 16, 8, 128), layouts=layouts, hostile=False),
+                    8192 * tokens,
+                    peers={"vLLM": _vllm_write},
+                )
+                for label, layouts in (("", ("NHD", "NHD")), (", vLLM layout", VLLM_LAYOUT), (", HND", ("HND", "HND")))
+                for tokens in (16, 8192)
+            ),
             Benchmark(
-                f"{tokens} tokens{label}",
-                partial(cache_write, tokens=tokens, shape=(512, 16, 8, 128), layouts=layouts, hostile=False),
-                8192 * tokens,
+                "8192 tokens in whole pages, vLLM layout",
+                partial(_whole_pages, blocks=512, heads=8, size=128, layouts=VLLM_LAYOUT),
+                8192 * 8192,
                 peers={"vLLM": _vllm_write},
-            )
-            for label, layouts in (("", ("NHD", "NHD")), (", vLLM layout", VLLM_LAYOUT))
-            for tokens in (16, 8192)
+            ),
+            *(
+                Benchmark(
+                    f"{case}, ColossalAI layout",
+                    partial(
+                        table_write,
+                        lengths=lengths,
+                        prompts=prompts,
+                        heads=8,
+                        size=128,
+                        hostile=False,
+                        layouts=COLOSSAL_LAYOUT,
+                    ),
+                    8192 * (sum(lengths) if prompts else len(lengths)),
+                )
+                for case, lengths, prompts in (
+                    ("8 prompts of 1024 tokens", [1024] * 8, True),
+                    ("last tokens of 16 sequences", LAST_TOKENS[:16], False),
+                    ("last tokens of 8192 sequences", LAST_TOKENS, False),
+                )
+            ),
         ],
     ),
     Entry(
         "cache",
-        copy_blocks,
+        advance_step,
         EXACT,
-        samples=[Sample("layers of one buffer", _layers_of_one_buffer), Sample("between layouts", _between_layouts)],
-        benchmarks=[Benchmark("64 blocks of 32 KiB, 32 layers", _forked_blocks, 2 * 64 * 64 * 32768)],
+        samples=[
+            Sample("padded", partial(_step, sequences=150, live=141), [torch.bfloat16]),
+            Sample("page size 5", partial(_step, sequences=40, live=40, page_size=5), [torch.bfloat16]),
+            Sample("only padding", partial(_step, sequences=3, live=0), [torch.bfloat16]),
+        ],
+        benchmarks=[Benchmark("256 sequences", partial(_step, sequences=256, live=256), 256 * 44)],
     ),
 ]

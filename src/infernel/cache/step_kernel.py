@@ -1,0 +1,61 @@
+"""The kernel that advances a decode step."""
+
+import triton
+import triton.language as tl
+
+from infernel.cache.step import AdvanceStep
+from infernel.cache.table_device import slot_at
+from infernel.runtime.device import await_inputs
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import Launch, Plan, ceil_div
+from infernel.runtime.strided import Heads, Vector, heads_of, load_at, vector_of
+
+TILE = 128
+WARPS = 4
+
+
+@triton.jit
+def _store_at(vector: Vector, index: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(vector.pointer + index * vector.stride, values, mask)
+
+
+@triton.jit(do_not_specialize=["live", "sequences", "position_limit"])
+def advance_step_kernel(
+    sampled: Vector,
+    tokens: Vector,
+    positions: Vector,
+    seq_lens: Vector,
+    slots: Vector,
+    block_table: Heads,
+    live: tl.int64,
+    sequences: tl.int64,
+    position_limit: tl.int64,
+    PAGE_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program advances TILE sequences. Its launch is most of its time."""
+    await_inputs(OVERLAP)
+    sequence = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    is_live, is_sequence = sequence < live, sequence < sequences
+    token, position = load_at(sampled, sequence, is_live), load_at(seq_lens, sequence, is_live)
+    slot = slot_at(block_table, sequence, position, is_live & (position >= 0) & (position < position_limit), PAGE_SIZE)
+    _store_at(tokens, sequence, token, is_sequence)
+    _store_at(positions, sequence, position, is_sequence)
+    _store_at(slots, sequence, slot, is_sequence)
+    # Several warps may hold one sequence, and none of them may read its length after it has been advanced.
+    tl.debug_barrier()
+    _store_at(seq_lens, sequence, position + 1, is_live)
+
+
+def plan(call: AdvanceStep, gpu: Gpu) -> Plan:
+    arguments = {
+        **{name: vector_of(getattr(call, name)) for name in ("sampled", *call.writes)},
+        "block_table": heads_of(call.block_table),
+        "live": len(call.sampled),
+        "sequences": len(call.seq_lens),
+        "position_limit": call.block_table.shape[1] * call.page_size,
+        "PAGE_SIZE": call.page_size,
+        "TILE": TILE,
+    }
+    return [Launch(advance_step_kernel, (ceil_div(len(call.seq_lens), TILE),), arguments, WARPS)]
