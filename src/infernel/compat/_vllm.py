@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from infernel import cache_view
+from infernel.cache.layout import cache_shape
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
 
 FP8_FORMATS = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
@@ -57,10 +58,10 @@ def reinterpret(name: str, cache: Tensor, *block_shape: int) -> Tensor:
         raise ValueError(f"{name} must have dense blocks of {list(block_shape)} elements, got {got}") from None
 
 
-def check_geometry(value_cache: Tensor, num_kv_heads: int, block_size: int) -> None:
+def check_geometry(value_cache: Tensor, num_kv_heads: int | None, block_size: int) -> None:
     """Holds the redundant integer arguments to a native view of the cache."""
-    page_size, heads = value_cache.shape[1:3]
-    require(num_kv_heads == heads, "num_kv_heads", f"be the cache's {heads}", num_kv_heads)
+    _, page_size, heads, _ = cache_shape(value_cache)
+    require(num_kv_heads is None or num_kv_heads == heads, "num_kv_heads", f"be the cache's {heads}", num_kv_heads)
     require(block_size == page_size, "block_size", f"be the cache's {page_size}", block_size)
 
 
@@ -70,3 +71,31 @@ def id_columns(name: str, mapping: Tensor) -> tuple[Tensor, ...]:
     pairs = mapping if mapping.numel() else mapping.new_empty((0, 2), dtype=torch.int64)
     check_tensor(name, pairs, (torch.int32, torch.int64), ["pairs", 2])
     return pairs.unbind(1)
+
+
+def as_heads(name: str, x: Tensor, head_size: int, token_dims: int = 1) -> Tensor:
+    """The view `[tokens, heads, head_size]` of a tensor whose heads may be flat, after `token_dims` dimensions."""
+    require_tensor(name, x)
+    require(head_size > 0, "head_size", "be positive", head_size)
+    if x.ndim == token_dims + 1 and x.shape[-1] % head_size == 0:
+        x = x.view(*x.shape[:-1], x.shape[-1] // head_size, head_size)
+    check_tensor(name, x, None, [*["tokens"] * token_dims, "heads", head_size])
+    if token_dims == 1:
+        return x
+    try:
+        return x.view(x.shape[:token_dims].numel(), *x.shape[-2:])
+    except RuntimeError:
+        raise ValueError(f"{name} must have its tokens evenly spaced, got strides {x.stride()}") from None
+
+
+def hnd(name: str, cache: Tensor, fp8: torch.dtype | None = None) -> Tensor:
+    """The native view of an HND cache."""
+    cache = typed(name, cache, fp8)
+    check_tensor(name, cache, None, ["blocks", "kv_heads", "block_size", "head_size"])
+    return cache_view(cache, "HND")
+
+
+def split(name: str, cache: Tensor, fp8: torch.dtype | None = None) -> Tensor:
+    cache = typed(name, cache, fp8)
+    check_tensor(name, cache, None, ["blocks", "kv_heads", "head_size / x", "block_size", "x"])
+    return cache

@@ -1,0 +1,71 @@
+import subprocess
+import sys
+from types import ModuleType
+
+import pytest
+
+from infernel.compat import install
+
+# It runs in a process of its own, since the real `sgl_kernel` claims the same op namespace.
+PROGRAM = """
+import importlib.util, sys, torch
+import infernel.compat
+
+assert not {"sgl_kernel", "ixformer", "paged_attention", "inference_ops_cuda"} & set(sys.modules)
+
+real = torch.library.Library("sgl_kernel", "FRAGMENT")
+real.define("rmsnorm(Tensor x) -> ()")
+try:
+    infernel.compat.install("sgl_kernel")
+    sys.exit("installed over the real ops")
+except RuntimeError as error:
+    assert "already loaded" in str(error) and "sgl_kernel" not in sys.modules
+real._destroy()
+
+for library in 2 * ["sgl_kernel", "ixformer", "paged_attention", "colossalai"]:
+    infernel.compat.install(library)
+
+import inference_ops_cuda, paged_attention, sgl_kernel.elementwise
+import ixformer.inference.functions as functions
+from ixformer.inference.functions import *
+from ixformer.inference.functions.vllm import vllm_paged_attention_ixinfer
+from sgl_kernel.kvcacheio import transfer_kv_per_layer
+
+assert "colossalai" not in sys.modules
+assert importlib.util.find_spec("sgl_kernel") and importlib.util.find_spec("ixformer.inference.functions")
+assert vllm_paged_attention is functions.vllm.vllm_paged_attention is vllm_paged_attention_ixinfer
+assert transfer_kv_per_layer is sgl_kernel.transfer_kv_per_layer
+assert paged_attention.ops.swap_blocks and sgl_kernel.__version__ == "0.1.9"
+
+x, out = torch.tensor([[1.0, -2, 3, 0.5]]), torch.empty(1, 2)
+torch.ops.sgl_kernel.silu_and_mul.default(out, x, 0)
+for result in out, sgl_kernel.elementwise.silu_and_mul(x), inference_ops_cuda.silu_and_mul(x.view(2, 1, 2)):
+    torch.testing.assert_close(result, torch.tensor([[2.1932, -0.1192]]), atol=1e-4, rtol=0)
+"""
+
+
+def test_an_unchanged_program_imports_and_runs():
+    run = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-4000:]
+
+
+@pytest.mark.parametrize(
+    ("library", "module"),
+    [
+        ("sgl_kernel", "sgl_kernel"),
+        ("ixformer", "ixformer"),
+        ("ixformer", "ixformer._C"),
+        ("paged_attention", "paged_attention"),
+        ("colossalai", "inference_ops_cuda"),
+    ],
+)
+def test_refuses_to_replace_a_loaded_library(library, module, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, real := ModuleType(module))
+    with pytest.raises(RuntimeError, match="already loaded"):
+        install(library)
+    assert sys.modules[module] is real
+
+
+def test_an_unknown_library_is_refused():
+    with pytest.raises(ValueError, match="library must be one of"):
+        install("flashinfer")
