@@ -69,13 +69,18 @@ def _row_offsets(block: tl.tensor, slot: tl.tensor, head: tl.tensor, G: tl.const
 
 
 @triton.jit
+def _column_offsets(column: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    if G.chunk == G.head_size:
+        return column.to(tl.int64) * G.column_stride
+    else:
+        return (column // G.chunk).to(tl.int64) * G.chunk_stride + (column % G.chunk).to(tl.int64) * G.column_stride
+
+
+@triton.jit
 def cache_pointers(cache: Cache, block: tl.tensor, slot: tl.tensor, head: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Pointers with a row for each entry of `block` and `slot`. `head` is a scalar or a third such vector."""
     G: tl.constexpr = cache.geometry
-    if G.chunk == G.head_size:
-        inside = column.to(tl.int64) * G.column_stride
-    else:
-        inside = (column // G.chunk).to(tl.int64) * G.chunk_stride + (column % G.chunk).to(tl.int64) * G.column_stride
+    inside = _column_offsets(column, G)
     return cache.pointer + _row_offsets(block, slot, head, G)[:, None] + inside[None, :]
 
 
@@ -116,10 +121,11 @@ def store_in_cache(
     G: tl.constexpr = cache.geometry
     if G.fp8 is not None:
         values = encode_fp8(values, cache_scale(cache), G.fp8)
-    pointers = cache_pointers(cache, slot // G.page_size, slot % G.page_size, head, column)
+    block, offset = slot // G.page_size, slot % G.page_size
     if CONSECUTIVE and G.slot_stride == 1:
         # Flat, so that the threads run along the slots: given two dimensions, Triton's releases choose differently.
         COUNT: tl.constexpr = values.shape[0] * values.shape[1]
-        tl.store(pointers.T.reshape(COUNT), values.T.reshape(COUNT), mask.T.reshape(COUNT))
+        offsets = _column_offsets(column, G)[:, None] + _row_offsets(block, offset, head, G)[None, :]
+        tl.store(cache.pointer + offsets.reshape(COUNT), values.T.reshape(COUNT), mask.T.reshape(COUNT))
     else:
-        tl.store(pointers, values, mask)
+        tl.store(cache_pointers(cache, block, offset, head, column), values, mask)

@@ -34,8 +34,10 @@ def install(library: str) -> None:
     """
     check_choice("library", library, _IMPORT_NAMES)
     root, ours = _IMPORT_NAMES[library], _installed.get(library, {})
+    if ours and sys.modules.get(root) is ours[root]:
+        return
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == root and module is not None and not (ours and sys.modules.get(root) is ours[root]):
+        if name.partition(".")[0] == root and module is not None and module is not ours.get(name):
             raise RuntimeError(f"{name} is already loaded; call install({library!r}) before anything imports it")
     if not ours:
         ours = _installed[library] = _modules_of(library)

@@ -48,7 +48,8 @@ def flash_decoding_attention(
     """
     if len(later_form) > 1:
         raise TypeError(f"flash_decoding_attention takes 12 or 13 arguments, got {12 + len(later_form)}")
-    slopes, scale = (alibi_slopes, scale, *later_form)[-2:]
+    last: tuple[Any, ...] = alibi_slopes, scale, *later_form
+    slopes, scale = last[-2:]
     keys, values = _caches(key_cache, value_cache)
     _vllm.check_geometry(values, None, block_size)
     out = _vllm.as_heads("out", out, values.shape[3])

@@ -57,7 +57,7 @@ def vllm_rotary_embedding_phi(
     offsets: Tensor | None = None,
 ) -> None:
     """`apply_rope` with a long-context table from row `k` on."""
-    shifts = {"long_start": k, "long_offset": _flat(long_offset), "offsets": _flat(offsets)}
+    shifts: dict[str, Any] = {"long_start": k, "long_offset": _flat(long_offset), "offsets": _flat(offsets)}
     _rotate(positions, query, key, head_size, cos_sin_cache, **shifts)
 
 

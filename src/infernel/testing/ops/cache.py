@@ -126,10 +126,14 @@ ENTRIES = [
             Sample("spare rows, odd head sizes, interleaved caches", _padded_batch),
             Sample("no tokens", partial(cache_write, tokens=0)),
             Sample("last tokens by table", partial(table_write, layouts=COLOSSAL_LAYOUT)),
-            Sample("prompts by table", partial(table_write, prompts=True, layouts=VLLM_LAYOUT)),
+            Sample("prompts by table", partial(table_write, prompts=True, layouts=VLLM_LAYOUT), [torch.float16]),
             Sample("prompts by table, e5m2", partial(table_write, prompts=True, layouts=COLOSSAL_LAYOUT, fp8=E5M2)),
             Sample("prompts cut at a maximum length", _capped_prompts),
-            Sample("a prefill's slots", partial(_whole_pages, blocks=65, heads=1, size=16, layouts=VLLM_LAYOUT)),
+            Sample(
+                "a prefill's slots",
+                partial(_whole_pages, blocks=65, heads=1, size=16, layouts=VLLM_LAYOUT),
+                [torch.float16],
+            ),
         ],
         benchmarks=[
             *(
