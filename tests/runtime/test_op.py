@@ -21,7 +21,7 @@ def expected_norm(x, weight):
 def test_the_fingerprint_tells_apart_all_that_a_plan_may_depend_on():
     buffer = torch.zeros(64)
     x = buffer[:16].view(4, 4)
-    tensors = [x, x.T, x.view(2, 8), x.int(), buffer[1:17].view(4, 4), buffer[2:18].view(4, 4)]
+    tensors = [x, x.T, x.view(2, 8), x.int(), x.to("meta"), buffer[1:17].view(4, 4), buffer[2:18].view(4, 4)]
     calls = [[value] for value in [*tensors, None, 1, 1.0, True, 2, "1", [x], [x, x]]] + [[[x], [x, x]], [[x, x], [x]]]
     keys = [fingerprint(call, []) for call in calls]
     assert len(set(keys)) == len(keys)

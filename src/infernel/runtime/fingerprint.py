@@ -23,7 +23,7 @@ def fingerprint(arguments: Sequence[Any], pointers: list[int]) -> tuple[Any, ...
         if kind in TENSOR_TYPES:
             pointer = value.data_ptr()
             pointers.append(pointer)
-            key += (value.dtype, value.shape, value.stride(), value.get_device(), pointer % ALIGNMENT)
+            key += (value.dtype, value.shape, value.stride(), value.device, pointer % ALIGNMENT)
         elif kind in _SCALAR_TYPES:
             key += (kind, value)
         elif kind is list and (items := fingerprint(value, pointers)) is not None:
