@@ -7,7 +7,6 @@ from torch import Tensor
 
 import infernel
 from infernel.compat import _vllm
-from infernel.rope.gather import gather_cos_sin
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
 
 __all__ = [
@@ -155,7 +154,7 @@ def get_cos_and_sin(
     is_prompts: bool,
 ) -> None:
     """`gather_cos_sin`. The maximum length is not needed."""
-    gather_cos_sin(cos_cache, sin_cache, sequence_lengths, cos, sin, prompts=is_prompts)
+    infernel.gather_cos_sin(cos_cache, sin_cache, sequence_lengths, cos, sin, prompts=is_prompts)
 
 
 def _caches(key_cache: Tensor, value_cache: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from infernel.cache.step import advance_step
+import infernel
 from infernel.runtime.checks import INDICES, check_tensor, require_tensor
 
 __all__ = ["advance_step_flashattn", "weak_ref_tensor"]
@@ -26,7 +26,7 @@ def advance_step_flashattn(
     require_tensor("sampled_token_ids", sampled_token_ids)
     sampled = sampled_token_ids.squeeze(1) if sampled_token_ids.ndim == 2 else sampled_token_ids
     check_tensor("sampled_token_ids", sampled, INDICES, [num_queries])
-    advance_step(sampled, input_tokens, input_positions, seq_lens, slot_mapping, block_tables, block_size)
+    infernel.advance_step(sampled, input_tokens, input_positions, seq_lens, slot_mapping, block_tables, block_size)
 
 
 def weak_ref_tensor(tensor: Tensor) -> Tensor:
