@@ -1,0 +1,1 @@
+"""All-reduce between the ranks of a tensor-parallel model."""

@@ -1,0 +1,80 @@
+"""One rank's part in an all-reduce over peer memory, and the layout of that memory."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from infernel.norm.rms import RmsNorm
+from infernel.runtime.call import Call
+from infernel.runtime.checks import FLOATS, check_tensor, require
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.op import define_op
+from infernel.runtime.plan import Plan
+
+MAX_RANKS = 8
+MAX_PROGRAMS = 64
+# A rank's workspace starts with int64 slots `[program, barrier, rank]` that its peers signal into, then each
+# program's count of calls. All of that starts at zero. Two-shot's scratch, as large as the message, follows.
+SLOT_COUNT = MAX_PROGRAMS * 2 * MAX_RANKS
+HEADER_BYTES = 8 * (SLOT_COUNT + MAX_PROGRAMS)
+# The widest row whose norm is fused: one program holds it from every rank at once.
+MAX_ROW_BYTES = 16384
+# What a kernel leaves in the failure flag.
+PEER_MISSING, SOURCE_UNREGISTERED = 1, 2
+
+
+def _steps(tensor: Tensor) -> list[tuple[int, int]]:
+    return [(stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+
+
+def check_message(x: Tensor, out: Tensor, name: str = "x") -> None:
+    """Both are treated as flat memory, so they must fill theirs, and in the same order."""
+    check_tensor(name, x, FLOATS)
+    check_tensor("out", out, x.dtype)
+    require(out.numel() == x.numel(), "out", f"have {x.numel()} elements, as {name} does", out.numel())
+    if x.is_contiguous() and out.is_contiguous():
+        return
+    span = 1
+    for stride, size in sorted(_steps(x)):
+        require(stride == span, name, "have no gaps and no overlaps", f"shape {list(x.shape)}, strides {x.stride()}")
+        span *= size
+    require(_steps(out) == _steps(x), "out", f"be laid out as {name} is, with strides {x.stride()}", out.stride())
+
+
+@dataclass
+class AllReduce(Call):
+    workspaces: Tensor
+    """int64 `[MAX_RANKS + 1]`: each rank's workspace, and last the int32 failure flag in pinned host memory."""
+    sources: Tensor
+    """int64 `[MAX_RANKS]`: where each rank's input is. Read when the kernel runs, so it may follow a capture."""
+    x: Tensor
+    out: Tensor
+    rank: int
+    world_size: int
+    stages: bool
+    """Whether `x` is first copied to this rank's source. Otherwise it is that source."""
+    timeout: float
+    weight: Tensor | None
+    """With one, the sum goes through `rms_norm`, and all tensors are contiguous."""
+    residual: Tensor | None
+    eps: float
+    weight_offset: float
+
+    writes = ("out", "residual")
+
+    def check(self) -> None:
+        check_message(self.x, self.out)
+        if self.weight is not None:
+            RmsNorm(self.x, self.weight, self.residual, self.out, self.eps, self.weight_offset).check()
+
+    def reference(self, precision: torch.dtype) -> None:
+        raise RuntimeError("an all-reduce over raw addresses has no PyTorch implementation; it needs the kernels")
+
+    def plan(self, gpu: Gpu) -> Plan:
+        from infernel.comm.reduce_kernel import plan
+
+        return plan(self, gpu)
+
+
+run_all_reduce = define_op("all_reduce", AllReduce)

@@ -1,0 +1,93 @@
+"""Tensor parallelism: each rank keeps some attention heads and MLP columns, and the ranks sum what those give."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from infernel.comm.communicator import Communicator
+from infernel.models.checkpoint import ModelError
+from infernel.models.decoder import Decoder
+from infernel.models.linear import Transform
+
+
+def check_sharding(config: Any, world_size: int) -> None:
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if heads % world_size or kv_heads % world_size:
+        counts = [str(count) for count in range(1, kv_heads + 1) if not heads % count and not kv_heads % count]
+        raise ModelError(
+            f"the model's {heads} attention heads and {kv_heads} KV heads cannot be split over {world_size} ranks; "
+            f"the number of ranks must be {' or '.join(counts)}"
+        )
+
+
+def shard_model(model: Any, rank: int, world_size: int) -> None:
+    """Cuts a Transformers model's weights and config down to one rank's part, for `decoder_from`.
+
+    Embeddings, norms and the output head stay whole, so every rank computes the same logits.
+    """
+    config, layers = model.config, model.model.layers
+    check_sharding(config, world_size)
+    if not all(hasattr(layer, "mlp") and hasattr(layer.mlp, "down_proj") for layer in layers):
+        raise ModelError(f"{type(model).__name__} cannot be split over ranks: only dense MLPs can")
+
+    def part(parameter: Tensor, dim: int) -> torch.nn.Parameter:
+        piece = parameter.detach().tensor_split(world_size, dim)[rank]
+        # A view would keep the whole weight alive.
+        return torch.nn.Parameter(piece.clone(memory_format=torch.contiguous_format), requires_grad=False)
+
+    for layer in layers:
+        attention, mlp = layer.self_attn, layer.mlp
+        for module in attention.q_proj, attention.k_proj, attention.v_proj, mlp.gate_proj, mlp.up_proj:
+            module.weight = part(module.weight, 0)
+            module.bias = None if module.bias is None else part(module.bias, 0)
+            module.out_features = len(module.weight)
+        for module in attention.o_proj, mlp.down_proj:
+            module.weight = part(module.weight, 1)
+            # The sum over the ranks must hold the bias once.
+            module.bias = None if rank else module.bias
+            module.in_features = module.weight.shape[1]
+    config.num_attention_heads //= world_size
+    config.num_key_value_heads //= world_size
+    config.intermediate_size = layers[0].mlp.down_proj.in_features
+
+
+def _summed(communicator: Communicator, transform: Transform, x: Tensor) -> Tensor:
+    result = transform(x)
+    return communicator.all_reduce(result, out=result)
+
+
+def sum_outputs(decoder: Decoder, communicator: Communicator) -> None:
+    """Makes the decoder of a `shard_model` sum each attention's and each MLP's output over the ranks."""
+    for layer in decoder.layers:
+        layer.attention.output = partial(_summed, communicator, layer.attention.output)
+        layer.mlp = partial(_summed, communicator, layer.mlp)
+
+
+@contextmanager
+def torchrun_ranks(device: torch.device) -> Iterator[Communicator | None]:
+    """Joins the other processes that `torchrun` started, or yields None if there are none.
+
+    Given a GPU, the ranks of a node take its GPUs in turn. If that makes some share one they use gloo, since NCCL
+    refuses them.
+    """
+    if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield None
+        return
+    backend = "gloo"
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count():
+            backend = "nccl"
+    dist.init_process_group(backend)
+    try:
+        with Communicator(device=device) as communicator:
+            yield communicator
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,165 @@
+"""The kernel's arithmetic and slicing in one process, and its compilation. Run as a script, it compiles."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from messages import (
+    EPS,
+    MAX_BYTES,
+    ON_GPU,
+    ROW_COUNTS,
+    SMALL_TILES,
+    NormCase,
+    compile_kernel,
+    message,
+    mixed_messages,
+)
+
+from infernel.comm.peers import ROW_BYTES, Peers
+from infernel.comm.reduce import HEADER_BYTES, MAX_RANKS
+from infernel.runtime.checks import FLOATS
+from infernel.testing.inputs import GUARD, Inputs
+
+
+def with_norm(case, peers, staging):
+    peers.launch(staging, case.x, case.out, True, case.weight, case.residual, EPS, 1.0)
+
+
+@pytest.fixture
+def without_barriers(kernel_device, monkeypatch):
+    if ON_GPU:
+        pytest.skip("a GPU runs the ranks at once, in test_ranks_as_streams")
+    from infernel.comm import reduce_kernel
+
+    for name, value in (SMALL_TILES | {"meet": lambda *arguments: True}).items():
+        monkeypatch.setattr(reduce_kernel, name, value)
+
+
+def one_after_another(inputs):
+    """Contexts whose buffers are staged already, and no larger than the message. Their guards are checked after."""
+    make, size = Inputs("cpu", torch.uint8), inputs[0].nbytes
+    workspaces = [make.poisoned(HEADER_BYTES + size) for _ in inputs]
+    stagings = [make.poisoned(size).copy_(x.view(torch.uint8)) for x in inputs]
+    addresses = [workspace.data_ptr() for workspace in workspaces]
+    contexts = [Peers(addresses, rank, torch.empty(ROW_BYTES, dtype=torch.uint8), 1.0) for rank in range(len(inputs))]
+    rows = [peers.register([staging.data_ptr() for staging in stagings]) for peers in contexts]
+    yield from zip(contexts, rows, strict=True)
+    # Only the last rank has seen every share of a two-shot so far. Now the first does.
+    yield contexts[0], rows[0]
+    for buffer in workspaces + stagings:
+        assert_guards_intact(buffer)
+
+
+def assert_guards_intact(tensor):
+    whole, guard = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()), GUARD * tensor.itemsize
+    assert torch.cat([whole[:guard], whole[-guard:]]).unique().tolist() == [0xFF]
+
+
+@pytest.mark.usefixtures("without_barriers")
+@pytest.mark.parametrize("size", [1200, 4500], ids=["one-shot", "two-shot"])
+@pytest.mark.parametrize("ranks", [1, 2, 4, 5, 6, 8])
+def test_sums_in_fp32_and_in_rank_order(ranks, size):
+    item = message(ranks, size, FLOATS[(ranks + (size > 2048)) % 3])
+    outs = []
+    for peers, row in one_after_another(item.inputs):
+        outs.append(Inputs("cpu", item.total.dtype).poisoned(len(item.total)))
+        peers.launch(row, item.inputs[peers.rank], outs[-1])
+    for out in outs[-2:]:
+        item.check(out, "interpreted")
+        assert_guards_intact(out)
+
+
+@pytest.mark.usefixtures("without_barriers")
+def test_normalises_without_a_residual():
+    case = NormCase(7, 0, ROW_COUNTS[1])
+    for peers, row in one_after_another(case.message.inputs):
+        x = case.message.inputs[peers.rank].view_as(case.x)
+        peers.launch(row, x, case.out, True, case.weight, None, EPS, 1.0)
+    case.before, case.residual = torch.zeros_like(case.x), case.message.total.view_as(case.x)
+    case.check("interpreted")
+
+
+def on_streams(size):
+    from infernel.testing.stream_ranks import StreamRanks
+
+    group = StreamRanks(size, MAX_BYTES, timeout=2.0)
+    messages = mixed_messages(size, 300)
+    outs = [[item.blank() for _ in range(size)] for item in messages]
+    cases = [NormCase(size, index, ROW_COUNTS[0]) for index in range(size)]
+    steps = [
+        lambda peers, staging, item=item, out=out: peers.launch(staging, item.inputs[peers.rank], out[peers.rank])
+        for item, out in zip(messages, outs, strict=True)
+    ]
+    for item, step in zip(messages, steps, strict=True):
+        if item.total.nbytes % 16:
+            group.warm(step)
+    spare = NormCase(size, 0, ROW_COUNTS[0])
+    group.warm(lambda peers, staging: with_norm(spare, peers, staging))
+
+    def check(what, count):
+        group.finish()
+        for index, item in enumerate(messages[:count]):
+            for peer, out in enumerate(outs[index]):
+                item.check(out, f"{what} call {index} on rank {peer}")
+                out.fill_(torch.nan)
+        torch.cuda.synchronize()
+
+    for step in steps:
+        group.run(step)
+    group.run(lambda peers, staging: with_norm(cases[peers.rank], peers, staging))
+    check("eager", len(messages))
+    for case in cases:
+        case.check("eager")
+    # In a graph nothing separates the calls, which is where a missing barrier would show.
+    replay = group.capture(lambda peers, staging: [step(peers, staging) for step in steps[:100]])
+    for _ in range(3):
+        replay()
+    check("replayed", 100)
+
+
+def two_streams(rank):
+    on_streams(2)
+
+
+def four_streams(rank):
+    on_streams(4)
+
+
+def eight_streams(rank):
+    on_streams(8)
+
+
+@pytest.mark.gpu
+def test_ranks_as_streams(tmp_path):
+    from ranks import run_checks
+
+    run_checks([(two_streams, 1), (four_streams, 1), (eight_streams, 1)], tmp_path, 90)
+
+
+@pytest.mark.cross_compile
+def test_compiles_for_every_target():
+    # Triton decides on import whether it interprets, so compiling takes a process of its own.
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    run = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, timeout=600)
+    assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-4000:]
+
+
+def compile_for_every_target():
+    from infernel.testing.cross_compile import TARGETS, resource_usage
+
+    for index, gpu in enumerate(TARGETS.values()):
+        for case, (rows, has_norm) in enumerate([(1, False), (256, False), ((1, 256)[index % 2], True)]):
+            ranks, dtype = MAX_RANKS - (index + 2 * case) % 6, FLOATS[(index + case) % 3]
+            print(gpu.arch, ranks, rows, dtype, has_norm, flush=True)
+            kernel = compile_kernel(gpu, ranks, (rows, 4096), dtype, has_norm)
+            assert kernel.metadata.shared <= gpu.shared_memory
+            if gpu.capability and not has_norm:
+                assert not resource_usage(kernel)["STACK"], "it spills registers"
+                assert "global.b16" not in kernel.asm["ptx"], "it moves single elements"
+
+
+if __name__ == "__main__":
+    compile_for_every_target()
