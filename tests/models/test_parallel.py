@@ -85,7 +85,9 @@ def assert_torchrun_prints_the_same(model, prompt):
     assert "3 ranks" in summary
 
 
+@pytest.mark.gpu
 def test_torchrun_generates_on_three_ranks(tmp_path):
+    """The next test does this on CPUs, but needs a download."""
     model = tiny_model("llama", num_attention_heads=6, num_key_value_heads=3, eos_token_id=None)
     assert_torchrun_prints_the_same(save_with_tokenizer(model, tmp_path), "w5 w17 w3 w88")
 

@@ -94,7 +94,7 @@ class _Cuda(Driver):
         return tensor
 
     def release(self, address: int) -> None:
-        """The garbage collector may call this during a graph capture, which freeing would break: that is left to the next."""
+        """Freeing would break a graph capture, so if the garbage collector calls this in one, a later call does it."""
         _unfreed.append((self, address))
         while _unfreed and not torch.cuda.is_current_stream_capturing():
             driver, address = _unfreed.pop()

@@ -53,7 +53,7 @@ def choose_tiling(ranks: int, size: int, itemsize: int, row_width: int | None) -
     width = row_width or step // itemsize // (1 if two_shot else next_power_of_2(ranks))
     columns = next_power_of_2(width)
     share = ceil_div(width, 16 * ranks) * 16 if two_shot else 0
-    warps = clamp(columns * itemsize // ROW_BYTES_PER_WARP, 4, 16) if row_width else WARPS
+    warps = clamp(columns * itemsize // ROW_BYTES_PER_WARP, 1, 16) if row_width else WARPS
     return Tiling(ranks, width, columns, share, next_power_of_2(share), warps)
 
 
@@ -174,12 +174,9 @@ def all_reduce_kernel(
                 total = tl.load(_pointer(own, x) + SCRATCH + index, mask, 0.0)
             else:
                 total = _sum(inputs, index, mask)
-            if weight is None:
-                tl.store(out + index, total, mask)
-            else:
-                tl.store(
-                    out + index, _normalise(total, weight, residual, index, mask, eps, WEIGHT_OFFSET, TILING), mask
-                )
+            if weight is not None:
+                total = _normalise(total, weight, residual, index, mask, eps, WEIGHT_OFFSET, TILING)
+            tl.store(out + index, total, mask)
         if TILING.share == 0:
             met = meet(workspaces, own, rank, signal, patience, tl.zeros((), tl.int32), 1, RANKS, IS_NVIDIA)
     if not met:
