@@ -14,7 +14,7 @@ from infernel.comm.communicator import Communicator
 from infernel.models import DEFAULT_MODEL, ModelError, load_model
 from infernel.models.checkpoint import decoder_from
 from infernel.models.decode_loop import DecodeLoop, prefill
-from infernel.models.parallel import shard_model, sum_outputs
+from infernel.models.parallel import common_seed, shard_model, sum_outputs
 
 CPU = torch.device("cpu")
 PROMPTS = [[5, 17, 3, 88, 41, 9, 60, 2, 33], [71, 4]]
@@ -35,6 +35,7 @@ def decode(decoder):
 
 def every_architecture(rank):
     with Communicator(rank.group, CPU) as communicator:
+        assert len(set(rank.gather(common_seed(communicator)) + rank.gather(common_seed(communicator)))) == 2
         for model_type in "llama", "mistral", "qwen2", "qwen3", "gemma2":
             model = tiny_model(model_type, intermediate_size=81)
             expected = decode(decoder_from(model, CPU))

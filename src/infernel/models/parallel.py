@@ -1,6 +1,7 @@
 """Tensor parallelism: each rank keeps some attention heads and MLP columns, and the ranks sum what those give."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -67,6 +68,13 @@ def sum_outputs(decoder: Decoder, communicator: Communicator) -> None:
     for layer in decoder.layers:
         layer.attention.output = partial(_summed, communicator, layer.attention.output)
         layer.mlp = partial(_summed, communicator, layer.mlp)
+
+
+def common_seed(communicator: Communicator) -> int:
+    """A new seed, the same on all ranks. With their own they would sample different tokens, and sum nonsense."""
+    seeds = [secrets.randbits(63)]
+    dist.broadcast_object_list(seeds, group=communicator.group, group_src=0)
+    return seeds[0]
 
 
 @contextmanager
