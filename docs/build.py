@@ -16,6 +16,8 @@ GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.DOTALL
 
 def signature(name: str, item: object) -> str:
     """Without the annotations, which the docstring spells out and which Python versions print differently."""
+    if isinstance(item, type) and issubclass(item, Exception):
+        return name
     full = inspect.signature(item)
     bare = [parameter.replace(annotation=parameter.empty) for parameter in full.parameters.values()]
     return f"{name}{full.replace(parameters=[p for p in bare if p.name != 'self'], return_annotation=full.empty)}"
@@ -33,6 +35,8 @@ def describe(name: str, item: object) -> str:
 
 def api_reference() -> str:
     items = {name: getattr(infernel, name) for name in sorted(infernel.__all__, key=str.lower)}
+    for method in "all_reduce", "all_reduce_rms_norm", "check", "close":
+        items[f"Communicator.{method}"] = getattr(infernel.Communicator, method)
     items["models.load_model"] = infernel.models.load_model
     items["models.LanguageModel.generate"] = infernel.models.LanguageModel.generate
     return "\n".join(describe(name, item) for name, item in items.items())

@@ -16,7 +16,8 @@ from infernel.testing.catalogue import CATALOGUE
 from infernel.testing.compare import check_sample, run_sample, touched_memory, worst_error
 from infernel.testing.inputs import Inputs
 
-NOT_OPS = {"BlockSparsity", "cache_view", "use_backend"}
+# The collectives need several ranks, and have their own tests.
+NOT_OPS = {"BlockSparsity", "CommunicationError", "Communicator", "cache_view", "use_backend"}
 
 
 def cases(dtypes_of):

@@ -7,6 +7,8 @@ from infernel.cache.copy import copy_blocks
 from infernel.cache.layout import cache_view
 from infernel.cache.step import advance_step
 from infernel.cache.write import write_cache
+from infernel.comm.communicator import Communicator
+from infernel.comm.peers import CommunicationError
 from infernel.norm.rms import rms_norm
 from infernel.quant.fp8 import convert_fp8
 from infernel.rope.gather import gather_cos_sin
@@ -17,6 +19,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BlockSparsity",
+    "CommunicationError",
+    "Communicator",
     "advance_step",
     "apply_rope",
     "cache_view",

@@ -9,6 +9,7 @@ import typer
 
 from infernel.cli.common import fail, this_machine
 from infernel.models import DEFAULT_MODEL, ModelError, load_model
+from infernel.models.parallel import torchrun_ranks
 
 
 class Dtype(str, Enum):
@@ -47,11 +48,16 @@ def generate(
 ) -> None:
     """Generate text with a Hugging Face checkpoint."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    with this_machine() as device:
+    with this_machine() as device, torchrun_ranks(device) as ranks:
+        prints = not ranks or ranks.rank == 0
         try:
-            loaded = load_model(model, device=device, dtype=getattr(torch, dtype.value) if dtype else None)
-            result = loaded.generate(prompts, max_new_tokens=max_new_tokens, chat=chat, on_text=_Printer(prompts))
+            precision = getattr(torch, dtype.value) if dtype else None
+            loaded = load_model(model, device=device, dtype=precision, communicator=ranks)
+            printer = _Printer(prompts) if prints else None
+            result = loaded.generate(prompts, max_new_tokens=max_new_tokens, chat=chat, on_text=printer)
         except ModelError as error:
             fail(str(error))
     tokens = sum(map(len, result.token_ids))
-    typer.echo(f"{tokens} tokens, {result.tokens_per_second:.1f} tokens/s, backend: {result.backend}")
+    backend = f"{result.backend}, {ranks.world_size} ranks" if ranks else result.backend
+    if prints:
+        typer.echo(f"{tokens} tokens, {result.tokens_per_second:.1f} tokens/s, backend: {backend}")

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from infernel.comm.communicator import Communicator
 from infernel.models.checkpoint import ModelError, check_architecture, check_config, decoder_from
 from infernel.models.decode_loop import DecodeLoop, prefill
 from infernel.models.decoder import Decoder
+from infernel.models.parallel import shard_model, sum_outputs
 from infernel.runtime.backend import describe_backend
 from infernel.runtime.checks import FLOATS, require
 
@@ -110,6 +112,7 @@ def load_model(
     *,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
+    communicator: Communicator | None = None,
 ) -> LanguageModel:
     """Loads a checkpoint. It never runs code that comes with one.
 
@@ -117,6 +120,7 @@ def load_model(
         model: A Hugging Face model id, or a folder.
         device: The GPU if there is one, by default.
         dtype: fp16, bf16 or fp32. The checkpoint's by default.
+        communicator: Splits the model over its ranks, on its device. Every rank then makes the same calls.
 
     Raises:
         ModelError: Transformers is not installed, or the model is missing, incomplete or not supported.
@@ -144,4 +148,10 @@ def load_model(
     stop = loaded.generation_config.eos_token_id
     stop_tokens = frozenset([stop] if isinstance(stop, int) else stop or [])
     target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    return LanguageModel(decoder_from(loaded, target), tokenizer, stop_tokens)
+    if communicator:
+        target = communicator.device
+        shard_model(loaded, communicator.rank, communicator.world_size)
+    decoder = decoder_from(loaded, target)
+    if communicator:
+        sum_outputs(decoder, communicator)
+    return LanguageModel(decoder, tokenizer, stop_tokens)

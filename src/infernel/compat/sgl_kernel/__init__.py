@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from infernel.compat._modules import exported_names
 from infernel.compat.sgl_kernel._ops import RAW
+from infernel.compat.sgl_kernel.allreduce import *
 from infernel.compat.sgl_kernel.elementwise import *
 from infernel.compat.sgl_kernel.kvcacheio import *
 
