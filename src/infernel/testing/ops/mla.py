@@ -1,0 +1,232 @@
+"""Samples and benchmarks of MLA and its cache."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infernel.mla.attention import mla_attention
+from infernel.mla.cache import gather_mla_cache, write_mla_cache
+from infernel.runtime.checks import FP8
+from infernel.testing import peers
+from infernel.testing.entry import EXACT, Arguments, Benchmark, Entry, Sample
+from infernel.testing.inputs import Inputs
+from infernel.testing.ops.attention import TOLERANCES, paged_batch
+from infernel.testing.ops.cache import E4M3, E5M2
+
+DEEPSEEK = 512, 64
+HALVES = torch.bfloat16, torch.float16
+
+
+def int8_codes(inputs: Inputs, *shape: int) -> Tensor:
+    return inputs.poisoned(*shape, dtype=torch.int8).copy_(inputs.normal(*shape, std=50).clamp(-128, 127))
+
+
+def int8_scales(inputs: Inputs, *shape: int) -> Tensor:
+    return inputs.normal(*shape, std=0.4, dtype=torch.float32).exp_().mul_(0.02)
+
+
+def mla_batch(
+    inputs: Inputs,
+    lengths: Sequence[int],
+    queries: Sequence[int] | None = None,
+    *,
+    heads: int = 16,
+    sizes: tuple[int, int] = DEEPSEEK,
+    page_size: int = 64,
+    codes: torch.dtype | None = None,
+    int8_query: bool = False,
+    append: bool = False,
+    hostile: bool = True,
+    **options: Any,
+) -> Arguments:
+    """`paged_batch` with one KV head, and a joined query passed as two slices."""
+    fp8 = codes if codes in FP8 else None
+    shape: Arguments = {"heads": (heads, 1), "size": sum(sizes), "page_size": page_size}
+    batch = paged_batch(inputs, lengths, queries, fp8=fp8, hostile=hostile, **shape)
+    query, cache = batch["query"], batch["key_cache"][:, :, 0]
+    arguments = {name: batch[name] for name in ("block_table", "seq_lens", "query_starts", "lse") if name in batch}
+    if fp8:
+        arguments["cache_scale"] = batch["key_scale"]
+    elif codes:
+        arguments["slot_scales"] = int8_scales(inputs, *cache.shape[:2], 2).masked_fill_(
+            cache[..., :1].isnan(), torch.nan
+        )
+        cache = int8_codes(inputs, *cache.shape)
+    if int8_query:
+        query, arguments["query_scales"] = int8_codes(inputs, *query.shape), int8_scales(inputs, len(query), heads)
+    if append:
+        arguments["new_latent"], arguments["new_rope_key"] = inputs.normal(len(query), sum(sizes)).split(sizes, 1)
+    arguments["query"], arguments["rope_query"] = query.split(sizes, 2)
+    out = inputs.poisoned(len(query), heads, sizes[0])
+    return arguments | {"cache": cache, "scale": sum(sizes) ** -0.5, "out": out, **options}
+
+
+def _odd_tensors(inputs: Inputs, codes: torch.dtype | None = None) -> Arguments:
+    """Head-major queries, rotary keys kept apart, 64-bit strided indices and a result to allocate."""
+    arguments = mla_batch(inputs, [70, 9], [3, 9], heads=3, sizes=(45, 7), page_size=7, codes=codes, scale=-0.2)
+    return arguments | {
+        "query": inputs.normal(3, 12, 45).transpose(0, 1),
+        "cache": arguments["cache"][..., :45],
+        "rope_cache": arguments["cache"][..., 45:],
+        "block_table": arguments["block_table"].long().T.contiguous().T,
+        "out": None,
+    }
+
+
+def _sample(name: str, *arguments: Any, every_target: bool = False, **options: Any) -> Sample:
+    return Sample(name, lambda inputs: mla_batch(inputs, *arguments, **options), every_target=every_target)
+
+
+def flash_mla(
+    query: Tensor, rope_query: Tensor, cache: Tensor, block_table: Tensor, seq_lens: Tensor, scale: float, **_: Tensor
+) -> Callable[[], Any]:
+    """For sequences with equally many queries. Its schedule is made here and not timed."""
+    module = importlib.import_module("sgl_kernel.flash_mla")
+    joined = torch.cat([query, rope_query], 2).unflatten(0, (len(seq_lens), -1))
+    schedule = module.get_mla_metadata(seq_lens, joined.shape[1] * joined.shape[2], 1)
+    arguments = joined, cache.unsqueeze(2), block_table, seq_lens, query.shape[2], *schedule
+    return partial(module.flash_mla_with_kvcache, *arguments, softmax_scale=scale, causal=joined.shape[1] > 1)
+
+
+def _benchmark(batch: int, length: int, heads: int, note: str = "", **options: Any) -> Benchmark:
+    codes, tokens = options.get("codes"), sum(options.get("queries", [batch]))
+    row_bytes = 1152 if codes is None else 576 + 8 * (codes == torch.int8)
+    return Benchmark(
+        f"{batch} x {length}, {heads} heads{note}",
+        partial(mla_batch, lengths=[length] * batch, heads=heads, hostile=False, **options),
+        batch * length * row_bytes + tokens * heads * 2 * 1088,
+        2 * tokens * heads * length * 1088,
+        {} if codes else {"FlashMLA": flash_mla},
+    )
+
+
+def new_rows(
+    inputs: Inputs,
+    tokens: int,
+    sizes: tuple[int, int] = DEEPSEEK,
+    codes: torch.dtype | None = None,
+    padded: bool = True,
+) -> Arguments:
+    """If `padded`, one slot is negative, one lies past the cache, and two rows have none."""
+    blocks, rows = tokens // 16 + 2, tokens + 2 * padded
+    slots = inputs.permutation(blocks * 16)[:tokens]
+    if padded:
+        slots[1:3] = inputs.tensor([-1, blocks * 16], torch.int64)
+    arguments: Arguments = {"slots": slots, "cache": inputs.poisoned(blocks, 16, sum(sizes), dtype=codes)}
+    source = inputs.normal(rows, sum(sizes))
+    if codes == torch.int8:
+        source, scales = int8_codes(inputs, rows, sum(sizes)), int8_scales(inputs, rows, 2)
+        arguments["slot_scales"] = inputs.poisoned(blocks, 16, 2, dtype=torch.float32)
+        arguments["latent_scales"], arguments["rope_scales"] = scales.unbind(1)
+    elif codes:
+        arguments["cache_scale"] = inputs.tensor(0.005, torch.float32)
+    arguments["latent"], arguments["rope_key"] = source.split(sizes, 1)
+    return arguments
+
+
+def _vllm_write(latent: Tensor, rope_key: Tensor, cache: Tensor, slots: Tensor) -> Callable[[], Any]:
+    one = torch.ones((), device=cache.device)
+    return partial(peers.vllm()._C_cache_ops.concat_and_cache_mla, latent, rope_key, cache, slots, "auto", one)
+
+
+def rows_to_gather(
+    inputs: Inputs,
+    counts: Sequence[int],
+    key_starts: Sequence[int] | None = None,
+    *,
+    sizes: tuple[int, int] = DEEPSEEK,
+    page_size: int = 16,
+    codes: torch.dtype | None = None,
+    decode: bool = True,
+    hostile: bool = True,
+) -> Arguments:
+    """If `hostile`, the table has wild ids, and the first and last rows of the result belong to no sequence."""
+    batch = mla_batch(inputs, counts, heads=1, sizes=sizes, page_size=page_size, codes=codes, hostile=hostile)
+    wanted = ["cache", "block_table", *(["cache_scale", "slot_scales"] if decode else [])]
+    return {name: batch[name] for name in wanted if name in batch} | {
+        "row_starts": inputs.tensor(list(accumulate(counts, initial=int(hostile)))),
+        "out": inputs.poisoned(sum(counts) + 3 * hostile, sum(sizes), dtype=None if decode else codes),
+        "key_starts": None if key_starts is None else inputs.tensor(key_starts, torch.int64),
+        "latent_size": sizes[0],
+    }
+
+
+def _vllm_gather(cache: Tensor, block_table: Tensor, row_starts: Tensor, out: Tensor, **_: Any) -> Callable[[], Any]:
+    gather = peers.vllm()._C_cache_ops.cp_gather_cache
+    return partial(gather, cache, out, block_table, row_starts, len(block_table), None)
+
+
+ENTRIES = [
+    Entry(
+        "mla",
+        mla_attention,
+        TOLERANCES,
+        samples=[
+            _sample("decode, ragged", [5, 400, 0, 131]),
+            _sample("128 heads", [70, 33], heads=128, page_size=16, every_target=True),
+            _sample("one long sequence, peaked softmax", [1100], heads=5, sizes=(32, 16), page_size=1, scale=2.0),
+            _sample("several query tokens", [300, 4, 2, 9], [4, 4, 4, 0], heads=7, sizes=(96, 32), page_size=48),
+            _sample("not causal, softcap", [300, 9], [2, 5], heads=4, sizes=(64, 16), causal=False, softcap=2.0),
+            _sample("append", [13, 0, 129], heads=3, sizes=(64, 16), page_size=4, append=True),
+            _sample("int8 cache and query", [290, 0, 40], codes=torch.int8, int8_query=True, every_target=True),
+            _sample("int8 cache, 40 rows", [700], [2], heads=20, sizes=(64, 32), page_size=5, codes=torch.int8),
+            _sample("e4m3, append", [150, 400], sizes=(128, 64), codes=E4M3, append=True),
+            _sample("e5m2", [150, 33], heads=2, sizes=(48, 16), codes=E5M2),
+            Sample("odd tensors", _odd_tensors),
+            Sample("odd tensors, e4m3", partial(_odd_tensors, codes=E4M3), HALVES),
+            _sample("no tokens", [9], [0]),
+        ],
+        benchmarks=[
+            _benchmark(64, 4096, 16),
+            _benchmark(1, 32768, 16),
+            _benchmark(64, 4096, 128),
+            _benchmark(64, 4096, 16, ", 2 query tokens", queries=[2] * 64),
+            _benchmark(64, 4096, 16, ", int8", codes=torch.int8, int8_query=True),
+            _benchmark(64, 4096, 16, ", fp8", codes=E4M3),
+        ],
+    ),
+    Entry(
+        "mla",
+        write_mla_cache,
+        EXACT,
+        samples=[
+            Sample("plain", partial(new_rows, tokens=9)),
+            Sample("int8", partial(new_rows, tokens=40, sizes=(45, 7), codes=torch.int8)),
+            Sample("e4m3", partial(new_rows, tokens=21, sizes=(96, 32), codes=E4M3)),
+            Sample("no tokens", partial(new_rows, tokens=0, padded=False)),
+        ],
+        benchmarks=[
+            Benchmark(f"{t} tokens", partial(new_rows, tokens=t, padded=False), 2304 * t, peers={"vLLM": _vllm_write})
+            for t in (16, 8192)
+        ],
+    ),
+    Entry(
+        "mla",
+        gather_mla_cache,
+        EXACT,
+        samples=[
+            Sample("ragged", partial(rows_to_gather, counts=[20, 0, 0, 7, 33])),
+            Sample(
+                "int8, starts past the table",
+                partial(rows_to_gather, counts=[65, 0, 30], key_starts=[48, 999, 5], sizes=(45, 7), codes=torch.int8),
+            ),
+            Sample("e4m3", partial(rows_to_gather, counts=[9, 40], sizes=(96, 32), page_size=5, codes=E4M3)),
+            Sample("e5m2 bits", partial(rows_to_gather, counts=[50], sizes=(32, 16), codes=E5M2, decode=False)),
+            Sample("no rows", partial(rows_to_gather, counts=[0], hostile=False)),
+        ],
+        benchmarks=[
+            Benchmark(
+                f"16 x 8192{note}",
+                partial(rows_to_gather, counts=[8192] * 16, page_size=64, codes=codes, hostile=False),
+                16 * 8192 * (1152 + row_bytes),
+                peers={} if codes else {"vLLM": _vllm_gather},
+            )
+            for note, codes, row_bytes in (("", None, 1152), (", int8", torch.int8, 584))
+        ],
+    ),
+]
