@@ -36,7 +36,7 @@ class Spec:
     """None if there is no block table."""
     lookahead: int
     softcap: float | None
-    negative_scale: bool
+    negative_scale: bool = False
     peel_edges: bool = False
     edge_stages: int = 1
     window: int | None = None

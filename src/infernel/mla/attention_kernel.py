@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from infernel.attention.axes_device import Axes, loose_axes_of, pointer_at, stride_of
 from infernel.attention.paged_kernel import divide_batch, keys_of_split, merge_rows, prefetch_metadata, store_split
 from infernel.attention.schedule_device import locate, tile_extent
 from infernel.attention.softmax_device import absorb_keys, capped, empty_state
 from infernel.attention.tile_device import Spec, fp16_factors, keys_of_step, load_block_ids
 from infernel.attention.tiling import MIN_DOT
 from infernel.mla.attention import MlaAttention
-from infernel.mla.cache_device import Pages, page_pointers, pages_of, slot_pointers
+from infernel.mla.cache_device import Pages, page_pointers, pages_of
 from infernel.mla.pairs_device import Codes, codes_of, load_pairs, split_pairs
 from infernel.mla.tiling import choose_tiling
 from infernel.runtime.device import LOG2_E, await_inputs, read_scalar
@@ -52,11 +53,16 @@ def _load_columns(
 
 
 @triton.jit
-def _mask(scores: tl.tensor, gain: tl.tensor, last_key: tl.tensor, step: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """Capped and masked scores, and the gain that they still lack."""
+def _cap_and_mask(logits: tl.tensor, limits: tl.tuple, step: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """`limits` is the last key that each row sees, and the end of the keys that all rows see."""
+    last_key, shared_end = limits
     if S.softcap is not None:
-        scores, gain = capped(scores * gain[:, None], S.softcap), tl.full((S.rows,), 1.0, tl.float32)
-    return tl.where(tl.arange(0, S.keys)[None, :] <= (last_key - step * S.keys)[:, None], scores, float("-inf")), gain
+        logits = capped(logits, S.softcap)
+    # The branch also hides from Triton that one product feeds the next. It would lay all warps along the rows,
+    # and with 64 rows its two warpgroups would compute the same logits.
+    if (step + 1) * S.keys > shared_end:
+        logits = tl.where(tl.arange(0, S.keys)[None, :] <= (last_key - step * S.keys)[:, None], logits, float("-inf"))
+    return logits
 
 
 @triton.jit
@@ -64,7 +70,7 @@ def _attend_floats(
     query: tl.tensor,
     rope_query: tl.tensor,
     gain: tl.tensor,
-    last_key: tl.tensor,
+    limits: tl.tuple,
     cache: Pages,
     rope_cache: Pages,
     keys: tl.tuple,
@@ -72,9 +78,6 @@ def _attend_floats(
 ) -> tl.tuple:
     PAGE_SIZE: tl.constexpr = cache.layout.page_size
     _, _, _, start, end, _ = keys
-    if S.negative_scale:
-        query, rope_query = -query, -rope_query
-    gain = tl.maximum(tl.abs(gain), 1e-37)
     state = empty_state(S.rows, S.value_columns)
     next_ids = load_block_ids(keys, start // S.keys, PAGE_SIZE, S)
     for step in range(start // S.keys, tl.cdiv(end, S.keys)):
@@ -83,17 +86,19 @@ def _attend_floats(
         next_ids = load_block_ids(keys, step + 1, PAGE_SIZE, S)
         latents = _load_columns(cache, where, 0, S.value_size, S.value_columns)
         rope_keys = _load_columns(rope_cache, where, S.rope_offset, S.rope_size, S.key_columns)
-        scores = tl.dot(rope_query, tl.trans(rope_keys), input_precision="ieee")
-        scores = tl.dot(query, tl.trans(latents), scores, input_precision="ieee")
-        scores, unit = _mask(scores, gain, last_key, step, S)
-        state = absorb_keys(state, scores, unit, latents)
+        logits = tl.dot(rope_query, tl.trans(rope_keys), input_precision="ieee") * gain[:, None]
+        logits += tl.dot(query, tl.trans(latents), input_precision="ieee") * gain[:, None]
+        logits = _cap_and_mask(logits, limits, step, S)
+        state = absorb_keys(state, logits, tl.full((S.rows,), 1.0, tl.float32), latents)
     return state
 
 
 @triton.jit
 def _even_and_odd(query: tl.tensor, factor: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    scaled = (query.to(tl.float32) * factor[:, None]).to(DTYPE)
-    return tl.split(scaled.reshape(query.shape[0], query.shape[1] // 2, 2))
+    """Sums, not `tl.split`: if Triton can trace an operand to an 8-bit load, it stops pipelining the latents."""
+    pairs = (query.to(tl.float32) * factor[:, None]).reshape(query.shape[0], query.shape[1] // 2, 2)
+    is_odd = (tl.arange(0, 2) == 1)[None, None, :]
+    return tl.sum(tl.where(is_odd, 0.0, pairs), 2).to(DTYPE), tl.sum(tl.where(is_odd, pairs, 0.0), 2).to(DTYPE)
 
 
 @triton.jit
@@ -108,10 +113,10 @@ def _attend_codes(
     query: tl.tensor,
     rope_query: tl.tensor,
     gain: tl.tensor,
-    last_key: tl.tensor,
+    limits: tl.tuple,
     cache: Pages,
     rope_cache: Pages,
-    slot_scales: Pages,
+    slot_scales: Axes,
     keys: tl.tuple,
     DTYPE: tl.constexpr,
     S: tl.constexpr,
@@ -119,12 +124,11 @@ def _attend_codes(
     """Like `_attend_floats` for an 8-bit cache, with products in DTYPE."""
     PAGE_SIZE: tl.constexpr = cache.layout.page_size
     _, _, _, start, end, _ = keys
-    factor, inverse = 1.0, 1.0
+    factor = tl.full((S.rows,), 1.0, tl.float32)
     if query.dtype == tl.bfloat16:
         largest = tl.maximum(tl.max(tl.abs(query.to(tl.float32)), 1), tl.max(tl.abs(rope_query.to(tl.float32)), 1))
         factor, inverse = fp16_factors(largest)
-    factor = tl.where(gain < 0, -factor, factor)
-    gain = tl.maximum(tl.abs(gain) * inverse, 1e-37)
+        gain *= inverse
     halves, rope_halves = _even_and_odd(query, factor, DTYPE), _even_and_odd(rope_query, factor, DTYPE)
     peak, total, mixed_even = empty_state(S.rows, S.value_columns // 2)
     mixed_odd = mixed_even
@@ -137,12 +141,11 @@ def _attend_codes(
         rope_keys = load_pairs(rope_cache, where, S.rope_offset, S.rope_size, S.key_columns, S.codes)
         scores, rope_scores = _score_pairs(halves, latents, S.codes), _score_pairs(rope_halves, rope_keys, S.codes)
         if slot_scales is not None:
-            pointers = slot_pointers(slot_scales, where[0], slot)
+            pointers = pointer_at(slot_scales, (where[0], slot))
             latent_scale = tl.load(pointers, where[2], 0.0)[None, :]
             scores *= latent_scale
-            rope_scores *= tl.load(pointers + slot_scales.layout.column_stride, where[2], 0.0)[None, :]
-        scores, unit = _mask(scores + rope_scores, gain, last_key, step, S)
-        logits = scores * unit[:, None]
+            rope_scores *= tl.load(pointers + stride_of(slot_scales, 2), where[2], 0.0)[None, :]
+        logits = _cap_and_mask((scores + rope_scores) * gain[:, None], limits, step, S)
         # A latent's scale joins its weight. Counting it in the peak keeps that product inside fp16's range.
         heights = logits if slot_scales is None else logits + tl.log2(tl.maximum(tl.abs(latent_scale), 2.0**-64))
         new_peak = tl.maximum(peak, tl.max(heights, 1))
@@ -163,7 +166,7 @@ def mla_attention_kernel(
     query_scales: Heads,
     cache: Pages,
     rope_cache: Pages,
-    slot_scales: Pages,
+    slot_scales: Axes,
     cache_scale: tl.tuple,
     scale: tl.float32,
     block_table: tl.tensor,
@@ -202,20 +205,21 @@ def mla_attention_kernel(
         end = first_position + (last_pair - 1) // S.group_size + 1
     start, end = keys_of_split(0, tl.minimum(tl.maximum(end, 0), capacity), split, splits, S)
     keys = block_table + sequence * table_row_stride, start, start, start, end, ()
-    last_key = tl.minimum(position + S.lookahead, end - 1)
+    shared_end = first_position + first_pair // S.group_size + 1 + S.lookahead
+    limits = tl.minimum(position + S.lookahead, end - 1), tl.minimum(shared_end, end)
 
     latent_tile = _load_query(query, rows, S.value_size, S.value_columns)
     rope_tile = _load_query(rope_query, rows, S.rope_size, S.key_columns)
     gain = tl.full((S.rows,), scale, tl.float32) * LOG2_E
     if S.codes is None:
-        state = _attend_floats(latent_tile, rope_tile, gain, last_key, cache, rope_cache, keys, S)
+        state = _attend_floats(latent_tile, rope_tile, gain, limits, cache, rope_cache, keys, S)
     else:
         common_scale = read_scalar(cache_scale[0], cache_scale[1])
         if query_scales is not None:
             gain *= _load_query(query_scales, rows, 1, 1).reshape(S.rows)
         DTYPE: tl.constexpr = tl.float32 if out.pointer.dtype.element_ty == tl.float32 else tl.float16
         peak, total, mixed = _attend_codes(
-            latent_tile, rope_tile, gain * common_scale, last_key, cache, rope_cache, slot_scales, keys, DTYPE, S
+            latent_tile, rope_tile, gain * common_scale, limits, cache, rope_cache, slot_scales, keys, DTYPE, S
         )
         state = peak, total, mixed * common_scale
     store_split(out, lse, scratch, item, 0, splits, rows, state, S, W)
@@ -267,7 +271,6 @@ def plan(call: MlaAttention, gpu: Gpu) -> Plan:
         table_stride=call.block_table.stride(1),
         lookahead=call.lookahead,
         softcap=call.softcap,
-        negative_scale=call.scale < 0,
         rope_size=rope_size,
         rope_offset=latent_size if call.rope_cache is None else 0,
         codes=codes,
@@ -278,7 +281,7 @@ def plan(call: MlaAttention, gpu: Gpu) -> Plan:
         "query_scales": heads_of(call.query_scales),
         "cache": pages_of(call.cache),
         "rope_cache": pages_of(rope_cache),
-        "slot_scales": pages_of(call.slot_scales),
+        "slot_scales": loose_axes_of(call.slot_scales),
         "cache_scale": scalar_argument(call.cache_scale if codes and codes.fp8 else 1.0),
         "scale": call.scale,
         "block_table": call.block_table,

@@ -28,8 +28,8 @@ class Pages(NamedTuple):
     layout: Layout
 
 
-def pages_of(cache: Tensor | None) -> Pages | None:
-    return None if cache is None else Pages(fp8_as_bytes(cache), Layout(*cache.shape[1:], *cache.stride()))
+def pages_of(cache: Tensor) -> Pages:
+    return Pages(fp8_as_bytes(cache), Layout(*cache.shape[1:], *cache.stride()))
 
 
 @triton.jit

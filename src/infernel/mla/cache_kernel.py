@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infernel.attention.axes_device import Axes, last_at_most, loose_axes_of, pointer_at
+from infernel.attention.axes_device import Axes, last_at_most, loose_axes_of, pointer_at, stride_of
 from infernel.cache.copy import WORDS
 from infernel.cache.write_kernel import load_slots
 from infernel.mla.cache import GatherMlaCache, WriteMlaCache
@@ -42,7 +42,7 @@ def write_mla_cache_kernel(
     slots: Vector,
     block_table: Axes,
     cache_scale: tl.tuple,
-    slot_scales: Pages,
+    slot_scales: Axes,
     latent_scales: Vector,
     rope_scales: Vector,
     tokens: tl.int64,
@@ -80,9 +80,9 @@ def write_mla_cache_kernel(
     tl.store(page_pointers(cache, block, slot, latent_column), latents, stored[:, None] & in_latent)
     tl.store(page_pointers(cache, block, slot, LATENT_SIZE + rope_column), rope_keys, stored[:, None] & in_rope)
     if slot_scales is not None:
-        pointers = slot_pointers(slot_scales, block, slot)
+        pointers = pointer_at(slot_scales, (block, slot))
         tl.store(pointers, load_at(latent_scales, token, is_token), stored)
-        tl.store(pointers + slot_scales.layout.column_stride, load_at(rope_scales, token, is_token), stored)
+        tl.store(pointers + stride_of(slot_scales, 2), load_at(rope_scales, token, is_token), stored)
 
 
 @triton.jit(do_not_specialize=["rows", "sequences", "table_columns", "blocks"])
@@ -92,7 +92,7 @@ def gather_mla_cache_kernel(
     row_starts: Vector,
     key_starts: Vector,
     cache_scale: tl.tuple,
-    slot_scales: Pages,
+    slot_scales: Axes,
     out: Pages,
     rows: tl.int32,
     sequences: tl.int32,
@@ -124,9 +124,9 @@ def gather_mla_cache_kernel(
     if FP8 is not None:
         values = from_fp8(values, FP8).to(tl.float32) * read_scalar(cache_scale[0], cache_scale[1])
     if slot_scales is not None:
-        pointers = slot_pointers(slot_scales, block, slot)[:, None]
-        latent_scale = tl.load(pointers, found[:, None])
-        rope_scale = tl.load(pointers + slot_scales.layout.column_stride, found[:, None])
+        pointers = pointer_at(slot_scales, (block, slot))
+        latent_scale = tl.load(pointers, found)[:, None]
+        rope_scale = tl.load(pointers + stride_of(slot_scales, 2), found)[:, None]
         values = values.to(tl.float32) * tl.where(column < LATENT_SIZE, latent_scale, rope_scale)
     targets = slot_pointers(out, row, row * 0)[:, None] + column.to(tl.int64) * out.layout.column_stride
     tl.store(targets, values, mask)
@@ -142,7 +142,7 @@ def plan_write(call: WriteMlaCache, block_table: Tensor | None, gpu: Gpu) -> Pla
         "slots": vector_of(call.slots),
         "block_table": loose_axes_of(block_table),
         "cache_scale": scalar_argument(call.cache_scale),
-        "slot_scales": pages_of(call.slot_scales),
+        "slot_scales": loose_axes_of(call.slot_scales),
         "latent_scales": vector_of(call.latent_scales),
         "rope_scales": vector_of(call.rope_scales),
         "tokens": len(call.slots),
@@ -164,7 +164,7 @@ def plan_gather(call: GatherMlaCache, gpu: Gpu) -> Plan:
     word = WORDS[call.cache.itemsize]
     cache = pages_of(call.cache)
     out = Pages(call.out, Layout(1, width, call.out.stride(0), 0, call.out.stride(1)))
-    if cache and not call.decodes:
+    if not call.decodes:
         cache = cache._replace(pointer=Reinterpreted(call.cache, word))
         out = out._replace(pointer=Reinterpreted(call.out, word))
     columns = clamp(math.gcd(width, next_power_of_2(width)), 16, 256)
@@ -175,7 +175,7 @@ def plan_gather(call: GatherMlaCache, gpu: Gpu) -> Plan:
         "row_starts": vector_of(call.row_starts),
         "key_starts": vector_of(call.key_starts),
         "cache_scale": scalar_argument(call.cache_scale),
-        "slot_scales": pages_of(call.slot_scales),
+        "slot_scales": loose_axes_of(call.slot_scales),
         "out": out,
         "rows": rows,
         "sequences": sequences,

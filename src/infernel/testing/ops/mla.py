@@ -129,7 +129,7 @@ def new_rows(
     return arguments
 
 
-def _vllm_write(latent: Tensor, rope_key: Tensor, cache: Tensor, slots: Tensor) -> Callable[[], Any]:
+def vllm_write(latent: Tensor, rope_key: Tensor, cache: Tensor, slots: Tensor) -> Callable[[], Any]:
     one = torch.ones((), device=cache.device)
     return partial(peers.vllm()._C_cache_ops.concat_and_cache_mla, latent, rope_key, cache, slots, "auto", one)
 
@@ -156,7 +156,7 @@ def rows_to_gather(
     }
 
 
-def _vllm_gather(cache: Tensor, block_table: Tensor, row_starts: Tensor, out: Tensor, **_: Any) -> Callable[[], Any]:
+def vllm_gather(cache: Tensor, block_table: Tensor, row_starts: Tensor, out: Tensor, **_: Any) -> Callable[[], Any]:
     gather = peers.vllm()._C_cache_ops.cp_gather_cache
     return partial(gather, cache, out, block_table, row_starts, len(block_table), None)
 
@@ -201,7 +201,7 @@ ENTRIES = [
             Sample("no tokens", partial(new_rows, tokens=0, padded=False)),
         ],
         benchmarks=[
-            Benchmark(f"{t} tokens", partial(new_rows, tokens=t, padded=False), 2304 * t, peers={"vLLM": _vllm_write})
+            Benchmark(f"{t} tokens", partial(new_rows, tokens=t, padded=False), 2304 * t, peers={"vLLM": vllm_write})
             for t in (16, 8192)
         ],
     ),
@@ -224,7 +224,7 @@ ENTRIES = [
                 f"16 x 8192{note}",
                 partial(rows_to_gather, counts=[8192] * 16, page_size=64, codes=codes, hostile=False),
                 16 * 8192 * (1152 + row_bytes),
-                peers={} if codes else {"vLLM": _vllm_gather},
+                peers={} if codes else {"vLLM": vllm_gather},
             )
             for note, codes, row_bytes in (("", None, 1152), (", int8", torch.int8, 584))
         ],

@@ -1,0 +1,186 @@
+"""Samples and benchmarks of sparse attention and its index."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infernel import use_backend
+from infernel.attention.sparse import sparse_attention
+from infernel.attention.sparse_index import BLOCK_SIZE, SparseIndex, vertical_slash_index
+from infernel.runtime.plan import ceil_div
+from infernel.testing import peers
+from infernel.testing.entry import EXACT, Arguments, Benchmark, Entry, Sample
+from infernel.testing.inputs import Inputs
+from infernel.testing.ops.attention import TOLERANCES
+
+ANY_DTYPE = [torch.bfloat16]
+# The benchmarks' prompt and heads, and each head's verticals, scattered slashes and local slashes.
+LENGTH, HEADS, LINES = 32768, 8, (1000, 32, 256)
+
+
+def lines(
+    inputs: Inputs,
+    lengths: Sequence[int],
+    queries: Sequence[int],
+    heads: int,
+    counts: tuple[int, int, int],
+    **options: Any,
+) -> Arguments:
+    """Random verticals and slashes, some past the shorter sequences. They are the same for every seed."""
+    verticals, scattered, local = counts
+    noise = torch.rand(2, len(lengths), heads, max(lengths), generator=torch.Generator().manual_seed(0))
+    noise[1, ..., :local] = 2
+    return {
+        "verticals": inputs.tensor(noise[0].topk(verticals).indices.sort().values),
+        "slashes": inputs.tensor(noise[1].topk(scattered + local).indices.sort(descending=True).values),
+        "query_lens": inputs.tensor(queries),
+        "seq_lens": inputs.tensor(lengths),
+        "max_queries": max(queries),
+        **options,
+    }
+
+
+def _some_of_each_head(inputs: Inputs) -> Arguments:
+    arguments = lines(inputs, [300], [300], 4, (9, 20, 0), block_size=8)
+    counts = {"vertical_counts": inputs.tensor([9, 0, 4, 99]), "slash_counts": inputs.tensor([0, 20, 7, 1])}
+    return arguments | counts | {"verticals": arguments["verticals"].long().mT.contiguous().mT}
+
+
+def _into_buffers(inputs: Inputs) -> Arguments:
+    arguments = lines(inputs, [LENGTH], [LENGTH], HEADS, LINES)
+    shape, tails = (1, HEADS, LENGTH // BLOCK_SIZE), ((), (sum(LINES[1:]),), (), LINES[:1])
+    return arguments | {"out": SparseIndex(*(inputs.poisoned(*shape, *tail, dtype=torch.int32) for tail in tails))}
+
+
+def _sglang_index(
+    verticals: Tensor, slashes: Tensor, query_lens: Tensor, seq_lens: Tensor, max_queries: int, out: SparseIndex
+) -> Callable[[], Any]:
+    convert = peers.sglang_ops().convert_vertical_slash_indexes.default
+    return partial(convert, *out, query_lens, seq_lens, verticals, slashes, max_queries, BLOCK_SIZE, BLOCK_SIZE, True)
+
+
+def sparse_batch(
+    inputs: Inputs,
+    lengths: Sequence[int],
+    queries: Sequence[int],
+    *,
+    packed: bool = False,
+    heads: tuple[int, int] = (4, 2),
+    sizes: tuple[int, int] = (64, 64),
+    listed: tuple[int, int] = (3, 70),
+    slopes: Sequence[int] = (),
+    **options: Any,
+) -> Arguments:
+    """Lists in no order, with repeats, keys on both sides of the sequence, and counts from 0 to past the lists."""
+    generator, longest = torch.Generator().manual_seed(0), max(lengths)
+    shape = len(lengths), heads[0], ceil_div(max(queries), BLOCK_SIZE)
+    index = []
+    for most, low in zip(listed, (-40, -3), strict=True):
+        index.append(inputs.tensor(torch.randint(0, most + 2, shape, generator=generator)))
+        index.append(inputs.tensor(torch.randint(low, longest + 3, (*shape, most), generator=generator)))
+    tokens = (sum(queries),) if packed else (len(lengths), max(queries))
+    keys = (sum(lengths),) if packed else (len(lengths), longest)
+    key, value = inputs.normal(*keys, heads[1], sum(sizes)).split(sizes, -1)
+    arguments = {
+        "query": inputs.normal(*tokens, heads[0], sizes[0]),
+        "key": key,
+        "value": value,
+        "index": SparseIndex(*index),
+        "out": inputs.poisoned(*tokens, heads[0], sizes[1]),
+        "lse": inputs.poisoned(*tokens[:-1], heads[0], tokens[-1], dtype=torch.float32).mT,
+        "alibi_slopes": inputs.normal(*slopes, std=0.02, dtype=torch.float32) if slopes else None,
+    }
+    if packed:
+        for name, counts in ("query_starts", queries), ("key_starts", lengths):
+            arguments[name] = inputs.tensor([0, *accumulate(counts)])
+    elif min(lengths) < longest:
+        arguments["seq_lens"] = inputs.tensor(lengths)
+        for row, length in zip(value, lengths, strict=True):
+            row[length:] = torch.nan
+    return arguments | options
+
+
+def _sample(name: str, *arguments: Any, every_target: bool = False, **options: Any) -> Sample:
+    return Sample(name, lambda inputs: sparse_batch(inputs, *arguments, **options), every_target=every_target)
+
+
+@cache
+def _long_index(device: torch.device) -> SparseIndex:
+    arguments = _into_buffers(Inputs(device, torch.bfloat16))
+    if device.type == "meta":
+        return arguments["out"]
+    with use_backend("torch"):
+        return vertical_slash_index(**arguments | {"out": None})
+
+
+def _long_prompt(inputs: Inputs) -> Arguments:
+    tensors = {name: inputs.normal(1, LENGTH, HEADS, 128) for name in ("query", "key", "value", "out")}
+    return tensors | {"index": _long_index(inputs.device)}
+
+
+def _sglang_attention(query: Tensor, key: Tensor, value: Tensor, index: SparseIndex, out: Tensor) -> Callable[[], Any]:
+    attend = importlib.import_module("sgl_kernel.sparse_flash_attn").sparse_attn_func
+    return partial(attend, query, key, value, *index, causal=True, out=out)
+
+
+# The mean number of keys that those lines list for a row.
+LISTED_KEYS = 1800
+
+ENTRIES = [
+    Entry(
+        "sparse_attention",
+        sparse_attention,
+        TOLERANCES,
+        samples=[
+            _sample("causal", [200], [130], heads=(2, 1), sizes=(128, 128)),
+            _sample("not causal, shorter sequences", [150, 77], [70, 70], causal=False, slopes=[4]),
+            _sample("packed, softcap", [90, 0, 5, 300], [90, 3, 9, 1], packed=True, softcap=3.0, slopes=[4, 4]),
+            _sample("odd sizes", [100], [65], heads=(3, 1), sizes=(46, 20), scale=-0.3, out=None, lse=None),
+            _sample("head size 256", [100], [30], heads=(1, 1), sizes=(256, 256), every_target=True),
+            _sample("no blocks", [100], [30], sizes=(16, 16), listed=(0, 9)),
+            _sample("no queries", [9], [0]),
+        ],
+        benchmarks=[
+            Benchmark(
+                f"{LENGTH} tokens, {HEADS} heads",
+                _long_prompt,
+                LENGTH * HEADS * 1024,
+                4 * LENGTH * HEADS * LISTED_KEYS * 128,
+                {"SGLang": _sglang_attention},
+            )
+        ],
+    ),
+    Entry(
+        "sparse_attention",
+        vertical_slash_index,
+        EXACT,
+        samples=[
+            *(
+                Sample(
+                    name, partial(lines, lengths=lengths, queries=queries, heads=2, counts=counts, **options), ANY_DTYPE
+                )
+                for name, lengths, queries, counts, options in (
+                    ("causal", [900, 130], [300, 130], (600, 9, 10), {}),
+                    ("not causal", [200, 90], [150, 33], (30, 20, 0), {"causal": False, "block_size": 4}),
+                    ("more queries than keys", [40], [70], (12, 2, 0), {"block_size": 4}),
+                    ("no slashes", [200], [200], (30, 0, 0), {}),
+                    ("no verticals", [200], [200], (0, 3, 1), {}),
+                )
+            ),
+            Sample("some lines of each head", _some_of_each_head, ANY_DTYPE),
+        ],
+        benchmarks=[
+            Benchmark(
+                f"{LENGTH} tokens, {HEADS} heads",
+                _into_buffers,
+                LENGTH // BLOCK_SIZE * HEADS * 4 * LINES[0] // 2,
+                peers={"SGLang": _sglang_index},
+            )
+        ],
+    ),
+]
