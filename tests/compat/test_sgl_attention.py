@@ -47,8 +47,8 @@ def test_every_form_of_mla_decode(device):
     workspace = torch.empty(attention.cutlass_mla_get_workspace_size(40, 1), dtype=torch.uint8, device=device)
     rest = cache, batch["seq_lens"], batch["block_table"], workspace
     raw, raw_joined = torch.empty_like(q_nope), torch.empty_like(q_nope)
-    RAW.ops.cutlass_mla_decode(raw, q_nope, q_pe, *rest, 0.002, 1)
-    RAW.ops.cutlass_mla_decode(raw_joined, joined, *rest)
+    RAW.ops.cutlass_mla_decode.default(raw, q_nope, q_pe, *rest, 0.002, 1)
+    RAW.ops.cutlass_mla_decode.default(raw_joined, joined, *rest)
     for scale, out in (
         (0.002, raw),
         (0.002, attention.cutlass_mla_decode(q_nope, q_pe, *rest, 0.002)),

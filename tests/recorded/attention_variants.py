@@ -15,7 +15,7 @@ from infernel.testing.ops.mla import flash_mla, mla_batch, new_rows, rows_to_gat
 from infernel.testing.ops.sparse_attention import lines
 from recorded import Recording
 
-# These peers take the log-sum-exp with the hardware's approximate exponential, logarithm and tanh.
+# These peers take the log-sum-exp with the hardware's approximate exponential and logarithm.
 WITH_LOGS = TOLERANCES | {torch.float32: Tolerance(2e-3, 1e-4)}
 
 

@@ -123,7 +123,7 @@ class SparseAttention(Call):
 
     def reference(self, precision: torch.dtype) -> None:
         heads, rows = self.block_counts.shape[1:]
-        listed = BLOCK_SIZE * self.block_starts.shape[3] + self.columns.shape[3]
+        listed = BLOCK_SIZE * _longest(*self.index[:2]) + _longest(*self.index[2:])
         step = max(1, MAX_ELEMENTS // max(1, heads * listed * MAX_HEAD_SIZE))
         for sequence, own_queries, own_keys in self._sequences():
             used_rows = min(rows, ceil_div(len(self.query[own_queries]), BLOCK_SIZE))
@@ -176,12 +176,15 @@ class SparseAttention(Call):
         return plan(self, gpu)
 
 
+def _longest(counts: Tensor, lists: Tensor) -> int:
+    return int(counts.max().clamp(0, lists.shape[-1])) if counts.numel() else 0
+
+
 def _listed_keys(index: SparseIndex) -> tuple[Tensor, Tensor]:
     """The keys of each row's blocks and then its columns, and which of them lie within the counts."""
     keys, is_listed = [], []
     for counts, starts, size in (index.block_counts, index.block_starts, BLOCK_SIZE), (*index[2:], 1):
-        most = min(starts.shape[-1], int(counts.max().clamp(min=0))) if counts.numel() else 0
-        place = torch.arange(most * size, device=starts.device)
+        place = torch.arange(_longest(counts, starts) * size, device=starts.device)
         keys.append(starts[..., place // size] + place % size)
         is_listed.append(place // size < counts[..., None])
     return torch.cat(keys, -1), torch.cat(is_listed, -1)

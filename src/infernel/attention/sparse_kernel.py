@@ -232,4 +232,5 @@ def plan(call: SparseAttention, gpu: Gpu) -> Plan:
         "max_columns": call.columns.shape[3],
         "S": spec,
     }
-    return [Launch(sparse_attention_kernel, (sequences * heads * rows,), arguments, WARPS, stages)]
+    warps = 2 * WARPS if call.query.dtype == torch.float32 else WARPS
+    return [Launch(sparse_attention_kernel, (sequences * heads * rows,), arguments, warps, stages)]

@@ -104,7 +104,7 @@ def gather_mla_cache_kernel(
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program fills PIECES runs of COLUMNS in `out`, so a width such as 576 idles no thread. Bandwidth limits it."""
+    """One program fills PIECES runs of COLUMNS in `out`, so a width of 576 idles no thread. Bandwidth limits it."""
     await_inputs(OVERLAP)
     L: tl.constexpr = cache.layout
     PER_ROW: tl.constexpr = (L.width + COLUMNS - 1) // COLUMNS

@@ -17,10 +17,10 @@ def choose_tiling(call: MlaAttention, gpu: Gpu) -> Tiling:
     rows = clamp(next_power_of_2(mean_rows), MIN_DOT, 64)
     if call.out.dtype == torch.float32:
         tiling = Tiling(16, 16, 8, 2, 1, 64)
-    elif rows == 64 and gpu.capability == 90:
-        tiling = Tiling(64, 32, 8, 4, 1, 128)
-    elif call.cache.itemsize == 1:
+    elif rows == 16 and call.cache.itemsize == 1:
         tiling = Tiling(16, 128, 8, 3, 1, 128)
+    elif rows == 64 and call.cache.itemsize == 2 and gpu.capability == 90:
+        tiling = Tiling(64, 32, 8, 4, 1, 128)
     else:
         tiling = Tiling(min(rows, 32), 64, 8, 3, 1, 128)
     while _shared_memory(tiling, width, call) > gpu.shared_memory and (tiling.keys > MIN_DOT or tiling.stages > 1):

@@ -25,7 +25,6 @@ _BUILT_IN_SCALE = (128 + 64) ** -0.5
 _WORKSPACE_BYTES = 16
 
 _MERGE = "(Tensor v_a, Tensor s_a, Tensor v_b, Tensor s_b, Tensor(a!) v_merged, Tensor(b!) s_merged) -> ()"
-_PAGES = "Tensor kv_c_and_k_pe_cache, Tensor seq_lens, Tensor page_table"
 
 
 @RAW.define(
@@ -113,16 +112,12 @@ def _decode_joined(
 
 
 @RAW.define(
-    f"cutlass_mla_decode(Tensor(a!) out, Tensor q_nope, Tensor q_pe, {_PAGES}, Tensor(b!) workspace, float sm_scale, "
-    "int num_kv_splits) -> ()"
+    "cutlass_mla_decode(Tensor(a!) out, Tensor q_nope, Tensor q_pe, Tensor kv_c_and_k_pe_cache, Tensor seq_lens, "
+    "Tensor page_table, Tensor(b!)? workspace=None, float? sm_scale=None, int num_kv_splits=-1) -> ()"
 )
 def _raw_decode(*arguments: Any) -> None:
-    _decode(*arguments)
-
-
-@RAW.define(f"cutlass_mla_decode.joined(Tensor(a!) out, Tensor q_nope_and_q_pe, {_PAGES}, Tensor workspace) -> ()")
-def _raw_decode_joined(*arguments: Any) -> None:
-    _decode_joined(*arguments)
+    """One schema takes both forms, since callers name its `default` overload. The older fills the first six places."""
+    (_decode_joined if len(arguments) == 6 else _decode)(*arguments)
 
 
 def cutlass_mla_get_workspace_size(

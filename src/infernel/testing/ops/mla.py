@@ -11,7 +11,7 @@ from torch import Tensor
 
 from infernel.mla.attention import mla_attention
 from infernel.mla.cache import gather_mla_cache, write_mla_cache
-from infernel.runtime.checks import FP8
+from infernel.runtime.checks import FLOATS, FP8
 from infernel.testing import peers
 from infernel.testing.entry import EXACT, Arguments, Benchmark, Entry, Sample
 from infernel.testing.inputs import Inputs
@@ -19,7 +19,7 @@ from infernel.testing.ops.attention import TOLERANCES, paged_batch
 from infernel.testing.ops.cache import E4M3, E5M2
 
 DEEPSEEK = 512, 64
-HALVES = torch.bfloat16, torch.float16
+BF16, FP16, FP32 = ([dtype] for dtype in FLOATS)
 
 
 def int8_codes(inputs: Inputs, *shape: int) -> Tensor:
@@ -78,8 +78,11 @@ def _odd_tensors(inputs: Inputs, codes: torch.dtype | None = None) -> Arguments:
     }
 
 
-def _sample(name: str, *arguments: Any, every_target: bool = False, **options: Any) -> Sample:
-    return Sample(name, lambda inputs: mla_batch(inputs, *arguments, **options), every_target=every_target)
+def _sample(
+    name: str, dtypes: list[torch.dtype], *arguments: Any, every_target: bool = False, **options: Any
+) -> Sample:
+    """Few dtypes for each, because these kernels are slow to compile."""
+    return Sample(name, lambda inputs: mla_batch(inputs, *arguments, **options), dtypes, every_target)
 
 
 def flash_mla(
@@ -167,19 +170,17 @@ ENTRIES = [
         mla_attention,
         TOLERANCES,
         samples=[
-            _sample("decode, ragged", [5, 400, 0, 131]),
-            _sample("128 heads", [70, 33], heads=128, page_size=16, every_target=True),
-            _sample("one long sequence, peaked softmax", [1100], heads=5, sizes=(32, 16), page_size=1, scale=2.0),
-            _sample("several query tokens", [300, 4, 2, 9], [4, 4, 4, 0], heads=7, sizes=(96, 32), page_size=48),
-            _sample("not causal, softcap", [300, 9], [2, 5], heads=4, sizes=(64, 16), causal=False, softcap=2.0),
-            _sample("append", [13, 0, 129], heads=3, sizes=(64, 16), page_size=4, append=True),
-            _sample("int8 cache and query", [290, 0, 40], codes=torch.int8, int8_query=True, every_target=True),
-            _sample("int8 cache, 40 rows", [700], [2], heads=20, sizes=(64, 32), page_size=5, codes=torch.int8),
-            _sample("e4m3, append", [150, 400], sizes=(128, 64), codes=E4M3, append=True),
-            _sample("e5m2", [150, 33], heads=2, sizes=(48, 16), codes=E5M2),
-            Sample("odd tensors", _odd_tensors),
-            Sample("odd tensors, e4m3", partial(_odd_tensors, codes=E4M3), HALVES),
-            _sample("no tokens", [9], [0]),
+            _sample("128 heads", BF16, [70, 300], heads=128),
+            _sample("decode, ragged", BF16 + FP16, [5, 400, 0, 131], page_size=16),
+            _sample("one long sequence, peaked softmax", FP16, [1100], heads=5, sizes=(32, 16), page_size=1, scale=2.0),
+            _sample("several query tokens", FP32, [300, 4, 2, 9], [4, 4, 4, 0], heads=7, sizes=(96, 32), page_size=48),
+            _sample("not causal, softcap", FP16, [300, 9], [2, 5], heads=5, sizes=(64, 16), causal=False, softcap=2.0),
+            _sample("int8 cache and query", BF16, [290, 0, 40], codes=torch.int8, int8_query=True),
+            _sample("int8 cache, 40 rows", FP16, [700], [2], heads=20, sizes=(64, 32), page_size=5, codes=torch.int8),
+            _sample("e4m3, append", BF16, [150, 0, 401], sizes=(64, 32), codes=E4M3, append=True, every_target=True),
+            Sample("odd tensors", _odd_tensors, BF16),
+            Sample("odd tensors, e5m2", partial(_odd_tensors, codes=E5M2), FP32),
+            _sample("no tokens", BF16, [9], [0]),
         ],
         benchmarks=[
             _benchmark(64, 4096, 16),

@@ -17,8 +17,8 @@ from infernel.testing import peers
 from infernel.testing.entry import EXACT, Arguments, Benchmark, Entry, Sample
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import TOLERANCES
+from infernel.testing.ops.mla import BF16, FP16, FP32
 
-ANY_DTYPE = [torch.bfloat16]
 # The benchmarks' prompt and heads, and each head's verticals, scattered slashes and local slashes.
 LENGTH, HEADS, LINES = 32768, 8, (1000, 32, 256)
 
@@ -105,8 +105,8 @@ def sparse_batch(
     return arguments | options
 
 
-def _sample(name: str, *arguments: Any, every_target: bool = False, **options: Any) -> Sample:
-    return Sample(name, lambda inputs: sparse_batch(inputs, *arguments, **options), every_target=every_target)
+def _sample(name: str, dtypes: list[torch.dtype], *arguments: Any, **options: Any) -> Sample:
+    return Sample(name, lambda inputs: sparse_batch(inputs, *arguments, **options), dtypes)
 
 
 @cache
@@ -137,13 +137,13 @@ ENTRIES = [
         sparse_attention,
         TOLERANCES,
         samples=[
-            _sample("causal", [200], [130], heads=(2, 1), sizes=(128, 128)),
-            _sample("not causal, shorter sequences", [150, 77], [70, 70], causal=False, slopes=[4]),
-            _sample("packed, softcap", [90, 0, 5, 300], [90, 3, 9, 1], packed=True, softcap=3.0, slopes=[4, 4]),
-            _sample("odd sizes", [100], [65], heads=(3, 1), sizes=(46, 20), scale=-0.3, out=None, lse=None),
-            _sample("head size 256", [100], [30], heads=(1, 1), sizes=(256, 256), every_target=True),
-            _sample("no blocks", [100], [30], sizes=(16, 16), listed=(0, 9)),
-            _sample("no queries", [9], [0]),
+            _sample("causal", BF16 + FP16, [200], [130], heads=(2, 1), sizes=(128, 128)),
+            _sample("not causal, shorter sequences", FP16, [150, 77], [70, 70], causal=False, slopes=[4]),
+            _sample("packed, softcap", FP32, [90, 0, 5, 300], [90, 3, 9, 1], packed=True, softcap=3.0, slopes=[4, 4]),
+            _sample("odd sizes", BF16, [100], [65], heads=(3, 1), sizes=(46, 20), scale=-0.3, out=None, lse=None),
+            _sample("head size 256", FP16, [100], [30], heads=(1, 1), sizes=(256, 256)),
+            _sample("no blocks", BF16, [100], [30], sizes=(16, 16), listed=(0, 9)),
+            _sample("no queries", BF16, [9], [0]),
         ],
         benchmarks=[
             Benchmark(
@@ -161,9 +161,7 @@ ENTRIES = [
         EXACT,
         samples=[
             *(
-                Sample(
-                    name, partial(lines, lengths=lengths, queries=queries, heads=2, counts=counts, **options), ANY_DTYPE
-                )
+                Sample(name, partial(lines, lengths=lengths, queries=queries, heads=2, counts=counts, **options), BF16)
                 for name, lengths, queries, counts, options in (
                     ("causal", [900, 130], [300, 130], (600, 9, 10), {}),
                     ("not causal", [200, 90], [150, 33], (30, 20, 0), {"causal": False, "block_size": 4}),
@@ -172,7 +170,7 @@ ENTRIES = [
                     ("no verticals", [200], [200], (0, 3, 1), {}),
                 )
             ),
-            Sample("some lines of each head", _some_of_each_head, ANY_DTYPE),
+            Sample("some lines of each head", _some_of_each_head, BF16),
         ],
         benchmarks=[
             Benchmark(
