@@ -162,7 +162,7 @@ def paged_attention_kernel(
         capacity = tl.minimum(capacity, load_at(seq_lens, sequence, sequence >= 0).to(tl.int32))
     end = tl.minimum(tl.maximum(latest + (1 + S.lookahead), 0), capacity)
     shared_end = tl.maximum(earliest + (1 + S.lookahead), 0)
-    tree = ()
+    tree: tl.tuple = ()
     if tree_mask is not None:
         shared_end = tl.maximum(first_position, 0)
         tree = (

@@ -99,7 +99,7 @@ class SparseAttention(Call):
         leading = ["tokens"] if is_packed else ["sequences", "queries"]
         check_tensor("query", self.query, FLOATS, [*leading, "heads", "head_size"])
         (*_, heads, head_size), dtype = self.query.shape, self.query.dtype
-        batch = [] if is_packed else [len(self.query)]
+        batch: list[int | str] = [] if is_packed else [len(self.query)]
         check_tensor("key", self.key, dtype, [*batch, "keys", "kv_heads", head_size])
         check_tensor("value", self.value, dtype, [*self.key.shape[:-1], "head_size"])
         kv_heads = self.key.shape[-2]

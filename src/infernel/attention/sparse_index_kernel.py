@@ -62,7 +62,7 @@ def cover_slashes_kernel(
     targets = pointer_at(block_starts, (sequence, head, row))
     latest, count = tl.full((ROWS,), NO_BLOCK, tl.int32), tl.zeros((ROWS,), tl.int32)
     for first in range(0, total, GROUP):
-        group = ()
+        group: tl.tuple = ()
         for offset in tl.static_range(GROUP):
             # Repeating the last slash adds no block.
             group += (tl.load(lines + tl.minimum(first + offset, total - 1) * stride_of(slashes, 2)).to(tl.int32),)

@@ -24,8 +24,10 @@ def choose_tiling(call: MlaAttention, gpu: Gpu) -> Tiling:
     else:
         tiling = Tiling(min(rows, 32), 64, 8, 3, 1, 128)
     while _shared_memory(tiling, width, call) > gpu.shared_memory and (tiling.keys > MIN_DOT or tiling.stages > 1):
-        shrink = {"keys": tiling.keys // 2} if tiling.keys > MIN_DOT else {"stages": tiling.stages - 1}
-        tiling = replace(tiling, **shrink)
+        if tiling.keys > MIN_DOT:
+            tiling = replace(tiling, keys=tiling.keys // 2)
+        else:
+            tiling = replace(tiling, stages=tiling.stages - 1)
     return tiling
 
 

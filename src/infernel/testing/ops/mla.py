@@ -49,7 +49,7 @@ def mla_batch(
     shape: Arguments = {"heads": (heads, 1), "size": sum(sizes), "page_size": page_size}
     batch = paged_batch(inputs, lengths, queries, fp8=fp8, hostile=hostile, **shape)
     query, cache = batch["query"], batch["key_cache"][:, :, 0]
-    arguments = {name: batch[name] for name in ("block_table", "seq_lens", "query_starts", "lse") if name in batch}
+    arguments = {name: batch[name] for name in batch.keys() & {"block_table", "seq_lens", "query_starts", "lse"}}
     if fp8:
         arguments["cache_scale"] = batch["key_scale"]
     elif codes:

@@ -45,6 +45,10 @@ def lines(
     }
 
 
+def _index_sample(name: str, *arguments: Any, **options: Any) -> Sample:
+    return Sample(name, lambda inputs: lines(inputs, *arguments, **options), BF16)
+
+
 def _some_of_each_head(inputs: Inputs) -> Arguments:
     arguments = lines(inputs, [300], [300], 4, (9, 20, 0), block_size=8)
     counts = {"vertical_counts": inputs.tensor([9, 0, 4, 99]), "slash_counts": inputs.tensor([0, 20, 7, 1])}
@@ -114,8 +118,9 @@ def _long_index(device: torch.device) -> SparseIndex:
     arguments = _into_buffers(Inputs(device, torch.bfloat16))
     if device.type == "meta":
         return arguments["out"]
+    del arguments["out"]
     with use_backend("torch"):
-        return vertical_slash_index(**arguments | {"out": None})
+        return vertical_slash_index(**arguments)
 
 
 def _long_prompt(inputs: Inputs) -> Arguments:
@@ -129,7 +134,7 @@ def _sglang_attention(query: Tensor, key: Tensor, value: Tensor, index: SparseIn
 
 
 # The mean number of keys that those lines list for a row.
-LISTED_KEYS = 1800
+LISTED_KEYS = 1765
 
 ENTRIES = [
     Entry(
@@ -160,16 +165,11 @@ ENTRIES = [
         vertical_slash_index,
         EXACT,
         samples=[
-            *(
-                Sample(name, partial(lines, lengths=lengths, queries=queries, heads=2, counts=counts, **options), BF16)
-                for name, lengths, queries, counts, options in (
-                    ("causal", [900, 130], [300, 130], (600, 9, 10), {}),
-                    ("not causal", [200, 90], [150, 33], (30, 20, 0), {"causal": False, "block_size": 4}),
-                    ("more queries than keys", [40], [70], (12, 2, 0), {"block_size": 4}),
-                    ("no slashes", [200], [200], (30, 0, 0), {}),
-                    ("no verticals", [200], [200], (0, 3, 1), {}),
-                )
-            ),
+            _index_sample("causal", [900, 130], [300, 130], 2, (600, 9, 10)),
+            _index_sample("not causal", [200, 90], [150, 33], 2, (30, 20, 0), causal=False, block_size=4),
+            _index_sample("more queries than keys", [40], [70], 2, (12, 2, 0), block_size=4),
+            _index_sample("no slashes", [200], [200], 2, (30, 0, 0)),
+            _index_sample("no verticals", [200], [200], 2, (0, 3, 1)),
             Sample("some lines of each head", _some_of_each_head, BF16),
         ],
         benchmarks=[
