@@ -5,7 +5,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from infernel import BlockSparsity, paged_attention
+from infernel import BlockSparsity, paged_attention, use_backend
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import paged_batch
 
@@ -40,6 +40,15 @@ def test_a_tree_mask_matches_dense_attention(device):
         return torch.cat([earlier, mask[rows, : len(rows)]], 1) & (key <= position)
 
     assert_dense(batch, lengths, queries, visible)
+
+
+def test_a_tree_mask_spans_the_words_of_a_wide_step(kernel_device):
+    inputs = Inputs(kernel_device, torch.float16)
+    batch = paged_batch(inputs, [260, 100, 9, 9], [90, 7, 1, 1], heads=(1, 1), size=16, out=None)
+    batch["tree_mask"] = inputs.normal(99, 90) > 0
+    with use_backend("float64"):
+        expected = paged_attention(**batch)
+    torch.testing.assert_close(paged_attention(**batch), expected, atol=2e-3, rtol=2e-3)
 
 
 def test_new_tokens_past_the_tree_masks_width_are_hidden(device):

@@ -167,13 +167,20 @@ def load_block_ids(keys: tl.tuple, step: tl.tensor, PAGE_SIZE: tl.constexpr, S: 
 
 
 @triton.jit
-def _in_tree(tree: tl.tuple, key: tl.tensor) -> tl.tensor:
-    """`tree` is each row's pointer into the mask, the columns it may read, their stride, and the first new key."""
+def _in_tree(tree: tl.tuple, step: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """`tree` is each row's pointer into the mask, the columns it may read, their stride, and the first new key.
+
+    The mask is packed into words on its way: used as loaded, it would drag the scores into the load's layout.
+    """
     pointers, columns, stride, first_new = tree
-    draft = (key - first_new)[None, :]
-    return (draft < 0) | (
-        tl.load(pointers[:, None] + draft * stride, (draft >= 0) & (draft < columns[:, None]), 0) != 0
-    )
+    bit, offset = tl.arange(0, 32)[None, :], tl.arange(0, S.keys)[None, :]
+    words = tl.zeros((S.rows, S.keys), tl.int32)
+    for first in tl.static_range(0, S.keys, 32):
+        draft = step * S.keys + first + bit - first_new
+        allowed = tl.load(pointers[:, None] + draft * stride, (draft >= 0) & (draft < columns[:, None]), 0) != 0
+        word = tl.sum((allowed | (draft < 0)).to(tl.int32) << bit, 1)
+        words = tl.where(offset >= first, word[:, None], words)
+    return (words >> (offset % 32)) & 1 != 0
 
 
 @triton.jit
@@ -220,7 +227,7 @@ def _sweep(
             if S.pattern is not None:
                 seen &= used[None, :]
             if len(tree) > 0:
-                seen &= _in_tree(tree, key)
+                seen &= _in_tree(tree, step, S)
             scores = tl.where(seen, scores, float("-inf"))
         state = absorb_keys(state, scores, unit, value_rows)
     return state
