@@ -167,20 +167,24 @@ def load_block_ids(keys: tl.tuple, step: tl.tensor, PAGE_SIZE: tl.constexpr, S: 
 
 
 @triton.jit
-def _in_tree(tree: tl.tuple, step: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def _in_tree(tree: tl.tuple, step: tl.tensor, end: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """`tree` is each row's pointer into the mask, the columns it may read, their stride, and the first new key.
 
-    The mask is packed into words on its way: used as loaded, it would drag the scores into the load's layout.
+    The mask is packed into words a column at a time: loaded as a tile, it would drag the softmax into its layout.
     """
     pointers, columns, stride, first_new = tree
-    bit, offset = tl.arange(0, 32)[None, :], tl.arange(0, S.keys)[None, :]
+    offset = tl.arange(0, S.keys)[None, :]
     words = tl.zeros((S.rows, S.keys), tl.int32)
-    for first in tl.static_range(0, S.keys, 32):
-        draft = step * S.keys + first + bit - first_new
-        allowed = tl.load(pointers[:, None] + draft * stride, (draft >= 0) & (draft < columns[:, None]), 0) != 0
-        word = tl.sum((allowed | (draft < 0)).to(tl.int32) << bit, 1)
-        words = tl.where(offset >= first, word[:, None], words)
-    return (words >> (offset % 32)) & 1 != 0
+    for first in range(
+        step * S.keys + tl.maximum(first_new - step * S.keys, 0) // 32 * 32, tl.minimum(end, (step + 1) * S.keys), 32
+    ):
+        word, last = tl.zeros((S.rows,), tl.int32), tl.minimum(first + 32, end)
+        for key in tl.range(tl.maximum(first, first_new), last, num_stages=1, loop_unroll_factor=4):
+            draft = key - first_new
+            hidden = tl.load(pointers + draft * stride, draft < columns, 0) == 0
+            word |= hidden.to(tl.int32) << (key - first)
+        words = tl.where(step * S.keys + offset >= first, word[:, None], words)
+    return (words >> (offset % 32)) & 1 == 0
 
 
 @triton.jit
@@ -227,7 +231,7 @@ def _sweep(
             if S.pattern is not None:
                 seen &= used[None, :]
             if len(tree) > 0:
-                seen &= _in_tree(tree, step, S)
+                seen &= _in_tree(tree, step, end, S)
             scores = tl.where(seen, scores, float("-inf"))
         state = absorb_keys(state, scores, unit, value_rows)
     return state
