@@ -1,0 +1,48 @@
+"""What the products' public functions, checks and PyTorch implementations share."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
+
+
+def result_for(x: Tensor, weight: Tensor, dtype: torch.dtype | None, out: Tensor | None) -> Tensor:
+    """`out`, or else a new tensor for `x @ weight.mT`, in bf16 by default."""
+    if out is not None:
+        require_tensor("out", out)
+        check_tensor("out", out, dtype)
+        return out
+    require_tensor("x", x)
+    require_tensor("weight", weight)
+    require(dtype is None or dtype in FLOATS, "dtype", "be torch.float16, torch.bfloat16 or torch.float32", dtype)
+    return x.new_empty((*x.shape[:-1], *weight.shape[-2:-1]), dtype=dtype or torch.bfloat16)
+
+
+def check_depth(x: Tensor) -> None:
+    require(x.shape[-1], "x", "have at least one column", 0)
+
+
+def check_vector(
+    name: str, vector: Tensor | None, size: int, *, single: bool = False, dtypes: Collection[torch.dtype] = FLOATS
+) -> None:
+    """`[size]`, `[size, 1]` or `[1, size]`. With `single`, also one element for all."""
+    if vector is not None:
+        check_tensor(name, vector, dtypes)
+        fits = (vector.numel() == size and vector.squeeze().ndim <= 1) or (single and vector.numel() == 1)
+        require(fits, name, f"be a vector of {size} elements{', or of one' if single else ''}", list(vector.shape))
+
+
+def product(x: Tensor, weight: Tensor, precision: torch.dtype) -> Tensor:
+    """`x @ weight.mT`. The sums of integers are exact, as they are in double precision."""
+    wide = precision if x.is_floating_point() else torch.float64
+    return (x.to(wide) @ weight.to(wide).mT).to(precision)
+
+
+def scaled(total: Tensor, x_scale: Tensor, weight_scale: Tensor) -> Tensor:
+    return total * weight_scale.reshape(-1) * x_scale.flatten()[:, None]
+
+
+def with_bias(total: Tensor, bias: Tensor | None) -> Tensor:
+    return total if bias is None else total + bias.flatten()

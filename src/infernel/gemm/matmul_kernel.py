@@ -1,0 +1,176 @@
+"""The matrix product's kernels, for any pair of operands."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from infernel.gemm import tiling as tilings
+from infernel.gemm.loop_device import BlockScales, Epilogue, finish, multiply
+from infernel.quant import expand_kernel
+from infernel.quant.tile_device import (
+    Dense,
+    Operand,
+    Window,
+    consecutive,
+    dense_operand,
+    dense_pointers,
+    load_dense,
+    scratch_operand,
+)
+from infernel.runtime.device import await_inputs
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import Launch, Plan, Scratch, ceil_div
+
+# Tokens and features to a program of the kernel that adds up a split product.
+MERGE_TILE = (4, 128)
+
+
+@triton.jit
+def _windows(
+    token_count: tl.tensor, FEATURE_COUNT: tl.constexpr, TOKENS: tl.constexpr, FEATURES: tl.constexpr, BAND: tl.constexpr
+) -> tl.tuple:
+    """This program's tokens and features."""
+    FEATURE_TILES: tl.constexpr = (FEATURE_COUNT + FEATURES - 1) // FEATURES
+    token_tiles = tl.cdiv(token_count, TOKENS)
+    matrix = tl.program_id(0) // (token_tiles * FEATURE_TILES)
+    tile = tl.program_id(0) - matrix * (token_tiles * FEATURE_TILES)
+    band_start = tile // (BAND * FEATURE_TILES) * BAND
+    height = tl.minimum(token_tiles - band_start, BAND)
+    place = tile % (BAND * FEATURE_TILES)
+    tokens = consecutive(matrix, (band_start + place % height) * TOKENS, token_count, TOKENS)
+    return tokens, consecutive(matrix, place // height * FEATURES, FEATURE_COUNT, FEATURES)
+
+
+@triton.jit
+def _sum_pointers(
+    sums: tl.tensor,
+    tokens: Window,
+    features: Window,
+    token_count: tl.tensor,
+    FEATURE_COUNT: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """Into the first split of `[batch, tokens, splits, features]`."""
+    row = tokens.matrix.to(tl.int64) * token_count + tokens.rows
+    return sums + (row * (SPLITS * FEATURE_COUNT))[:, None] + features.rows[None, :]
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def matmul_kernel(
+    x: tl.tuple,
+    weight: tl.tuple,
+    block_scales: BlockScales,
+    epilogue: Epilogue,
+    out: Dense,
+    sums: tl.tensor,
+    token_count: tl.int32,
+    LOAD_X: tl.constexpr,
+    LOAD_WEIGHT: tl.constexpr,
+    INTEGER: tl.constexpr,
+    TILING: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program computes a tile of tokens x features, over all of K or over one split of it.
+
+    Reading and decoding the weight limits it for few tokens, and the tensor cores do for many.
+    """
+    DEPTH: tl.constexpr = x.layout.depth
+    FEATURE_COUNT: tl.constexpr = out.layout.depth
+    tokens, features = _windows(token_count, FEATURE_COUNT, TILING.tokens, TILING.features, TILING.band)
+    if TILING.splits == 1:
+        begin, end = 0, DEPTH
+    else:
+        STEPS: tl.constexpr = (DEPTH + TILING.step - 1) // TILING.step
+        begin = tl.program_id(1) * STEPS // TILING.splits * TILING.step
+        end = (tl.program_id(1) + 1) * STEPS // TILING.splits * TILING.step
+    await_inputs(OVERLAP)
+    total = multiply(
+        x, tokens, weight, features, block_scales, begin, end, LOAD_X, LOAD_WEIGHT, TILING.step, TILING.swapped, INTEGER
+    )
+    mask = tokens.is_row[:, None] & features.is_row[None, :]
+    if TILING.splits == 1:
+        tl.store(dense_pointers(out, tokens, features.rows), finish(total, epilogue, tokens, features), mask)
+    else:
+        place = _sum_pointers(sums, tokens, features, token_count, FEATURE_COUNT, TILING.splits)
+        tl.store(place + tl.program_id(1) * FEATURE_COUNT, total, mask)
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def merge_kernel(
+    sums: tl.tensor,
+    epilogue: Epilogue,
+    out: Dense,
+    token_count: tl.int32,
+    SPLITS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    FEATURES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program adds up the splits of a small tile and finishes it. Latency limits it."""
+    FEATURE_COUNT: tl.constexpr = out.layout.depth
+    tokens, features = _windows(token_count, FEATURE_COUNT, TOKENS, FEATURES, 1)
+    place = _sum_pointers(sums, tokens, features, token_count, FEATURE_COUNT, SPLITS)
+    mask = tokens.is_row[:, None] & features.is_row[None, :]
+    await_inputs(OVERLAP)
+    total = tl.load(place, mask)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(place + split * FEATURE_COUNT, mask)
+    tl.store(dense_pointers(out, tokens, features.rows), finish(total, epilogue, tokens, features), mask)
+
+
+def plan_product(
+    x: Operand, weight: Operand, epilogue: Epilogue, out: Tensor, gpu: Gpu, block_scales: BlockScales | None = None
+) -> Plan:
+    if not out.numel():
+        return []
+    launches = []
+    # Every tile of features reads all of x, so x is decoded or gathered just once.
+    if x.load is not load_dense or x.per_element:
+        x, launch = _expanded(x, is_weight=False)
+        launches.append(launch)
+    most_tokens = tilings.SLOW_EXPAND_ABOVE if weight.per_element else tilings.EXPAND_ABOVE
+    if weight.load is not load_dense and x.rows > most_tokens:
+        weight, launch = _expanded(weight, is_weight=True)
+        launches.append(launch)
+    if weight.load is load_dense:
+        kind = "dense" if block_scales is None else "block_scaled"
+    else:
+        kind = "per_element" if weight.per_element else "packed"
+    batch = out.shape[:-2].numel()
+    bits = x.stored_bits, weight.stored_bits, 8 * x.dtype.itemsize
+    tiling = tilings.choose_tiling(tilings.Problem(batch, x.rows, weight.rows, x.depth, *bits, kind), gpu)
+    integer = x.dtype == torch.int8
+    sums = Scratch(tiling.splits * out.numel(), torch.int32 if integer else torch.float32)
+    shared = {
+        "epilogue": epilogue,
+        "out": dense_operand(out, gpu).arguments,
+        "sums": sums if tiling.splits > 1 else None,
+        "token_count": x.rows,
+    }
+
+    def programs(tokens: int, features: int) -> int:
+        return batch * ceil_div(x.rows, tokens) * ceil_div(weight.rows, features)
+
+    arguments = {
+        "x": x.arguments,
+        "weight": weight.arguments,
+        "block_scales": block_scales,
+        "LOAD_X": x.load,
+        "LOAD_WEIGHT": weight.load,
+        "INTEGER": integer,
+        "TILING": tiling,
+    }
+    grid = programs(tiling.tokens, tiling.features), tiling.splits
+    launches.append(Launch(matmul_kernel, grid, shared | arguments, tiling.warps, tiling.stages))
+    if tiling.splits > 1:
+        arguments = {"SPLITS": tiling.splits, "TOKENS": MERGE_TILE[0], "FEATURES": MERGE_TILE[1]}
+        launches.append(Launch(merge_kernel, (programs(*MERGE_TILE),), shared | arguments))
+    return launches
+
+
+def _expanded(source: Operand, *, is_weight: bool) -> tuple[Operand, Launch]:
+    dense = scratch_operand(source.rows, source.depth, source.dtype)
+    is_large = (is_weight or source.rows > 64) and not source.per_element
+    tile = expand_kernel.WEIGHT_TILE if is_large else expand_kernel.SMALL_TILE
+    return dense, expand_kernel.expand(source, dense.arguments, tile, is_weight=is_weight)

@@ -1,0 +1,153 @@
+"""Products of 8-bit operands."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from infernel.gemm.common import check_depth, check_vector, product, result_for, scaled, with_bias
+from infernel.runtime.call import Call
+from infernel.runtime.checks import FLOATS, FP8, check_tensor, require
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.op import define_op
+from infernel.runtime.plan import Plan, ceil_div
+
+BLOCK = 128
+# From here on a sum of int8 products could overflow 32 bits.
+MAX_INTEGER_DEPTH = 2**17
+
+
+def scaled_matmul(
+    x: Tensor,
+    weight: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Multiplies int8 or fp8 matrices, scales the result in fp32, and rounds once.
+
+        out[m, n] = sum(x[m] * weight[n]) * weight_scale[n] * x_scale[m] + bias[n]
+
+    int8 sums are exact. fp8 sums are in fp32, but Hopper's tensor cores keep only about 14 bits of it.
+
+    Args:
+        x: `[M, K]` or `[batch, M, K]`, in int8, e4m3 or e5m2.
+        weight: `[N, K]` or `[batch, N, K]`: int8 if `x` is, and otherwise either fp8 type.
+        x_scale: M elements, or one. Like the next two it is a float tensor, and is shared by a batch.
+        weight_scale: N elements, or one.
+        bias: N elements.
+        dtype: The result's: fp16, bf16 or fp32. By default that of `out`, or bf16.
+        out: `[M, N]` or `[batch, M, N]`. Allocated if absent.
+    """
+    out = result_for(x, weight, dtype, out)
+    _run_scaled(x, weight, x_scale, weight_scale, bias, out)
+    return out
+
+
+def block_scaled_matmul(
+    x: Tensor,
+    weight: Tensor,
+    x_scales: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Multiplies fp8 matrices that have a scale for each 128 of K, adds the blocks up in fp32, and rounds once.
+
+        out[m, n] = sum(x_scales[m, c] * weight_scales[n // 128, c] * sum(x[m, block c] * weight[n, block c])) + bias[n]
+
+    Args:
+        x: `[M, K]`, in e4m3 or e5m2.
+        weight: `[N, K]`, likewise. The last block may be short along both N and K.
+        x_scales: fp32 `[M, ceil(K / 128)]`. Column-major is quickest.
+        weight_scales: fp32 `[ceil(N / 128), ceil(K / 128)]`.
+        bias: N elements.
+        dtype: The result's: fp16, bf16 or fp32. By default that of `out`, or bf16.
+        out: `[M, N]`. Allocated if absent.
+    """
+    out = result_for(x, weight, dtype, out)
+    _run_block_scaled(x, weight, x_scales, weight_scales, bias, out)
+    return out
+
+
+def check_integer_depth(x: Tensor) -> None:
+    require(x.shape[-1] < MAX_INTEGER_DEPTH, "x", f"have fewer than {MAX_INTEGER_DEPTH} columns", x.shape[-1])
+
+
+@dataclass
+class ScaledMatmul(Call):
+    x: Tensor
+    weight: Tensor
+    x_scale: Tensor
+    weight_scale: Tensor
+    bias: Tensor | None
+    out: Tensor
+
+    writes = ("out",)
+
+    def check(self) -> None:
+        check_tensor("x", self.x, (torch.int8, *FP8))
+        require(self.x.ndim in (2, 3), "x", "have shape [M, K] or [batch, M, K]", list(self.x.shape))
+        check_depth(self.x)
+        *batch, tokens, depth = self.x.shape
+        check_tensor("weight", self.weight, FP8 if self.x.dtype in FP8 else torch.int8, [*batch, "N", depth])
+        if self.x.dtype == torch.int8:
+            check_integer_depth(self.x)
+        features = self.weight.shape[-2]
+        check_vector("x_scale", self.x_scale, tokens, single=True)
+        check_vector("weight_scale", self.weight_scale, features, single=True)
+        check_vector("bias", self.bias, features)
+        check_tensor("out", self.out, FLOATS, [*batch, tokens, features])
+
+    def reference(self, precision: torch.dtype) -> None:
+        total = product(self.x, self.weight, precision)
+        self.out.copy_(with_bias(scaled(total, self.x_scale, self.weight_scale), self.bias))
+
+    def plan(self, gpu: Gpu) -> Plan:
+        from infernel.gemm.products_kernel import plan_scaled
+
+        return plan_scaled(self, gpu)
+
+
+@dataclass
+class BlockScaledMatmul(Call):
+    x: Tensor
+    weight: Tensor
+    x_scales: Tensor
+    weight_scales: Tensor
+    bias: Tensor | None
+    out: Tensor
+
+    writes = ("out",)
+
+    def check(self) -> None:
+        check_tensor("x", self.x, FP8, ["M", "K"])
+        check_depth(self.x)
+        tokens, depth = self.x.shape
+        check_tensor("weight", self.weight, FP8, ["N", depth])
+        features, blocks = len(self.weight), ceil_div(depth, BLOCK)
+        check_tensor("x_scales", self.x_scales, torch.float32, [tokens, blocks])
+        check_tensor("weight_scales", self.weight_scales, torch.float32, [ceil_div(features, BLOCK), blocks])
+        check_vector("bias", self.bias, features)
+        check_tensor("out", self.out, FLOATS, [tokens, features])
+
+    def reference(self, precision: torch.dtype) -> None:
+        features, depth = self.weight.shape
+        x_scales = self.x_scales.repeat_interleave(BLOCK, 1)[:, :depth]
+        weight_scales = self.weight_scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:features, :depth]
+        total = product(self.x.to(precision) * x_scales, self.weight.to(precision) * weight_scales, precision)
+        self.out.copy_(with_bias(total, self.bias))
+
+    def plan(self, gpu: Gpu) -> Plan:
+        from infernel.gemm.products_kernel import plan_block_scaled
+
+        return plan_block_scaled(self, gpu)
+
+
+_run_scaled = define_op("scaled_matmul", ScaledMatmul)
+_run_block_scaled = define_op("block_scaled_matmul", BlockScaledMatmul)

@@ -1,0 +1,103 @@
+"""Launch choices for the matrix products."""
+
+from dataclasses import dataclass, replace
+
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import ceil_div, clamp, next_power_of_2
+
+# With more tokens than this, decoding a packed weight once into scratch beats decoding it for each tile of tokens.
+EXPAND_ABOVE = 1024
+# The same for the formats that are decoded an element at a time.
+SLOW_EXPAND_ABOVE = 256
+MAX_SPLITS = 8
+# No split of K is made shorter than this.
+MIN_SPLIT = 512
+
+
+@dataclass(frozen=True)
+class Problem:
+    batch: int
+    tokens: int
+    features: int
+    depth: int
+    x_bits: int
+    weight_bits: int
+    """Both as stored."""
+    dot_bits: int
+    kind: str
+    """`dense`, `block_scaled`, `packed`, or `per_element` for a weight that is slow to decode."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tokens: int
+    features: int
+    step: int
+    """Columns of K to a step of the loop."""
+    warps: int
+    stages: int
+    swapped: bool
+    """Whether the weight is the left operand."""
+    splits: int = 1
+    """Programs that share K. A second kernel adds their sums in a fixed order."""
+    band: int = 8
+    """Programs go down this many tiles of tokens before they move on, so that they share the L2 cache."""
+
+
+def choose_tiling(problem: Problem, gpu: Gpu) -> Tiling:
+    """Laid out for an H100, and shrunk to the registers and shared memory of other GPUs."""
+    tiling = _fit(_preferred(problem, gpu), problem, gpu)
+    programs = problem.batch * ceil_div(problem.tokens, tiling.tokens) * ceil_div(problem.features, tiling.features)
+    resident = gpu.sm_count * (2 if tiling.tokens < 64 else 1)
+    splits = clamp(min(resident // programs, problem.depth // MIN_SPLIT), 1, MAX_SPLITS)
+    # A power of two, so that few token counts compile a kernel of their own.
+    return replace(tiling, splits=1 << splits.bit_length() - 1)
+
+
+def _preferred(problem: Problem, gpu: Gpu) -> Tiling:
+    tokens = clamp(next_power_of_2(problem.tokens), 16, 128)
+    # 128 bytes of a row, the widest that shared memory is swizzled over.
+    line = 1024 // problem.dot_bits
+    fills_gpu = problem.batch * ceil_div(problem.tokens, 128) * ceil_div(problem.features, 256) >= gpu.sm_count
+    is_large = tokens == 128 and fills_gpu and gpu.capability in (90, 100)
+    if problem.kind == "per_element":
+        return Tiling(min(tokens, 64), 64, 32, 4, 1, True)
+    if problem.kind == "packed":
+        if tokens <= 32:
+            return Tiling(tokens, 64, 2 * line if problem.dot_bits == 8 else 256, 4, 4, True)
+        if is_large and problem.tokens > 128:
+            return Tiling(256, 128, line, 8, 4, True)
+        return Tiling(tokens, 128, 2 * line, 8, 4, True)
+    if tokens <= 32:
+        step, stages = (128, 8) if problem.kind == "block_scaled" else (2 * line, 4)
+        return Tiling(tokens, 64, step, 4, stages, True)
+    step = 128 if problem.kind == "block_scaled" else line
+    if is_large:
+        return Tiling(128, 256, step, 8, 4, False)
+    return Tiling(tokens, 128, step, tokens // 16, 5, False)
+
+
+def _fit(tiling: Tiling, problem: Problem, gpu: Gpu) -> Tiling:
+    can_shorten = problem.kind != "block_scaled"
+    if can_shorten:
+        tiling = replace(tiling, step=min(tiling.step, max(next_power_of_2(problem.depth), 64)))
+    while _shared_memory(tiling, problem) > gpu.shared_memory:
+        if tiling.stages > 3:
+            tiling = replace(tiling, stages=tiling.stages - 1)
+        elif can_shorten and tiling.step > 64:
+            tiling = replace(tiling, step=tiling.step // 2)
+        elif tiling.stages > 2:
+            tiling = replace(tiling, stages=2)
+        elif tiling.tokens > 16:
+            tiling = replace(tiling, tokens=tiling.tokens // 2)
+        else:
+            break
+    return tiling
+
+
+def _shared_memory(tiling: Tiling, problem: Problem) -> int:
+    """An estimate from above: the stages, a bit for each weight's scales, and a widened copy of emulated fp8."""
+    scale_bits = 1 if problem.kind == "dense" or problem.kind == "block_scaled" else 4
+    stage = tiling.tokens * problem.x_bits + tiling.features * (problem.weight_bits + scale_bits)
+    widened = (tiling.tokens + tiling.features) * problem.dot_bits if problem.x_bits < problem.dot_bits else 0
+    return (tiling.stages * stage + widened) * tiling.step // 8

@@ -1,0 +1,173 @@
+"""Products of 16-bit activations and weights in GPTQ's or AWQ's format."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from infernel.gemm.common import check_vector, product, with_bias
+from infernel.quant.awq import check_awq, check_groups, decode_groups
+from infernel.quant.packing import check_bits, unpack_awq, unpack_gptq
+from infernel.runtime.call import Call
+from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.op import define_op
+from infernel.runtime.plan import Plan
+
+HALVES = (torch.bfloat16, torch.float16)
+
+
+def gptq_matmul(
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    bias: Tensor | None = None,
+    *,
+    bits: int = 4,
+    shuffled: bool = False,
+    permutation: Tensor | None = None,
+    groups: Tensor | None = None,
+    zero_offset: int = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Multiplies by a GPTQ weight. Each weight is rounded to the dtype of `x`, sums are in fp32.
+
+        w[k, n] = (code[k, n] - (zero[group(k), n] + zero_offset)) * scales[group(k), n]
+        out[m, n] = sum(x[m, permutation[k]] * w[k, n]) + bias[n]
+
+    A row k whose entry of `permutation` or `groups` is out of range adds nothing.
+
+    Args:
+        x: `[M, K]`, fp16 or bf16.
+        weight: int32 `[K * bits / 32, N]`, from `packing.pack_gptq` or `packing.shuffle_gptq`.
+        scales: `[groups, N]` in the dtype of `x`.
+        zeros: int32 `[groups, N * bits / 32]`, never shuffled.
+        bias: N elements.
+        bits: 2, 3, 4 or 8. 3 is slow.
+        shuffled: Whether `weight` is in the shuffled layout, which decodes quicker.
+        permutation: Integers `[K]`, as given to `shuffle_gptq`: the quick way to run an act-order checkpoint.
+        groups: Integers `[K]`, each row's group: the slow way. By default the groups split K evenly, in order.
+        zero_offset: 1 for the original format, which stores each zero point minus one; 0 for "v2".
+        out: `[M, N]` in the dtype of `x`. Allocated if absent.
+    """
+    out = _result_for(x, scales, out)
+    _run_gptq(x, weight, scales, zeros, bias, permutation, groups, out, bits, shuffled, zero_offset)
+    return out
+
+
+def awq_matmul(
+    x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """Computes `x @ dequantize_awq(weight, scales, zeros) + bias` with sums in fp32, decoding the weight as it goes.
+
+    Args:
+        x: `[M, K]`, fp16 or bf16.
+        weight: int32 `[K, N / 8]`.
+        scales: `[groups, N]` in the dtype of `x`.
+        zeros: int32 `[groups, N / 8]`.
+        bias: N elements.
+        out: `[M, N]` in the dtype of `x`. Allocated if absent.
+    """
+    out = _result_for(x, scales, out)
+    _run_awq(x, weight, scales, zeros, bias, out)
+    return out
+
+
+def _result_for(x: Tensor, scales: Tensor, out: Tensor | None) -> Tensor:
+    if out is not None:
+        return out
+    require_tensor("x", x)
+    require_tensor("scales", scales)
+    return x.new_empty((*x.shape[:-1], *scales.shape[-1:]))
+
+
+def _check_activations(x: Tensor, depth: int, scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    check_tensor("x", x, HALVES, ["M", depth])
+    check_tensor("scales", scales, x.dtype)
+    check_vector("bias", bias, scales.shape[1])
+    check_tensor("out", out, x.dtype, [len(x), scales.shape[1]])
+
+
+@dataclass
+class GptqMatmul(Call):
+    x: Tensor
+    weight: Tensor
+    scales: Tensor
+    zeros: Tensor
+    bias: Tensor | None
+    permutation: Tensor | None
+    groups: Tensor | None
+    out: Tensor
+    bits: int
+    shuffled: bool
+    zero_offset: int
+
+    writes = ("out",)
+
+    def check(self) -> None:
+        check_bits(self.bits)
+        require(self.zero_offset in (0, 1), "zero_offset", "be 0 or 1", self.zero_offset)
+        check_tensor("weight", self.weight, torch.int32, ["K * bits / 32", "N"])
+        (words, features), shape = self.weight.shape, list(self.weight.shape)
+        depth = words * 32 // self.bits
+        require(words and words * 32 % self.bits == 0, "weight", f"hold whole {self.bits}-bit codes along K", shape)
+        require(features * self.bits % 32 == 0, "weight", "have an N whose zero points fill whole words", shape)
+        check_tensor("scales", self.scales, HALVES, ["groups", features])
+        require(len(self.scales), "scales", "have at least one group", 0)
+        if self.groups is None:
+            check_groups("scales", self.scales, depth)
+        check_tensor("zeros", self.zeros, torch.int32, [len(self.scales), features * self.bits // 32])
+        check_tensor("permutation", self.permutation, INDICES, [depth])
+        check_tensor("groups", self.groups, INDICES, [depth])
+        _check_activations(self.x, depth, self.scales, self.bias, self.out)
+
+    def reference(self, precision: torch.dtype) -> None:
+        x, scales = self.x, self.scales
+        zeros = unpack_gptq(self.zeros.T, self.bits).T.int() + self.zero_offset
+        if self.groups is not None:
+            scales, zeros = _take(scales, self.groups), _take(zeros, self.groups)
+        if self.permutation is not None:
+            x = _take(x.T, self.permutation).T
+        weight = decode_groups(unpack_gptq(self.weight, self.bits, shuffled=self.shuffled), zeros, scales)
+        self.out.copy_(with_bias(product(x, weight.T, precision), self.bias))
+
+    def plan(self, gpu: Gpu) -> Plan:
+        from infernel.gemm.products_kernel import plan_gptq
+
+        return plan_gptq(self, gpu)
+
+
+def _take(rows: Tensor, index: Tensor) -> Tensor:
+    """With zeros for an index that is out of range."""
+    inside = index.clamp(0, len(rows) - 1)
+    return rows[inside].where((inside == index)[:, None], 0)
+
+
+@dataclass
+class AwqMatmul(Call):
+    x: Tensor
+    weight: Tensor
+    scales: Tensor
+    zeros: Tensor
+    bias: Tensor | None
+    out: Tensor
+
+    writes = ("out",)
+
+    def check(self) -> None:
+        check_awq(self.weight, self.scales, self.zeros)
+        _check_activations(self.x, len(self.weight), self.scales, self.bias, self.out)
+
+    def reference(self, precision: torch.dtype) -> None:
+        weight = decode_groups(unpack_awq(self.weight), unpack_awq(self.zeros), self.scales)
+        self.out.copy_(with_bias(product(self.x, weight.T, precision), self.bias))
+
+    def plan(self, gpu: Gpu) -> Plan:
+        from infernel.gemm.products_kernel import plan_awq
+
+        return plan_awq(self, gpu)
+
+
+_run_gptq = define_op("gptq_matmul", GptqMatmul)
+_run_awq = define_op("awq_matmul", AwqMatmul)

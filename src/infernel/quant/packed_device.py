@@ -1,0 +1,290 @@
+"""Loaders, as `tile_device` defines them, for weights of less than 8 bits and for GPTQ's 8.
+
+They decode whole registers at a time, and only reshape and broadcast what they load, so the compiler can do the work
+in the tensor cores' own layout. Everything is loaded in units of 32 bits or more, which it will fetch ahead.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from infernel.quant.fp8_device import Fp8Format, fp8_format, from_fp8
+from infernel.quant.nvfp4_device import decode_e2m1, scale_word_offsets
+from infernel.quant.tile_device import Operand, Strides, Window, consecutive, gather_tile, load_tile, split_halves, strides_of
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import Reinterpreted
+
+# The longest run of columns that is worth knowing to share a scale.
+MAX_SPAN = 1024
+
+
+@dataclass(frozen=True)
+class GroupedLayout:
+    """Of GPTQ's and AWQ's weights. Strides have the output features as rows."""
+
+    depth: int
+    features: int
+    bits: int
+    shuffled: bool
+    zero_offset: int
+    group_count: int
+    span: int
+    """Aligned runs of this many columns, a power of two, lie in one group."""
+    words: Strides
+    scales: Strides
+    paired_scales: Strides | None
+    """Of the scales as 32-bit words, if they can be read so."""
+    zeros: Strides
+    groups_stride: int
+
+
+class Grouped(NamedTuple):
+    words: Any
+    scales: Any
+    zeros: Any
+    groups: Any
+    layout: Any
+
+
+@dataclass(frozen=True)
+class Nvfp4Layout:
+    depth: int
+    codes: Strides
+    scale_words_per_matrix: int
+    fp8: Fp8Format | None
+
+
+class Nvfp4(NamedTuple):
+    codes: Any
+    scale_words: Any
+    layout: Any
+
+
+@dataclass(frozen=True)
+class QserveLayout:
+    depth: int
+    features: int
+    group_size: int
+    span: int
+    words: Strides
+    """Its rows are bands of 32 features."""
+    groups: Strides
+
+
+class Qserve(NamedTuple):
+    words: Any
+    scale_words: Any
+    zero_words: Any
+    layout: Any
+
+
+def gptq_operand(
+    weight: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor | None, bits: int, shuffled: bool, zero_offset: int
+) -> Operand:
+    depth = weight.shape[-2] * 32 // bits
+    return _grouped(load_gptq, weight, scales, zeros, groups, depth, bits, shuffled, zero_offset)
+
+
+def awq_operand(weight: Tensor, scales: Tensor, zeros: Tensor) -> Operand:
+    return _grouped(load_awq, weight, scales, zeros, None, weight.shape[-2], 4, True, 0)
+
+
+def _grouped(
+    load: Any,
+    weight: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    groups: Tensor | None,
+    depth: int,
+    bits: int,
+    shuffled: bool,
+    zero_offset: int,
+) -> Operand:
+    group_count, features = scales.shape[-2:]
+    span = 1 if groups is not None else MAX_SPAN if group_count == 1 else math.gcd(depth // group_count, MAX_SPAN)
+    words, steps, zero_steps = (strides_of(tensor, transposed=True) for tensor in (weight, scales, zeros))
+    pairs = scales.itemsize == 2 and steps.row == 1 and not (steps.matrix | steps.column | scales.data_ptr() // 2) % 2
+    paired = Strides(steps.matrix // 2, 1, steps.column // 2) if pairs else None
+    strides = words, steps, paired, zero_steps, 0 if groups is None else groups.stride(0)
+    layout = GroupedLayout(depth, features, bits, shuffled, zero_offset, group_count, span, *strides)
+    arguments = Grouped(weight, scales, zeros, groups, layout)
+    return Operand(load, arguments, features, depth, scales.dtype, bits, per_element=bits == 3 or span < 16)
+
+
+def nvfp4_operand(codes: Tensor, scales: Tensor, gpu: Gpu) -> Operand:
+    rows, depth = codes.shape[-2], 2 * codes.shape[-1]
+    layout = Nvfp4Layout(depth, strides_of(codes), strides_of(scales).matrix // 4, fp8_format(scales.dtype, gpu))
+    return Operand(load_nvfp4, Nvfp4(codes, Reinterpreted(scales, torch.int32), layout), rows, depth, torch.float16, 4)
+
+
+def qserve_operand(weight: Tensor, scales: Tensor | None, zeros: Tensor | None) -> Operand:
+    features, depth = weight.shape[-2], 2 * weight.shape[-1]
+    groups = 1 if scales is None else scales.shape[-2]
+    strides = Strides(features * depth // 8, 4 * depth, 1), Strides(groups * features // 4, 1, features // 4)
+    layout = QserveLayout(depth, features, depth // groups, math.gcd(depth // groups, MAX_SPAN), *strides)
+    pointers = (None if tensor is None else Reinterpreted(tensor, torch.int32) for tensor in (weight, scales, zeros))
+    return Operand(load_qserve, Qserve(next(pointers), next(pointers), next(pointers), layout), features, depth, torch.int8, 4)
+
+
+@triton.constexpr_function
+def _carrier(dtype: tl.dtype, bits: int) -> tl.dtype:
+    """The float type in whose mantissa a code is read."""
+    return tl.bfloat16 if dtype == tl.bfloat16 and bits < 8 else tl.float16
+
+
+@triton.constexpr_function
+def _unit_exponent(carrier: tl.dtype) -> int:
+    """The bits of 128 or 1024, whose last place is 1. A code added to them gives that number plus the code."""
+    return 0x4300 if carrier == tl.bfloat16 else 0x6400
+
+
+@triton.jit
+def _with_rows(window: Window, rows: tl.tensor) -> Window:
+    return Window(window.matrix, rows, window.is_row, window.first)
+
+
+@triton.jit
+def _apply_groups(
+    biased: tl.tensor, weight: Grouped, window: Window, start: tl.tensor, zero_place: tl.tensor
+) -> tl.tensor:
+    """`(code - zero) * scale`, from codes in a mantissa. `zero_place` is the bit position of each row's zero point."""
+    LAYOUT: tl.constexpr = weight.layout
+    DTYPE: tl.constexpr = weight.scales.dtype.element_ty
+    ROWS: tl.constexpr = biased.shape[0]
+    STEP: tl.constexpr = biased.shape[1]
+    SPAN: tl.constexpr = min(LAYOUT.span, STEP)
+    column = start + tl.arange(0, STEP // SPAN) * SPAN
+    is_group = column < LAYOUT.depth
+    if weight.groups is None:
+        group = column // (LAYOUT.depth // LAYOUT.group_count)
+    else:
+        group = tl.load(weight.groups + column * LAYOUT.groups_stride, is_group, 0)
+        is_group &= (group >= 0) & (group < LAYOUT.group_count)
+    if LAYOUT.paired_scales is None:
+        scale = gather_tile(weight.scales, LAYOUT.scales, window, group, is_group)
+    else:
+        words = weight.scales.to(tl.pointer_type(tl.int32))
+        pair = gather_tile(words, LAYOUT.paired_scales, _with_rows(window, window.rows >> 1), group, is_group)
+        scale = (pair >> ((window.rows & 1) * 16)[:, None]).to(tl.int16).to(DTYPE, bitcast=True)
+    zero = gather_tile(weight.zeros, LAYOUT.zeros, _with_rows(window, zero_place >> 5), group, is_group)
+    zero = zero.to(tl.uint32, bitcast=True) >> (zero_place & 31).to(tl.uint32)[:, None]
+    if LAYOUT.bits == 3:
+        rest = gather_tile(weight.zeros, LAYOUT.zeros, _with_rows(window, (zero_place + 2) >> 5), group, is_group)
+        # Where the code does not straddle words, this lands above its three bits.
+        zero |= (rest << tl.minimum(32 - (zero_place & 31), 3)[:, None]).to(tl.uint32, bitcast=True)
+    zero = (zero & ((1 << LAYOUT.bits) - 1)) + (_unit_exponent(biased.dtype) + LAYOUT.zero_offset)
+    centred = biased.reshape(ROWS, STEP // SPAN, SPAN) - zero.to(tl.int16).to(biased.dtype, bitcast=True)[:, :, None]
+    return (centred.to(DTYPE) * scale[:, :, None]).reshape(ROWS, STEP)
+
+
+@triton.jit
+def _three_bit_codes(weight: Grouped, window: Window, column: tl.tensor) -> tl.tensor:
+    """A bit at a time, as `packing` does it."""
+    item = column % 32
+    codes = tl.zeros((window.rows.shape[0], column.shape[0]), tl.int32)
+    for bit in tl.static_range(3):
+        if weight.layout.shuffled:
+            place = tl.where(item < 30, item // 10 * 32 + item % 10 // 2 * 3 + bit, 32 * bit + 15) + item % 2 * 16
+        else:
+            place = 3 * item + bit
+        word = column // 32 * 3 + place // 32
+        words = gather_tile(weight.words, weight.layout.words, window, word, column < weight.layout.depth)
+        codes |= ((words >> (place % 32)[None, :]) & 1) << bit
+    return codes
+
+
+@triton.jit
+def load_gptq(weight: Grouped, window: Window, start: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    LAYOUT: tl.constexpr = weight.layout
+    BITS: tl.constexpr = LAYOUT.bits
+    CARRIER: tl.constexpr = _carrier(weight.scales.dtype.element_ty, BITS)
+    UNIT: tl.constexpr = _unit_exponent(CARRIER)
+    if BITS == 3:
+        codes = _three_bit_codes(weight, window, start + tl.arange(0, STEP))
+        biased = (codes | UNIT).to(tl.int16).to(CARRIER, bitcast=True)
+    else:
+        PER_WORD: tl.constexpr = 32 // BITS
+        words = load_tile(weight.words, LAYOUT.words, window, start // PER_WORD, STEP // PER_WORD, LAYOUT.depth // PER_WORD)
+        pair = tl.arange(0, PER_WORD // 2)[None, None, :]
+        if LAYOUT.shuffled and BITS != 8:
+            pairs = words[:, :, None] >> (pair * BITS)
+        else:
+            pairs = (words[:, :, None] >> (pair * (2 * BITS))) & ((1 << (2 * BITS)) - 1)
+            pairs |= pairs << (16 - BITS)
+        pairs = (pairs & (((1 << BITS) - 1) * 0x10001)) | (UNIT * 0x10001)
+        biased = split_halves(pairs, CARRIER).reshape(words.shape[0], STEP)
+    return _apply_groups(biased, weight, window, start, window.rows * BITS)
+
+
+@triton.jit
+def load_awq(weight: Grouped, window: Window, start: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    LAYOUT: tl.constexpr = weight.layout
+    ROWS: tl.constexpr = window.rows.shape[0]
+    CARRIER: tl.constexpr = _carrier(weight.scales.dtype.element_ty, 4)
+    eights = consecutive(window.matrix, window.first // 8, LAYOUT.features // 8, ROWS // 8)
+    words = load_tile(weight.words, LAYOUT.words, eights, start, STEP, LAYOUT.depth)
+    codes = (words[:, None, :] >> _awq_place(tl.arange(0, 8))[None, :, None]) & 15
+    biased = (codes | _unit_exponent(CARRIER)).to(tl.int16).to(CARRIER, bitcast=True).reshape(ROWS, STEP)
+    return _apply_groups(biased, weight, window, start, _awq_place(window.rows))
+
+
+@triton.jit
+def _awq_place(feature: tl.tensor) -> tl.tensor:
+    return (feature >> 3) * 32 + (feature & 6) * 2 + (feature & 1) * 16
+
+
+@triton.jit
+def load_nvfp4(matrix: Nvfp4, window: Window, start: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    """fp16 holds every product of a code and a block scale exactly."""
+    LAYOUT: tl.constexpr = matrix.layout
+    ROWS: tl.constexpr = window.rows.shape[0]
+    packed = load_tile(matrix.codes, LAYOUT.codes, window, start // 2, STEP // 2, LAYOUT.depth // 2)
+    values = split_halves(decode_e2m1(packed), tl.float16).reshape(ROWS, STEP // 16, 16) * 16384.0
+    word = start // 64 + tl.arange(0, STEP // 64)
+    origin = matrix.scale_words + tl.cast(window.matrix, tl.int64) * LAYOUT.scale_words_per_matrix
+    mask = window.is_row[:, None] & (word * 64 < LAYOUT.depth)[None, :]
+    words = tl.load(origin + scale_word_offsets(window.rows, word, LAYOUT.depth), mask, 0)
+    scales = _split_bytes(words).to(tl.uint8, bitcast=True).reshape(ROWS, STEP // 16)
+    if LAYOUT.depth % 64 != 0:
+        # The padding may be NaN.
+        scales = tl.where((start + tl.arange(0, STEP // 16) * 16 < LAYOUT.depth)[None, :], scales, 0)
+    return (values * from_fp8(scales, LAYOUT.fp8)[:, :, None]).reshape(ROWS, STEP)
+
+
+@triton.jit
+def _split_bytes(words: tl.tensor) -> tl.tensor:
+    """int8, in memory order along two new last axes."""
+    even = tl.join(words.to(tl.int8), (words >> 16).to(tl.int8))
+    return tl.join(even, tl.join((words >> 8).to(tl.int8), (words >> 24).to(tl.int8)))
+
+
+@triton.jit
+def load_qserve(weight: Qserve, window: Window, start: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    """int8. A thread's 16 stored bytes are just what the tensor cores want from that thread."""
+    LAYOUT: tl.constexpr = weight.layout
+    ROWS: tl.constexpr = window.rows.shape[0]
+    bands = consecutive(window.matrix, window.first // 32, LAYOUT.features // 32, ROWS // 32)
+    words = load_tile(weight.words, LAYOUT.words, bands, 4 * start, 4 * STEP, 4 * LAYOUT.depth)
+    words = words.reshape(ROWS // 32, STEP // 32, 8, 4, 2, 2).permute(0, 5, 2, 1, 4, 3).reshape(ROWS // 32, 16, STEP // 4)
+    codes = (words[:, None, :, :] >> (4 * tl.arange(0, 2))[None, :, None, None]).reshape(ROWS, STEP // 4)
+    if weight.scale_words is None:
+        codes &= 0x0F0F0F0F
+    else:
+        SPAN: tl.constexpr = min(LAYOUT.span, STEP)
+        column = start + tl.arange(0, STEP // SPAN) * SPAN
+        group, is_group = column // LAYOUT.group_size, column < LAYOUT.depth
+        fours = _with_rows(window, (window.rows >> 5) * 8 + (window.rows & 7))
+        shift = (window.rows & 24)[:, None]
+        scale = ((gather_tile(weight.scale_words, LAYOUT.groups, fours, group, is_group) >> shift) & 255)[:, :, None]
+        zero = ((gather_tile(weight.zero_words, LAYOUT.groups, fours, group, is_group) >> shift) & 255)[:, :, None]
+        codes = codes.reshape(ROWS, STEP // SPAN, SPAN // 4)
+        # Two bytes at a time, so that each wraps without carrying into its neighbour.
+        even = (codes & 0x000F000F) * scale + zero * 0x10001
+        odd = ((codes >> 8) & 0x000F000F) * scale + zero * 0x10001
+        codes = ((even & 0x00FF00FF) | ((odd & 0x00FF00FF) << 8)).reshape(ROWS, STEP // 4)
+    return _split_bytes(codes).reshape(ROWS, STEP)

@@ -1,0 +1,65 @@
+"""The kernel that quantizes with one scale."""
+
+import triton
+import triton.language as tl
+
+from infernel.quant.absmax_device import divide, reciprocal
+from infernel.quant.fp8_device import fp8_as_bytes, fp8_format, to_fp8
+from infernel.quant.per_tensor import QuantizePerTensor
+from infernel.runtime.device import await_inputs
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import Launch, Plan, ceil_div
+from infernel.runtime.strided import flat_offsets, walk_of
+
+TILE = 2048
+# Larger, since each program ends with an atomic on the same address.
+PEAK_TILE = 8192
+
+
+@triton.jit
+def _visit(source: tl.tensor, target: tl.tensor, scale: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr) -> None:
+    values = (tl.load(source) if mask is None else tl.load(source, mask, 0.0)).to(tl.float32)
+    if target is None:
+        tl.atomic_max(scale, divide(tl.max(tl.abs(values)), FORMAT.largest), sem="relaxed")
+    else:
+        tl.store(target, to_fp8(values * reciprocal(tl.load(scale)), FORMAT), mask)
+
+
+@triton.jit(do_not_specialize=["count"])
+def per_tensor_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    count: tl.int64,
+    WALK: tl.constexpr,
+    FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program quantizes TILE elements or, without `out`, raises the scale to fit them. Bandwidth limits it."""
+    await_inputs(OVERLAP)
+    # The search runs backwards, so that what the second pass reads first is still in the L2 cache.
+    tile = tl.num_programs(0) - 1 - tl.program_id(0) if out is None else tl.program_id(0)
+    start = tile.to(tl.int64) * TILE
+    index = start + tl.arange(0, TILE)
+    source = x + flat_offsets(index, WALK.sizes, WALK.source_strides)
+    target = None if out is None else out + flat_offsets(index, WALK.sizes, WALK.target_strides)
+    # A mask would stop the accesses from being vectorised.
+    if start + TILE <= count:
+        _visit(source, target, scale, None, FORMAT)
+    else:
+        _visit(source, target, scale, index < count, FORMAT)
+
+
+def plan(call: QuantizePerTensor, gpu: Gpu) -> Plan:
+    x, out = call.x, call.out
+    shared = {
+        "x": x,
+        "scale": call.scale,
+        "count": x.numel(),
+        "WALK": walk_of(x.shape, x.stride(), out.stride()),
+        "FORMAT": fp8_format(out.dtype, gpu),
+    }
+    search = Launch(per_tensor_kernel, (ceil_div(x.numel(), PEAK_TILE),), shared | {"out": None, "TILE": PEAK_TILE}, 8)
+    convert = Launch(per_tensor_kernel, (ceil_div(x.numel(), TILE),), shared | {"out": fp8_as_bytes(out), "TILE": TILE})
+    return [search, convert] if call.update_scale else [convert]

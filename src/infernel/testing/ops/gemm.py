@@ -1,0 +1,257 @@
+"""Samples and benchmarks of the matrix products. Their results have a size of about 1."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infernel.gemm.nvfp4 import nvfp4_matmul
+from infernel.gemm.qserve import qserve_matmul
+from infernel.gemm.scaled import block_scaled_matmul, scaled_matmul
+from infernel.gemm.weight_only import awq_matmul, gptq_matmul
+from infernel.quant.absmax import E4M3
+from infernel.quant.packing import swizzle_scales, swizzled_shape
+from infernel.runtime.plan import ceil_div
+from infernel.testing.entry import Arguments, Benchmark, Entry, Peer, Sample, Tolerance
+from infernel.testing.inputs import Inputs
+from infernel.testing.ops import gemm_peers
+from infernel.testing.ops.quantizers import BF16, FP16, FP32, awq_weight, random_bits
+
+Shape = tuple[int, int, int]
+"""M, N and K."""
+
+# One rounding of the result, and the error of a sum in fp32.
+TOLERANCES = {
+    torch.float16: Tolerance(5e-5, 2**-10),
+    torch.bfloat16: Tolerance(5e-5, 2**-7),
+    torch.float32: Tolerance(5e-5, 2e-6),
+}
+FEATURES, DEPTH = 14336, 4096
+
+
+def _codes(inputs: Inputs, dtype: torch.dtype, *shape: int, whole: bool = True) -> tuple[Tensor, float]:
+    """Codes and their typical size. Sums of small whole numbers are exact in Hopper's short fp8 accumulator too."""
+    if dtype == torch.int8:
+        return random_bits(inputs, *shape, dtype=dtype), 74.0
+    values = inputs.normal(*shape, std=2, dtype=torch.float32)
+    return inputs.poisoned(*shape, dtype=dtype).copy_(values.round() if whole else values), 2.0
+
+
+def _with_result(inputs: Inputs, shape: Sequence[int], bias: bool, **arguments: Any) -> Arguments:
+    return {**arguments, **({"bias": inputs.normal(shape[-2])} if bias else {}), "out": inputs.poisoned(*shape[:-1])}
+
+
+def scaled_product(
+    inputs: Inputs, shape: Shape, dtype: torch.dtype = E4M3, bias: bool = False, whole: bool = True
+) -> Arguments:
+    tokens, features, depth = shape
+    (x, size), (weight, _) = (_codes(inputs, dtype, rows, depth, whole=whole) for rows in (tokens, features))
+    x_scale = inputs.normal(tokens, std=1 / size, dtype=torch.float32)
+    weight_scale = inputs.normal(features, std=depth**-0.5 / size, dtype=torch.float32)
+    return _with_result(inputs, shape, bias, x=x, weight=weight, x_scale=x_scale, weight_scale=weight_scale)
+
+
+def _batched_views(inputs: Inputs) -> Arguments:
+    return {
+        "x": _codes(inputs, E4M3, 19, 3, 80)[0].transpose(0, 1),
+        "weight": _codes(inputs, torch.float8_e5m2, 3, 80, 72)[0].mT,
+        "x_scale": inputs.tensor(0.3, torch.float32),
+        "weight_scale": inputs.tensor([0.1], torch.float32),
+        "out": inputs.poisoned(19, 3, 75).transpose(0, 1)[..., 1:73],
+    }
+
+
+def block_scaled_product(inputs: Inputs, shape: Shape, bias: bool = False, whole: bool = True) -> Arguments:
+    tokens, features, depth = shape
+    x, weight = (_codes(inputs, E4M3, rows, depth, whole=whole)[0] for rows in (tokens, features))
+    blocks = ceil_div(depth, 128)
+    x_scales = inputs.normal(blocks, tokens, std=0.5, dtype=torch.float32).T
+    weight_scales = inputs.normal(ceil_div(features, 128), blocks, std=0.5 * depth**-0.5, dtype=torch.float32)
+    return _with_result(inputs, shape, bias, x=x, weight=weight, x_scales=x_scales, weight_scales=weight_scales)
+
+
+def _nvfp4_scales(inputs: Inputs, rows: int, blocks: int) -> Tensor:
+    """With NaN in the padding."""
+    scales = swizzle_scales(inputs.normal(rows, blocks, dtype=torch.float32).abs().to(E4M3))
+    is_real = swizzle_scales(torch.ones(rows, blocks, device=inputs.device).to(E4M3)).view(torch.uint8) != 0
+    swizzled = inputs.poisoned(*swizzled_shape(rows, blocks), dtype=torch.uint8)
+    return swizzled.copy_(scales.view(torch.uint8).where(is_real, 0x7F)).view(E4M3)
+
+
+def nvfp4_product(inputs: Inputs, shape: Shape, bias: bool = False) -> Arguments:
+    tokens, features, depth = shape
+    x, weight = (random_bits(inputs, rows, depth // 2, dtype=torch.uint8) for rows in (tokens, features))
+    x_scales, weight_scales = (_nvfp4_scales(inputs, rows, depth // 16) for rows in (tokens, features))
+    scales = {"x_scales": x_scales, "weight_scales": weight_scales}
+    alpha = inputs.tensor(0.1 * depth**-0.5, torch.float32)
+    return _with_result(inputs, shape, bias, x=x, weight=weight, **scales, alpha=alpha)
+
+
+def gptq_product(
+    inputs: Inputs, shape: Shape, bits: int = 4, group_size: int = 128, bias: bool = False, **options: Any
+) -> Arguments:
+    tokens, features, depth = shape
+    groups = depth // group_size
+    operands = {
+        "x": inputs.normal(tokens, depth),
+        "weight": random_bits(inputs, depth * bits // 32, features),
+        "scales": inputs.normal(groups, features, std=2.5 * depth**-0.5 / 2**bits),
+        "zeros": random_bits(inputs, groups, features * bits // 32),
+    }
+    return _with_result(inputs, shape, bias, **operands, bits=bits, **options)
+
+
+def _act_order(inputs: Inputs) -> Arguments:
+    permutation = inputs.permutation(160, torch.int32)
+    permutation[7], permutation[90] = -1, 160
+    return gptq_product(inputs, (37, 72, 160), group_size=32, shuffled=True, permutation=permutation)
+
+
+def _group_of_each_row(inputs: Inputs) -> Arguments:
+    """A slice of an act-order layer keeps all its groups, so their number says nothing about their size."""
+    groups = inputs.permutation(72, torch.int32) % 7
+    groups[3], groups[40] = -1, 7
+    return gptq_product(inputs, (3, 40, 72), group_size=10, groups=groups)
+
+
+def _gptq_views(inputs: Inputs) -> Arguments:
+    whole = gptq_product(inputs, (5, 48, 192), bits=8, group_size=192, zero_offset=0)
+    views = {name: whole[name][:, 5:45] for name in ("weight", "scales", "out")}
+    return whole | views | {"zeros": whole["zeros"][:, 1:11], "x": inputs.normal(192, 5).T}
+
+
+def awq_product(inputs: Inputs, shape: Shape, group_size: int = 128, bias: bool = False) -> Arguments:
+    tokens, features, depth = shape
+    weight = awq_weight(inputs, depth, features, group_size)
+    return _with_result(inputs, shape, bias, x=inputs.normal(tokens, depth), **weight)
+
+
+def qserve_product(inputs: Inputs, shape: Shape, group_size: int | None = None) -> Arguments:
+    tokens, features, depth = shape
+    operands = {
+        "x": random_bits(inputs, tokens, depth, dtype=torch.int8),
+        "weight": random_bits(inputs, features, depth // 2, dtype=torch.int8),
+        "x_scale": inputs.normal(tokens, std=1 / 74),
+        "weight_scale": inputs.normal(features, std=depth**-0.5 / (74 if group_size else 9)),
+    }
+    if group_size is None:
+        operands |= {"x_sum": inputs.normal(tokens), "weight_offset": inputs.normal(features)}
+    else:
+        for name in "group_scales", "group_zeros":
+            operands[name] = random_bits(inputs, depth // group_size, features, dtype=torch.int8)
+    return _with_result(inputs, shape, False, **operands)
+
+
+def _benchmarks(
+    label: str,
+    make: Callable[..., Arguments],
+    token_counts: Sequence[int],
+    bits: tuple[float, float],
+    peers: Mapping[str, Peer],
+    dtype: torch.dtype = torch.bfloat16,
+) -> list[Benchmark]:
+    """`bits` are those of an activation and of a weight."""
+    return [
+        Benchmark(
+            f"{label}, {tokens} x {FEATURES} x {DEPTH}",
+            partial(make, shape=(tokens, FEATURES, DEPTH)),
+            int(DEPTH * (tokens * bits[0] + FEATURES * bits[1]) / 8) + 2 * tokens * FEATURES,
+            # The floor knows only the 16-bit peak, and 8-bit products run at twice that.
+            2 * tokens * FEATURES * DEPTH // (2 if bits[0] == 8 else 1),
+            peers,
+            dtype,
+        )
+        for tokens in token_counts
+    ]
+
+
+_int8_product = partial(scaled_product, dtype=torch.int8)
+_shuffled_product = partial(gptq_product, shuffled=True)
+TOKENS = (16, 128, 4096)
+FP8_PEERS: dict[str, Peer] = {"SGLang": gemm_peers.sglang_scaled, "torch._scaled_mm": gemm_peers.torch_scaled}
+BLOCK_PEERS: dict[str, Peer] = {"SGLang": gemm_peers.sglang_block_scaled, "DeepGEMM": gemm_peers.deep_gemm}
+GPTQ_PEERS: dict[str, Peer] = {"vLLM": gemm_peers.vllm_gptq, "Machete": gemm_peers.machete, "Marlin": gemm_peers.marlin}
+QSERVE_PEERS: dict[str, Peer] = {"QServe": gemm_peers.sglang_qserve}
+
+ENTRIES = [
+    Entry(
+        "gemm",
+        scaled_matmul,
+        TOLERANCES,
+        samples=[
+            Sample("fp8", partial(scaled_product, shape=(150, 200, 400), bias=True), BF16, every_target=True),
+            Sample("int8, split along K", partial(_int8_product, shape=(3, 70, 2064), bias=True), FP16),
+            Sample("int8, odd sizes", partial(_int8_product, shape=(33, 9, 77)), FP32),
+            Sample("a batch of views, mixed formats", _batched_views, FP16),
+            Sample("no tokens", partial(scaled_product, shape=(0, 16, 32))),
+        ],
+        benchmarks=[
+            *_benchmarks("fp8", partial(scaled_product, whole=False), TOKENS, (8, 8), FP8_PEERS),
+            *_benchmarks("int8", _int8_product, TOKENS, (8, 8), {"SGLang": gemm_peers.sglang_scaled}),
+        ],
+    ),
+    Entry(
+        "gemm",
+        block_scaled_matmul,
+        TOLERANCES,
+        samples=[
+            Sample("ragged blocks", partial(block_scaled_product, shape=(70, 200, 320)), BF16, every_target=True),
+            Sample("split along K", partial(block_scaled_product, shape=(5, 320, 1152), bias=True), FP16),
+        ],
+        benchmarks=_benchmarks("fp8", partial(block_scaled_product, whole=False), TOKENS, (8, 8), BLOCK_PEERS),
+    ),
+    Entry(
+        "gemm",
+        nvfp4_matmul,
+        TOLERANCES,
+        samples=[
+            Sample("NaN in the padding", partial(nvfp4_product, shape=(5, 150, 336)), BF16, every_target=True),
+            Sample("many tokens", partial(nvfp4_product, shape=(150, 40, 128), bias=True), FP32),
+        ],
+        benchmarks=_benchmarks("NVFP4", nvfp4_product, (16,), (4.5, 4.5), {"cuBLAS, bf16": gemm_peers.cublas_bf16}),
+    ),
+    Entry(
+        "gemm",
+        gptq_matmul,
+        TOLERANCES,
+        samples=[
+            Sample("4 bits, shuffled", partial(_shuffled_product, shape=(8, 136, 1152), bias=True), FP16 + BF16),
+            Sample("4 bits, plain", partial(gptq_product, shape=(130, 136, 192), group_size=64), BF16),
+            Sample("act-order", _act_order, FP16),
+            Sample("a group for each row", _group_of_each_row, FP16),
+            Sample("2 bits", partial(_shuffled_product, shape=(1, 80, 96), bits=2, group_size=48), BF16),
+            Sample("3 bits", partial(_shuffled_product, shape=(2, 96, 96), bits=3, group_size=32), FP16),
+            Sample("8 bits, one group, views", _gptq_views, BF16),
+            Sample("expanded first", partial(gptq_product, shape=(260, 32, 64), bits=3, group_size=32), BF16),
+        ],
+        benchmarks=_benchmarks("4 bits", _shuffled_product, (1, *TOKENS), (16, 4), GPTQ_PEERS, torch.float16),
+    ),
+    Entry(
+        "gemm",
+        awq_matmul,
+        TOLERANCES,
+        samples=[
+            Sample("few tokens", partial(awq_product, shape=(3, 72, 384), bias=True), FP16),
+            Sample("many tokens", partial(awq_product, shape=(70, 136, 192), group_size=64), BF16),
+        ],
+        benchmarks=_benchmarks(
+            "4 bits", awq_product, (16,), (16, 4), {"SGLang, two calls": gemm_peers.sglang_awq}, torch.float16
+        ),
+    ),
+    Entry(
+        "gemm",
+        qserve_matmul,
+        TOLERANCES,
+        samples=[
+            Sample("per channel", partial(qserve_product, shape=(5, 96, 352)), FP16),
+            Sample("per group", partial(qserve_product, shape=(70, 160, 384), group_size=128), FP16),
+            Sample("small groups, split along K", partial(qserve_product, shape=(1, 32, 1056), group_size=96), BF16),
+        ],
+        benchmarks=[
+            *_benchmarks("per channel", qserve_product, (1, *TOKENS), (8, 4), QSERVE_PEERS, torch.float16),
+            *_benchmarks("per 128", partial(qserve_product, group_size=128), (16,), (8, 4), QSERVE_PEERS, torch.float16),
+        ],
+    ),
+]
