@@ -1,5 +1,6 @@
 """The main loop of every matrix product, and what follows it. The caller says which rows of which matrices to use."""
 
+from dataclasses import astuple
 from typing import Any, NamedTuple
 
 import triton
@@ -18,7 +19,9 @@ class BlockScales(NamedTuple):
     x_row_stride: int
     x_block_stride: int
     weight: Any
-    weight_strides: Any
+    weight_matrix_stride: tl.constexpr
+    weight_row_stride: tl.constexpr
+    weight_block_stride: tl.constexpr
     feature_blocks: tl.constexpr
 
 
@@ -38,8 +41,8 @@ class Epilogue(NamedTuple):
 
 
 def block_scales_of(x_scales: Tensor, weight_scales: Tensor) -> BlockScales:
-    blocks = tl.constexpr(weight_scales.shape[-2])
-    return BlockScales(x_scales, x_scales.stride(0), x_scales.stride(1), weight_scales, strides_of(weight_scales), blocks)
+    constants = *astuple(strides_of(weight_scales)), weight_scales.shape[-2]
+    return BlockScales._make([x_scales, *x_scales.stride(), weight_scales, *map(tl.constexpr, constants)])
 
 
 def epilogue_of(
@@ -67,13 +70,18 @@ def _dot(x: tl.tensor, weight: tl.tensor, total: tl.tensor, SWAPPED: tl.constexp
 @triton.jit
 def _block_scale(scales: BlockScales, tokens: Window, features: Window, block: tl.tensor) -> tl.tensor:
     """One factor for each token. The features lie in one block of 128."""
-    STRIDES: tl.constexpr = scales.weight_strides
     step = tl.cast(block, tl.int64)
-    x = tl.load(scales.x + tokens.rows.to(tl.int64) * scales.x_row_stride + step * scales.x_block_stride, tokens.is_row, 0)
+    x = tl.load(
+        scales.x + tokens.rows.to(tl.int64) * scales.x_row_stride + step * scales.x_block_stride, tokens.is_row, 0
+    )
     row = tl.minimum(features.first // BLOCK, scales.feature_blocks - 1)
-    origin = scales.weight + tl.cast(features.matrix, tl.int64) * STRIDES.matrix + row * STRIDES.row
+    origin = (
+        scales.weight
+        + tl.cast(features.matrix, tl.int64) * scales.weight_matrix_stride
+        + row * scales.weight_row_stride
+    )
     # Every token loads it, since the compiler fetches vectors ahead but not scalars.
-    return x * tl.load(origin + tl.zeros_like(tokens.rows) + step * STRIDES.column, tokens.is_row, 0)
+    return x * tl.load(origin + tl.zeros_like(tokens.rows) + step * scales.weight_block_stride, tokens.is_row, 0)
 
 
 @triton.jit
@@ -92,27 +100,28 @@ def multiply(
     end: tl.tensor,
     LOAD_X: tl.constexpr,
     LOAD_WEIGHT: tl.constexpr,
-    STEP: tl.constexpr,
-    SWAPPED: tl.constexpr,
     INTEGER: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> tl.tensor:
     """`x[tokens, begin:end] @ weight[features, begin:end].T`, in int32 if INTEGER and otherwise in fp32.
 
     Args:
         LOAD_X, LOAD_WEIGHT: The operands' loaders: see `quant.tile_device`.
-        block_scales: Or None. With them STEP is 128, and the features are consecutive: up to 128, or 256.
-        begin: A multiple of STEP.
-        SWAPPED: Make the weight the left operand. Hopper takes that one from registers, where a packed weight is
-            decoded, and wants 64 rows of it but only 8 of the other.
+        block_scales: Or None. With them the step is 128, and the features are consecutive: up to 128, or 256.
+        begin: A multiple of the step.
+        TILING: A `tiling.Tiling`. The loop uses its `step`, `stages` and `swapped`.
     """
+    STEP: tl.constexpr = TILING.step
+    SWAPPED: tl.constexpr = TILING.swapped
     TOKENS: tl.constexpr = tokens.rows.shape[0]
     FEATURES: tl.constexpr = features.rows.shape[0]
     if block_scales is not None and FEATURES == 2 * BLOCK:
-        return _multiply_two_blocks(x, tokens, weight, features, block_scales, begin, end, LOAD_X, LOAD_WEIGHT)
+        return _multiply_two_blocks(x, tokens, weight, features, block_scales, begin, end, LOAD_X, LOAD_WEIGHT, TILING)
     else:
         SHAPE: tl.constexpr = (FEATURES, TOKENS) if SWAPPED else (TOKENS, FEATURES)
         total = tl.zeros(SHAPE, tl.int32 if INTEGER else tl.float32)
-        for step in range(begin // STEP, (end + STEP - 1) // STEP):
+        # Naming the stages makes the compiler fetch the block scales ahead too, though they feed no dot.
+        for step in tl.range(begin // STEP, (end + STEP - 1) // STEP, num_stages=TILING.stages):
             x_tile = LOAD_X(x, tokens, step * STEP, STEP)
             weight_tile = LOAD_WEIGHT(weight, features, step * STEP, STEP)
             if block_scales is None:
@@ -134,6 +143,7 @@ def _multiply_two_blocks(
     end: tl.tensor,
     LOAD_X: tl.constexpr,
     LOAD_WEIGHT: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> tl.tensor:
     """A block's product needs registers beside the total's, so a tile of 256 features takes its halves in turn."""
     TOKENS: tl.constexpr = tokens.rows.shape[0]
@@ -142,7 +152,7 @@ def _multiply_two_blocks(
     right = consecutive(features.matrix, features.first + BLOCK, limit, BLOCK)
     left_total = tl.zeros((TOKENS, BLOCK), tl.float32)
     right_total = tl.zeros((TOKENS, BLOCK), tl.float32)
-    for step in range(begin // BLOCK, (end + BLOCK - 1) // BLOCK):
+    for step in tl.range(begin // BLOCK, (end + BLOCK - 1) // BLOCK, num_stages=TILING.stages):
         x_tile = LOAD_X(x, tokens, step * BLOCK, BLOCK)
         left_tile = LOAD_WEIGHT(weight, left, step * BLOCK, BLOCK)
         right_tile = LOAD_WEIGHT(weight, right, step * BLOCK, BLOCK)

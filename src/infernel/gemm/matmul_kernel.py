@@ -28,7 +28,11 @@ MERGE_TILE = (4, 128)
 
 @triton.jit
 def _windows(
-    token_count: tl.tensor, FEATURE_COUNT: tl.constexpr, TOKENS: tl.constexpr, FEATURES: tl.constexpr, BAND: tl.constexpr
+    token_count: tl.tensor,
+    FEATURE_COUNT: tl.constexpr,
+    TOKENS: tl.constexpr,
+    FEATURES: tl.constexpr,
+    BAND: tl.constexpr,
 ) -> tl.tuple:
     """This program's tokens and features."""
     FEATURE_TILES: tl.constexpr = (FEATURE_COUNT + FEATURES - 1) // FEATURES
@@ -85,9 +89,7 @@ def matmul_kernel(
         begin = tl.program_id(1) * STEPS // TILING.splits * TILING.step
         end = (tl.program_id(1) + 1) * STEPS // TILING.splits * TILING.step
     await_inputs(OVERLAP)
-    total = multiply(
-        x, tokens, weight, features, block_scales, begin, end, LOAD_X, LOAD_WEIGHT, TILING.step, TILING.swapped, INTEGER
-    )
+    total = multiply(x, tokens, weight, features, block_scales, begin, end, LOAD_X, LOAD_WEIGHT, INTEGER, TILING)
     mask = tokens.is_row[:, None] & features.is_row[None, :]
     if TILING.splits == 1:
         tl.store(dense_pointers(out, tokens, features.rows), finish(total, epilogue, tokens, features), mask)

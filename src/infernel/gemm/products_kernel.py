@@ -30,12 +30,13 @@ def plan_nvfp4(call: Nvfp4Matmul, gpu: Gpu) -> Plan:
 
 def plan_gptq(call: GptqMatmul, gpu: Gpu) -> Plan:
     x = dense_operand(call.x, gpu, call.permutation)
-    weight = gptq_operand(call.weight, call.scales, call.zeros, call.groups, call.bits, call.shuffled, call.zero_offset)
+    options = call.bits, call.shuffled, call.zero_offset
+    weight = gptq_operand(call.weight, call.scales, call.zeros, call.groups, *options, gpu)
     return plan_product(x, weight, epilogue_of(bias=call.bias), call.out, gpu)
 
 
 def plan_awq(call: AwqMatmul, gpu: Gpu) -> Plan:
-    weight = awq_operand(call.weight, call.scales, call.zeros)
+    weight = awq_operand(call.weight, call.scales, call.zeros, gpu)
     return plan_product(dense_operand(call.x, gpu), weight, epilogue_of(bias=call.bias), call.out, gpu)
 
 

@@ -37,7 +37,8 @@ class Tiling:
     warps: int
     stages: int
     swapped: bool
-    """Whether the weight is the left operand."""
+    """Whether the weight is the left operand. Hopper takes that one from registers, where a packed weight is decoded,
+    and wants 64 rows of it but only 8 of the other."""
     splits: int = 1
     """Programs that share K. A second kernel adds their sums in a fixed order."""
     band: int = 8
@@ -64,7 +65,8 @@ def _preferred(problem: Problem, gpu: Gpu) -> Tiling:
         return Tiling(min(tokens, 64), 64, 32, 4, 1, True)
     if problem.kind == "packed":
         if tokens <= 32:
-            return Tiling(tokens, 64, 2 * line if problem.dot_bits == 8 else 256, 4, 4, True)
+            # So many stages that two programs fit an SM but not three, which would spread the decoding unevenly.
+            return Tiling(tokens, 64, 256, 4, 6 if tokens == 16 else 4, True)
         if is_large and problem.tokens > 128:
             return Tiling(256, 128, line, 8, 4, True)
         return Tiling(tokens, 128, 2 * line, 8, 4, True)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from infernel.models.decoder import Attention, Decoder, GatedMlp, Layer, Norm
 from infernel.models.linear import Transform, linear
+from infernel.models.quantize import QUANTIZERS
+from infernel.runtime.checks import check_choice
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
@@ -57,24 +59,37 @@ def _activation_name(config: Any) -> str:
     return config.hidden_activation if config.model_type == "gemma2" else config.hidden_act
 
 
-def decoder_from(model: Any, device: torch.device) -> Decoder:
-    """Projections that share an input are joined. Other weights are shared with `model` if it is on `device`."""
+def decoder_from(model: Any, device: torch.device, *, quantize: str | None = None) -> Decoder:
+    """Projections that share an input are joined. Other weights are shared with `model` if it is on `device`.
+
+    `quantize` is `"fp8"`, `"int8"` or `"int4"`, and applies to the layers' projections, one at a time.
+    """
+    if quantize is not None:
+        check_choice("quantize", quantize, QUANTIZERS)
     check_config(model.config)
-    return _Reader(model.config, device).decoder(model)
+    return _Reader(model.config, device, quantize).decoder(model)
 
 
 class _Reader:
-    def __init__(self, config: Any, device: torch.device) -> None:
-        self.config, self.device = config, device
+    def __init__(self, config: Any, device: torch.device, quantize: str | None) -> None:
+        self.config, self.device, self.quantize = config, device, quantize
         self.is_gemma = config.model_type == "gemma2"
 
     def joined(self, *tensors: Tensor) -> Tensor:
         moved = [tensor.detach().to(self.device) for tensor in tensors]
         return moved[0] if len(moved) == 1 else torch.cat(moved)
 
-    def linear(self, *modules: Any) -> Transform:
+    def parameters(self, *modules: Any) -> tuple[Tensor, Tensor | None]:
         bias = None if modules[0].bias is None else self.joined(*(module.bias for module in modules))
-        return linear(self.joined(*(module.weight for module in modules)), bias)
+        return self.joined(*(module.weight for module in modules)), bias
+
+    def linear(self, *modules: Any) -> Transform:
+        if self.quantize is None:
+            return linear(*self.parameters(*modules))
+        try:
+            return QUANTIZERS[self.quantize](*self.parameters(*modules))
+        except ValueError as error:
+            raise ModelError(f"cannot quantize this model to {self.quantize}: a projection's {error}") from error
 
     def norm(self, module: Any) -> Norm:
         return Norm(self.joined(module.weight), self.config.rms_norm_eps, 1.0 if self.is_gemma else 0.0)
@@ -120,7 +135,7 @@ class _Reader:
             embedding=embedding,
             layers=[self.layer(layer) for layer in body.layers],
             final_norm=self.norm(body.norm),
-            lm_head=linear(embedding) if tied else self.linear(model.lm_head),
+            lm_head=linear(embedding) if tied else linear(*self.parameters(model.lm_head)),
             head_size=body.layers[0].self_attn.head_dim,
             rope_frequencies=self.joined(body.rotary_emb.inv_freq).float(),
             max_positions=_max_positions(self.config),

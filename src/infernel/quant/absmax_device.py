@@ -26,12 +26,26 @@ class Scheme:
     divides: bool
     truncate: bool
     power_of_two: bool
+    has_fma: bool
+    """Whether `tl.fma` rounds once."""
 
 
 @triton.jit
 def divide(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     """Correctly rounded, which `/` is not. Either side may be a number."""
     return tl.div_rn(tl.cast(dividend, tl.float32), tl.cast(divisor, tl.float32))
+
+
+@triton.jit
+def _divide_many(values: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """`divide` for many values and one positive divisor: a product with its reciprocal, corrected by the remainder."""
+    # A power of two keeps the reciprocal and the remainder clear of the subnormals.
+    gain = tl.where(divisor < 2.0**-60, 2.0**64, tl.where(divisor > 2.0**60, 2.0**-64, 1.0))
+    inverse = divide(1.0, divisor * gain)
+    opposite = values * (gain * -1.0)
+    estimate = opposite * (inverse * -1.0)
+    excess = tl.fma(estimate, tl.broadcast_to(divisor * gain, values.shape), opposite)
+    return tl.fma(excess, tl.broadcast_to(inverse * -1.0, values.shape), estimate)
 
 
 @triton.jit
@@ -53,7 +67,8 @@ def scale_for(peak: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
 def encode(values: tl.tensor, scale: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
     """int8, or fp8 as bytes."""
     if SCHEME.divides:
-        scaled = divide(values, tl.where(scale == 0, 1.0, scale))
+        divisor = tl.where(scale == 0, 1.0, scale)
+        scaled = _divide_many(values, divisor) if SCHEME.has_fma else divide(values, divisor)
     else:
         scaled = values * reciprocal(scale)
     # The conversion to fp8 saturates by itself.

@@ -163,7 +163,7 @@ def plan(call: Quantize, gpu: Gpu) -> Plan:
         "scales": scales._replace(column_stride=call.scales.stride(-1)),
         "row_count": row_count,
         "SHAPE": shape,
-        "SCHEME": Scheme(fp8_format(call.out.dtype, gpu), *options),
+        "SCHEME": Scheme(fp8_format(call.out.dtype, gpu), *options, has_fma=gpu.capability > 0),
         **_fusion_arguments(call, width),
     }
     programs = ceil_div(row_count, shape.rows) * ceil_div(width // shape.group_size, shape.groups_per_program)

@@ -30,7 +30,9 @@ def rms_norm_and_quantize(
     """
     require_tensor("x", x)
     out, scales = allocate(x, x.shape, dtype, group_size, out, scales)
-    _run_norm(x, out, scales, group_size, power_of_two, 0.0, *RANGES[dtype], False, weight, residual, eps, weight_offset)
+    _run_norm(
+        x, out, scales, group_size, power_of_two, 0.0, *RANGES[dtype], False, weight, residual, eps, weight_offset
+    )
     return out, scales
 
 

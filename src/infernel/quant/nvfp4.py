@@ -6,8 +6,14 @@ import torch
 from torch import Tensor
 
 from infernel.quant.absmax import E4M3
-from infernel.quant.packing import check_tiled, pack_nvfp4, swizzle_scales, swizzled_shape, unpack_nvfp4
-from infernel.quant.packing import unswizzle_scales
+from infernel.quant.packing import (
+    check_tiled,
+    pack_nvfp4,
+    swizzle_scales,
+    swizzled_shape,
+    unpack_nvfp4,
+    unswizzle_scales,
+)
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_scale, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu

@@ -15,12 +15,23 @@ from torch import Tensor
 
 from infernel.quant.fp8_device import Fp8Format, fp8_format, from_fp8
 from infernel.quant.nvfp4_device import decode_e2m1, scale_word_offsets
-from infernel.quant.tile_device import Operand, Strides, Window, consecutive, gather_tile, load_tile, split_halves, strides_of
+from infernel.quant.tile_device import (
+    Operand,
+    Strides,
+    Window,
+    consecutive,
+    gather_tile,
+    load_tile,
+    split_halves,
+    strides_of,
+)
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Reinterpreted
 
 # The longest run of columns that is worth knowing to share a scale.
 MAX_SPAN = 1024
+# The bits of two numbers whose last place is 1, so that a code put into the mantissa is added to them.
+BF16_128, FP16_1024 = tl.constexpr(0x4300), tl.constexpr(0x6400)
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,7 @@ class GroupedLayout:
     """Of the scales as 32-bit words, if they can be read so."""
     zeros: Strides
     groups_stride: int
+    has_ptx: bool
 
 
 class Grouped(NamedTuple):
@@ -84,14 +96,21 @@ class Qserve(NamedTuple):
 
 
 def gptq_operand(
-    weight: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor | None, bits: int, shuffled: bool, zero_offset: int
+    weight: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    groups: Tensor | None,
+    bits: int,
+    shuffled: bool,
+    zero_offset: int,
+    gpu: Gpu,
 ) -> Operand:
     depth = weight.shape[-2] * 32 // bits
-    return _grouped(load_gptq, weight, scales, zeros, groups, depth, bits, shuffled, zero_offset)
+    return _grouped(load_gptq, weight, scales, zeros, groups, depth, bits, shuffled, zero_offset, gpu)
 
 
-def awq_operand(weight: Tensor, scales: Tensor, zeros: Tensor) -> Operand:
-    return _grouped(load_awq, weight, scales, zeros, None, weight.shape[-2], 4, True, 0)
+def awq_operand(weight: Tensor, scales: Tensor, zeros: Tensor, gpu: Gpu) -> Operand:
+    return _grouped(load_awq, weight, scales, zeros, None, weight.shape[-2], 4, True, 0, gpu)
 
 
 def _grouped(
@@ -104,6 +123,7 @@ def _grouped(
     bits: int,
     shuffled: bool,
     zero_offset: int,
+    gpu: Gpu,
 ) -> Operand:
     group_count, features = scales.shape[-2:]
     span = 1 if groups is not None else MAX_SPAN if group_count == 1 else math.gcd(depth // group_count, MAX_SPAN)
@@ -111,15 +131,23 @@ def _grouped(
     pairs = scales.itemsize == 2 and steps.row == 1 and not (steps.matrix | steps.column | scales.data_ptr() // 2) % 2
     paired = Strides(steps.matrix // 2, 1, steps.column // 2) if pairs else None
     strides = words, steps, paired, zero_steps, 0 if groups is None else groups.stride(0)
-    layout = GroupedLayout(depth, features, bits, shuffled, zero_offset, group_count, span, *strides)
+    layout = GroupedLayout(
+        depth, features, bits, shuffled, zero_offset, group_count, span, *strides, gpu.capability >= 80
+    )
     arguments = Grouped(weight, scales, zeros, groups, layout)
     return Operand(load, arguments, features, depth, scales.dtype, bits, per_element=bits == 3 or span < 16)
 
 
 def nvfp4_operand(codes: Tensor, scales: Tensor, gpu: Gpu) -> Operand:
     rows, depth = codes.shape[-2], 2 * codes.shape[-1]
-    layout = Nvfp4Layout(depth, strides_of(codes), strides_of(scales).matrix // 4, fp8_format(scales.dtype, gpu))
-    return Operand(load_nvfp4, Nvfp4(codes, Reinterpreted(scales, torch.int32), layout), rows, depth, torch.float16, 4)
+    steps = strides_of(codes)
+    as_words = steps.column == 1 and not (steps.matrix | steps.row | codes.data_ptr()) % 4
+    strides = Strides(steps.matrix // 4, steps.row // 4, 1) if as_words else steps
+    layout = Nvfp4Layout(depth, strides, strides_of(scales).matrix // 4, fp8_format(scales.dtype, gpu))
+    pointer = Reinterpreted(codes, torch.int32) if as_words else codes
+    return Operand(
+        load_nvfp4, Nvfp4(pointer, Reinterpreted(scales, torch.int32), layout), rows, depth, torch.float16, 4
+    )
 
 
 def qserve_operand(weight: Tensor, scales: Tensor | None, zeros: Tensor | None) -> Operand:
@@ -128,19 +156,9 @@ def qserve_operand(weight: Tensor, scales: Tensor | None, zeros: Tensor | None) 
     strides = Strides(features * depth // 8, 4 * depth, 1), Strides(groups * features // 4, 1, features // 4)
     layout = QserveLayout(depth, features, depth // groups, math.gcd(depth // groups, MAX_SPAN), *strides)
     pointers = (None if tensor is None else Reinterpreted(tensor, torch.int32) for tensor in (weight, scales, zeros))
-    return Operand(load_qserve, Qserve(next(pointers), next(pointers), next(pointers), layout), features, depth, torch.int8, 4)
-
-
-@triton.constexpr_function
-def _carrier(dtype: tl.dtype, bits: int) -> tl.dtype:
-    """The float type in whose mantissa a code is read."""
-    return tl.bfloat16 if dtype == tl.bfloat16 and bits < 8 else tl.float16
-
-
-@triton.constexpr_function
-def _unit_exponent(carrier: tl.dtype) -> int:
-    """The bits of 128 or 1024, whose last place is 1. A code added to them gives that number plus the code."""
-    return 0x4300 if carrier == tl.bfloat16 else 0x6400
+    return Operand(
+        load_qserve, Qserve(next(pointers), next(pointers), next(pointers), layout), features, depth, torch.int8, 4
+    )
 
 
 @triton.jit
@@ -149,15 +167,14 @@ def _with_rows(window: Window, rows: tl.tensor) -> Window:
 
 
 @triton.jit
-def _apply_groups(
-    biased: tl.tensor, weight: Grouped, window: Window, start: tl.tensor, zero_place: tl.tensor
-) -> tl.tensor:
-    """`(code - zero) * scale`, from codes in a mantissa. `zero_place` is the bit position of each row's zero point."""
+def _load_groups(
+    weight: Grouped, window: Window, start: tl.tensor, zero_place: tl.tensor, STEP: tl.constexpr
+) -> tl.tuple:
+    """Integer zero points and scales, `[rows, runs of columns, 1]`. `zero_place` is each row's bit position."""
     LAYOUT: tl.constexpr = weight.layout
     DTYPE: tl.constexpr = weight.scales.dtype.element_ty
-    ROWS: tl.constexpr = biased.shape[0]
-    STEP: tl.constexpr = biased.shape[1]
-    SPAN: tl.constexpr = min(LAYOUT.span, STEP)
+    # With a single run the compiler loses track of the layout, and goes through shared memory.
+    SPAN: tl.constexpr = min(LAYOUT.span, STEP // 2)
     column = start + tl.arange(0, STEP // SPAN) * SPAN
     is_group = column < LAYOUT.depth
     if weight.groups is None:
@@ -177,9 +194,47 @@ def _apply_groups(
         rest = gather_tile(weight.zeros, LAYOUT.zeros, _with_rows(window, (zero_place + 2) >> 5), group, is_group)
         # Where the code does not straddle words, this lands above its three bits.
         zero |= (rest << tl.minimum(32 - (zero_place & 31), 3)[:, None]).to(tl.uint32, bitcast=True)
-    zero = (zero & ((1 << LAYOUT.bits) - 1)) + (_unit_exponent(biased.dtype) + LAYOUT.zero_offset)
-    centred = biased.reshape(ROWS, STEP // SPAN, SPAN) - zero.to(tl.int16).to(biased.dtype, bitcast=True)[:, :, None]
-    return (centred.to(DTYPE) * scale[:, :, None]).reshape(ROWS, STEP)
+    zero = (zero & ((1 << LAYOUT.bits) - 1)).to(tl.int32) + LAYOUT.zero_offset
+    return zero[:, :, None], scale[:, :, None]
+
+
+@triton.jit
+def _dequantize(codes: tl.tensor, zero: tl.tensor, scale: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """`(code - zero) * scale`. Both integers are read as mantissas, which is quicker than converting them."""
+    ROWS: tl.constexpr = codes.shape[0]
+    STEP: tl.constexpr = codes.shape[1]
+    RUNS: tl.constexpr = scale.shape[1]
+    CARRIER: tl.constexpr = tl.bfloat16 if scale.dtype == tl.bfloat16 and BITS < 8 else tl.float16
+    UNIT: tl.constexpr = BF16_128 if tl.bfloat16 == CARRIER else FP16_1024
+    biased = (codes | UNIT).to(tl.int16).to(CARRIER, bitcast=True).reshape(ROWS, RUNS, STEP // RUNS)
+    centred = biased - (zero | UNIT).to(tl.int16).to(CARRIER, bitcast=True)
+    return (centred.to(scale.dtype) * scale).reshape(ROWS, STEP)
+
+
+@triton.jit
+def _dequantize_pairs(pairs: tl.tensor, zero: tl.tensor, scale: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """The same in three instructions for a word's two codes, which lie in the low bits of its halves."""
+    ROWS: tl.constexpr = pairs.shape[0]
+    PAIRS: tl.constexpr = pairs.shape[1]
+    RUNS: tl.constexpr = scale.shape[1]
+    UNIT: tl.constexpr = BF16_128 if scale.dtype == tl.bfloat16 else FP16_1024
+    MASK: tl.constexpr = ((1 << BITS) - 1) * 0x10001
+    # Before Hopper, bf16 has no instruction but the fused multiply-add.
+    ARITHMETIC: tl.constexpr = (
+        "mov.b32 k, 0xBF80BF80; fma.rn.bf16x2 t, $2, k, t; mov.b32 k, 0x80008000; fma.rn.bf16x2 $0, t, $3, k;"
+        if scale.dtype == tl.bfloat16
+        else "sub.rn.f16x2 t, t, $2; mul.rn.f16x2 $0, t, $3;"
+    )
+    scales = scale.to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
+    values = tl.inline_asm_elementwise(
+        "{.reg .b32 t, k; lop3.b32 t, $1, $4, $5, 0xEA; " + ARITHMETIC + "}",
+        "=r,r,r,r,r,r",
+        [pairs.reshape(ROWS, RUNS, PAIRS // RUNS), (zero | UNIT) * 0x10001, scales, MASK, UNIT * 0x10001],
+        tl.int32,
+        is_pure=True,
+        pack=1,
+    )
+    return split_halves(values, scale.dtype).reshape(ROWS, 2 * PAIRS)
 
 
 @triton.jit
@@ -202,35 +257,37 @@ def _three_bit_codes(weight: Grouped, window: Window, column: tl.tensor) -> tl.t
 def load_gptq(weight: Grouped, window: Window, start: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
     LAYOUT: tl.constexpr = weight.layout
     BITS: tl.constexpr = LAYOUT.bits
-    CARRIER: tl.constexpr = _carrier(weight.scales.dtype.element_ty, BITS)
-    UNIT: tl.constexpr = _unit_exponent(CARRIER)
+    ROWS: tl.constexpr = window.rows.shape[0]
+    zero, scale = _load_groups(weight, window, start, window.rows * BITS, STEP)
     if BITS == 3:
-        codes = _three_bit_codes(weight, window, start + tl.arange(0, STEP))
-        biased = (codes | UNIT).to(tl.int16).to(CARRIER, bitcast=True)
+        return _dequantize(_three_bit_codes(weight, window, start + tl.arange(0, STEP)), zero, scale, BITS)
     else:
         PER_WORD: tl.constexpr = 32 // BITS
-        words = load_tile(weight.words, LAYOUT.words, window, start // PER_WORD, STEP // PER_WORD, LAYOUT.depth // PER_WORD)
+        words = load_tile(
+            weight.words, LAYOUT.words, window, start // PER_WORD, STEP // PER_WORD, LAYOUT.depth // PER_WORD
+        )
         pair = tl.arange(0, PER_WORD // 2)[None, None, :]
         if LAYOUT.shuffled and BITS != 8:
             pairs = words[:, :, None] >> (pair * BITS)
         else:
             pairs = (words[:, :, None] >> (pair * (2 * BITS))) & ((1 << (2 * BITS)) - 1)
             pairs |= pairs << (16 - BITS)
-        pairs = (pairs & (((1 << BITS) - 1) * 0x10001)) | (UNIT * 0x10001)
-        biased = split_halves(pairs, CARRIER).reshape(words.shape[0], STEP)
-    return _apply_groups(biased, weight, window, start, window.rows * BITS)
+        if LAYOUT.has_ptx and LAYOUT.span > 1 and (BITS < 8 or scale.dtype == tl.float16):
+            return _dequantize_pairs(pairs.reshape(ROWS, STEP // 2), zero, scale, BITS)
+        else:
+            codes = split_halves(pairs & (((1 << BITS) - 1) * 0x10001), tl.int16)
+            return _dequantize(codes.reshape(ROWS, STEP), zero, scale, BITS)
 
 
 @triton.jit
 def load_awq(weight: Grouped, window: Window, start: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
     LAYOUT: tl.constexpr = weight.layout
     ROWS: tl.constexpr = window.rows.shape[0]
-    CARRIER: tl.constexpr = _carrier(weight.scales.dtype.element_ty, 4)
     eights = consecutive(window.matrix, window.first // 8, LAYOUT.features // 8, ROWS // 8)
     words = load_tile(weight.words, LAYOUT.words, eights, start, STEP, LAYOUT.depth)
     codes = (words[:, None, :] >> _awq_place(tl.arange(0, 8))[None, :, None]) & 15
-    biased = (codes | _unit_exponent(CARRIER)).to(tl.int16).to(CARRIER, bitcast=True).reshape(ROWS, STEP)
-    return _apply_groups(biased, weight, window, start, _awq_place(window.rows))
+    zero, scale = _load_groups(weight, window, start, _awq_place(window.rows), STEP)
+    return _dequantize(codes.reshape(ROWS, STEP), zero, scale, 4)
 
 
 @triton.jit
@@ -243,7 +300,11 @@ def load_nvfp4(matrix: Nvfp4, window: Window, start: tl.tensor, STEP: tl.constex
     """fp16 holds every product of a code and a block scale exactly."""
     LAYOUT: tl.constexpr = matrix.layout
     ROWS: tl.constexpr = window.rows.shape[0]
-    packed = load_tile(matrix.codes, LAYOUT.codes, window, start // 2, STEP // 2, LAYOUT.depth // 2)
+    if matrix.codes.dtype.element_ty == tl.int32:
+        fours = load_tile(matrix.codes, LAYOUT.codes, window, start // 8, STEP // 8, LAYOUT.depth // 8)
+        packed = (fours[:, :, None] >> (8 * tl.arange(0, 4))[None, None, :]) & 255
+    else:
+        packed = load_tile(matrix.codes, LAYOUT.codes, window, start // 2, STEP // 2, LAYOUT.depth // 2)
     values = split_halves(decode_e2m1(packed), tl.float16).reshape(ROWS, STEP // 16, 16) * 16384.0
     word = start // 64 + tl.arange(0, STEP // 64)
     origin = matrix.scale_words + tl.cast(window.matrix, tl.int64) * LAYOUT.scale_words_per_matrix
@@ -270,12 +331,14 @@ def load_qserve(weight: Qserve, window: Window, start: tl.tensor, STEP: tl.const
     ROWS: tl.constexpr = window.rows.shape[0]
     bands = consecutive(window.matrix, window.first // 32, LAYOUT.features // 32, ROWS // 32)
     words = load_tile(weight.words, LAYOUT.words, bands, 4 * start, 4 * STEP, 4 * LAYOUT.depth)
-    words = words.reshape(ROWS // 32, STEP // 32, 8, 4, 2, 2).permute(0, 5, 2, 1, 4, 3).reshape(ROWS // 32, 16, STEP // 4)
+    words = (
+        words.reshape(ROWS // 32, STEP // 32, 8, 4, 2, 2).permute(0, 5, 2, 1, 4, 3).reshape(ROWS // 32, 16, STEP // 4)
+    )
     codes = (words[:, None, :, :] >> (4 * tl.arange(0, 2))[None, :, None, None]).reshape(ROWS, STEP // 4)
     if weight.scale_words is None:
         codes &= 0x0F0F0F0F
     else:
-        SPAN: tl.constexpr = min(LAYOUT.span, STEP)
+        SPAN: tl.constexpr = min(LAYOUT.span, STEP // 2)
         column = start + tl.arange(0, STEP // SPAN) * SPAN
         group, is_group = column // LAYOUT.group_size, column < LAYOUT.depth
         fours = _with_rows(window, (window.rows >> 5) * 8 + (window.rows & 7))

@@ -151,5 +151,5 @@ def load_dense(dense: Dense, window: Window, start: tl.tensor, STEP: tl.constexp
 
 @triton.jit
 def split_halves(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The two 16-bit floats in each word, along a new last axis. They stay in one register, so it costs nothing."""
+    """The two 16-bit numbers in each word, along a new last axis. They stay in one register, so it costs nothing."""
     return tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(DTYPE, bitcast=True)

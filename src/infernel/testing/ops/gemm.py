@@ -251,7 +251,9 @@ ENTRIES = [
         ],
         benchmarks=[
             *_benchmarks("per channel", qserve_product, (1, *TOKENS), (8, 4), QSERVE_PEERS, torch.float16),
-            *_benchmarks("per 128", partial(qserve_product, group_size=128), (16,), (8, 4), QSERVE_PEERS, torch.float16),
+            *_benchmarks(
+                "per 128", partial(qserve_product, group_size=128), (16,), (8, 4), QSERVE_PEERS, torch.float16
+            ),
         ],
     ),
 ]

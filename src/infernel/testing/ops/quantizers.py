@@ -240,7 +240,9 @@ ENTRIES = [
         ONE_STEP,
         samples=[
             Sample("SiLU", partial(_gated, shape=(3, 3420)), BF16),
-            Sample("GELU, groups", partial(_gated, shape=(9, 640), apart=True, group_size=128, activation="gelu"), FP16),
+            Sample(
+                "GELU, groups", partial(_gated, shape=(9, 640), apart=True, group_size=128, activation="gelu"), FP16
+            ),
             Sample("wider than the registers", partial(_gated, shape=(2, 18944)), BF16),
         ],
         benchmarks=[

@@ -1,0 +1,50 @@
+"""Projections whose weights are rounded to nearest as they are loaded, with no calibration data."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from infernel.gemm.scaled import scaled_matmul
+from infernel.gemm.weight_only import gptq_matmul
+from infernel.models.linear import Transform
+from infernel.quant.absmax import E4M3, quantize
+from infernel.quant.packing import pack_gptq
+from infernel.runtime.checks import require
+
+# Where it does not divide a layer's width, its largest factor that does is used.
+GROUP_SIZE = 128
+
+
+def eight_bit_linear(weight: Tensor, bias: Tensor | None = None, *, dtype: torch.dtype) -> Transform:
+    """The weight has a scale for each output, and the activations get one for each token."""
+    codes, scales = quantize(weight, dtype)
+
+    def project(x: Tensor) -> Tensor:
+        x_codes, x_scales = quantize(x, dtype)
+        return scaled_matmul(x_codes, codes, x_scales, scales, bias, dtype=x.dtype)
+
+    return project
+
+
+def four_bit_linear(weight: Tensor, bias: Tensor | None = None) -> Transform:
+    """Each group of the weight has a scale and a zero point. The activations stay in 16 bits: bf16, if they had 32."""
+    features, depth = weight.shape
+    require(features % 8 == 0 and depth % 8 == 0, "weight", "have sides that are multiples of 8", list(weight.shape))
+    dtype = torch.bfloat16 if weight.dtype == torch.float32 else weight.dtype
+    groups = weight.T.float().unflatten(0, (-1, math.gcd(depth, GROUP_SIZE)))
+    low, high = groups.amin(1).clamp_(max=0), groups.amax(1).clamp_(min=0)
+    scales = ((high - low) / 15).clamp_(min=2**-24).to(dtype).contiguous()
+    zeros = (-low / scales).round_().clamp_(0, 15)
+    codes = (groups / scales[:, None]).round_().add_(zeros[:, None]).clamp_(0, 15).flatten(0, 1)
+    packed = pack_gptq(codes.byte(), shuffled=True), scales, pack_gptq(zeros.byte().T).T.contiguous()
+    return lambda x: gptq_matmul(x.to(dtype), *packed, bias, shuffled=True, zero_offset=0).to(x.dtype)
+
+
+QUANTIZERS: dict[str, Callable[[Tensor, Tensor | None], Transform]] = {
+    "fp8": partial(eight_bit_linear, dtype=E4M3),
+    "int8": partial(eight_bit_linear, dtype=torch.int8),
+    "int4": four_bit_linear,
+}
