@@ -153,9 +153,9 @@ def _multiply_two_blocks(
     left_total = tl.zeros((TOKENS, BLOCK), tl.float32)
     right_total = tl.zeros((TOKENS, BLOCK), tl.float32)
     for step in tl.range(begin // BLOCK, (end + BLOCK - 1) // BLOCK, num_stages=TILING.stages):
-        x_tile = LOAD_X(x, tokens, step * BLOCK, BLOCK)
-        left_tile = LOAD_WEIGHT(weight, left, step * BLOCK, BLOCK)
-        right_tile = LOAD_WEIGHT(weight, right, step * BLOCK, BLOCK)
+        x_tile = LOAD_X(x, tokens, step * BLOCK, TILING.step)
+        left_tile = LOAD_WEIGHT(weight, left, step * BLOCK, TILING.step)
+        right_tile = LOAD_WEIGHT(weight, right, step * BLOCK, TILING.step)
         left_scale = _block_scale(scales, tokens, left, step)
         right_scale = _block_scale(scales, tokens, right, step)
         left_total = _add_block(left_total, x_tile, left_tile, left_scale, False)

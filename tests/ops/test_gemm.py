@@ -1,0 +1,194 @@
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from infernel import use_backend
+from infernel.gemm import tiling
+from infernel.gemm.qserve import qserve_matmul
+from infernel.gemm.scaled import block_scaled_matmul, scaled_matmul
+from infernel.gemm.weight_only import gptq_matmul
+from infernel.quant import packing
+from infernel.runtime.gpu import Gpu
+from infernel.testing.catalogue import CATALOGUE, find_entry
+from infernel.testing.compare import check_sample, relative_error
+from infernel.testing.entry import Sample, Tolerance
+from infernel.testing.inputs import Inputs
+from infernel.testing.ops import gemm
+
+H100 = Gpu("sm_90", 132, 227 * 1024)
+
+
+def assert_matches(name, make, device, dtype=torch.float16):
+    error, where = check_sample(find_entry(name), Sample(name, make), dtype, device, "triton")
+    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+
+
+@pytest.mark.parametrize(
+    ("word", "options"),
+    [
+        (0x76543210, {"groups": [0] * 8}),
+        (0x75316420, {"shuffled": True}),
+        (0x63724051, {"shuffled": True, "permutation": [1, 2, 5, 7, 0, 3, 4, 6]}),
+    ],
+)
+def test_a_gptq_column_in_each_mode(word, options, device):
+    with device:
+        x, scales = torch.arange(1.0, 9).half()[None], torch.full((1, 8), 0.5).half()
+        weight, zeros = torch.full((1, 8), word).int(), torch.tensor([[0x77777777]]).int()
+        options = {name: torch.tensor(value) if isinstance(value, list) else value for name, value in options.items()}
+    assert gptq_matmul(x, weight, scales, zeros, **options).tolist() == [[-60] * 8]
+
+
+def test_a_stored_zero_point_of_15_means_16(device):
+    with device:
+        x, weight, zeros = torch.ones(1, 8).half(), torch.zeros(1, 8).int(), torch.tensor([[-1]]).int()
+    assert gptq_matmul(x, weight, x, zeros, shuffled=True).tolist() == [[-128] * 8]
+
+
+def test_a_qserve_group(device):
+    with device:
+        codes, x = torch.zeros(64, 64, dtype=torch.uint8), torch.zeros(1, 64, dtype=torch.int8)
+        scales, zeros = (torch.zeros(1, 64, dtype=torch.int8) for _ in range(2))
+        one = torch.ones(1)
+    codes[41, 54], x[0, 54], scales[0, 37], zeros[0, 37] = 3, 1, 14, -98
+    out = qserve_matmul(x, packing.pack_qserve(codes), one, one, group_scales=scales, group_zeros=zeros)
+    assert out[0].tolist() == [-56 * (n == 41) for n in range(64)]
+
+
+def test_a_short_last_block_has_its_own_scale(device):
+    with device:
+        x, weight = (torch.ones(rows, 192).to(torch.float8_e4m3fn) for rows in (1, 129))
+        scales = torch.tensor([[1.0, 1000]]), torch.tensor([[1.0, 2], [3, -4]])
+    out = block_scaled_matmul(x, weight, *scales, dtype=torch.float32)
+    assert out[0].tolist() == [128 + 64 * 2000] * 128 + [3 * 128 - 64 * 4000]
+
+
+LARGE = {
+    "scaled_matmul": partial(gemm.scaled_product, shape=(1100, 272, 144), bias=True),
+    "block_scaled_matmul": partial(gemm.block_scaled_product, shape=(131, 400, 320)),
+    "gptq_matmul": partial(gemm.gptq_product, shape=(270, 136, 192), group_size=64, shuffled=True),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_the_largest_tiles(name, kernel_device, monkeypatch):
+    choose, chosen = tiling.choose_tiling, []
+
+    def choose_for_one_sm(problem, gpu):
+        chosen.append(choose(problem, replace(H100, sm_count=1, shared_memory=gpu.shared_memory)))
+        return chosen[-1]
+
+    monkeypatch.setattr(tiling, "choose_tiling", choose_for_one_sm)
+    assert_matches(name, LARGE[name], kernel_device)
+    assert chosen[0].tokens * chosen[0].features >= 128 * 128
+
+
+EXPANDED = {
+    "gptq_matmul": partial(gemm.gptq_product, shape=(7, 72, 192), group_size=64, shuffled=True),
+    "awq_matmul": partial(gemm.awq_product, shape=(7, 72, 192), group_size=64),
+    "qserve_matmul": partial(gemm.qserve_product, shape=(7, 96, 192), group_size=64),
+    "nvfp4_matmul": partial(gemm.nvfp4_product, shape=(7, 136, 208)),
+}
+
+
+@pytest.mark.parametrize("name", EXPANDED)
+def test_a_weight_that_is_expanded_first(name, kernel_device, monkeypatch):
+    monkeypatch.setattr(tiling, "EXPAND_ABOVE", 0)
+    assert_matches(name, EXPANDED[name], kernel_device)
+
+
+def test_nvfp4_codes_that_are_not_aligned(kernel_device):
+    def make(inputs):
+        arguments = gemm.nvfp4_product(inputs, (3, 20, 80))
+        return arguments | {"weight": inputs.poisoned(20, 43, dtype=torch.uint8)[:, 1:41].copy_(arguments["weight"])}
+
+    assert_matches("nvfp4_matmul", make, kernel_device)
+
+
+class Planned:
+    """A backend that only notes the scratch which a call would take on an H100."""
+
+    def prepare(self, call):
+        from infernel.runtime.call import tensors_in
+        from infernel.runtime.launcher import OrdinaryLauncher
+
+        scratch = OrdinaryLauncher(call.plan(H100), tensors_in(vars(call).values()), H100, call.device()).scratch
+        self.largest = max((buffer.numel for buffer in scratch), default=0)
+        return lambda *_: None
+
+
+@pytest.mark.usefixtures("kernel_device")
+@pytest.mark.parametrize(("name", "make"), [*EXPANDED.items(), ("gptq_matmul", partial(gemm.gptq_product, bits=3))])
+@pytest.mark.parametrize("tokens", [1, 256, 4096])
+def test_weights_are_not_expanded_for_256_tokens_or_fewer(name, make, tokens):
+    planned = Planned()
+    with use_backend(planned):
+        find_entry(name).function(**make(Inputs("meta", torch.float16), shape=(tokens, 8192, 6144)))
+    assert (planned.largest >= 8192 * 6144) == (tokens > 256)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "change", "message"),
+    [
+        ("gptq_matmul", gemm.gptq_product, lambda a: {"bits": 5}, "bits must be 2, 3, 4 or 8"),
+        ("gptq_matmul", gemm.gptq_product, lambda a: {"bits": 3}, "weight must hold whole 3-bit codes"),
+        ("gptq_matmul", gemm.gptq_product, lambda a: {"weight": a["weight"][:, :60]}, "fill whole words"),
+        ("gptq_matmul", gemm.gptq_product, lambda a: {"scales": a["scales"][:1].repeat(3, 1)}, "divides K = 256"),
+        ("qserve_matmul", gemm.qserve_product, lambda a: {"x": a["x"][:, :48]}, "x must have a multiple of 32"),
+        ("qserve_matmul", gemm.qserve_product, lambda a: {"weight": a["weight"][:48]}, "multiple of 32 rows"),
+        ("qserve_matmul", gemm.qserve_product, lambda a: {"weight": a["weight"][::2]}, "weight must be contiguous"),
+        ("qserve_matmul", gemm.qserve_product, lambda a: {"x_sum": None}, "be given together"),
+        ("nvfp4_matmul", gemm.nvfp4_product, lambda a: {"x": a["x"][:, :12]}, "x must hold a multiple of 16"),
+        ("scaled_matmul", gemm.scaled_product, lambda a: {"x_scale": a["x_scale"].view(2, 2)}, "x_scale must be a vec"),
+    ],
+)
+def test_what_a_format_cannot_hold_is_refused(name, make, change, message):
+    arguments = make(Inputs("cpu", torch.float16), (4, 64, 256))
+    with pytest.raises(ValueError, match=message):
+        find_entry(name).function(**arguments | change(arguments))
+
+
+BENCHMARKS = [
+    pytest.param(entry, case, id=f"{entry.name}-{case.case}")
+    for entry in CATALOGUE
+    if entry.family == "gemm"
+    for case in entry.benchmarks
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("entry", "case"), BENCHMARKS)
+def test_every_element_at_production_size(entry, case):
+    arguments = case.make(Inputs("cuda", case.dtype))
+    if arguments["x"].dtype == torch.float8_e4m3fn:
+        # Whole numbers, whose sums Hopper's short accumulator holds exactly.
+        for name in "x", "weight":
+            arguments[name].copy_(arguments[name].float().round())
+    actual = entry.function(**arguments).clone()
+    with use_backend("float64"):
+        expected = entry.function(**arguments)
+    # The samples' allowance for the sum in fp32, grown with its length.
+    absolute, relative = entry.tolerances[case.dtype]
+    assert relative_error(actual, expected, Tolerance(8 * absolute, relative)) <= 1
+
+
+@pytest.mark.gpu
+def test_fp8_sums_keep_about_14_bits():
+    arguments = gemm.scaled_product(Inputs("cuda", torch.float32), (128, 256, 4096), whole=False)
+    one = torch.ones(1, device="cuda")
+    x, weight = arguments["x"], arguments["weight"]
+    expected = x.double() @ weight.double().T
+    error = (scaled_matmul(x, weight, one, one, dtype=torch.float32) - expected).abs().max()
+    # Each of the 128 instructions along K may lose the last place of a sum as large as the largest result.
+    assert error <= 128 * 2**-13 * expected.abs().max()
+
+
+@pytest.mark.gpu
+def test_offsets_past_32_bits():
+    arguments = gemm.scaled_product(Inputs("cuda", torch.float16), (3, 5, 256), torch.int8)
+    expected = scaled_matmul(**arguments).clone()
+    memory = torch.empty(5, 2**30, dtype=torch.int8, device="cuda")
+    spread = {"x": memory[::2, :256].copy_(arguments["x"]), "weight": memory[:, 256:512].copy_(arguments["weight"])}
+    assert torch.equal(scaled_matmul(**arguments | spread), expected)
