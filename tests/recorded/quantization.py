@@ -100,8 +100,8 @@ def gptq(inputs, bits, act_order, shuffled):
 
 def vllm_gptq(x, weight, zeros, scales, g_idx, shuffled, bits):
     ops = peers.vllm()._C
-    # Only a tensor on the meta device is certain to be taken as absent.
-    index = g_idx if g_idx.numel() else g_idx.to("meta")
+    # vLLM takes a null address to mean that there is no index.
+    index = g_idx if g_idx.numel() else g_idx.new_empty(0)
     if shuffled:
         ops.gptq_shuffle(weight, index, bits)
     return ops.gptq_gemm(x, weight, zeros, scales, index, shuffled, False, bits)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.quant.tile_device import Window, consecutive, strides_of
+from infernel.runtime.device import prefetch
 
 BLOCK = tl.constexpr(128)
 
@@ -146,16 +147,17 @@ def _multiply_two_blocks(
     TILING: tl.constexpr,
 ) -> tl.tensor:
     """A block's product needs registers beside the total's, so a tile of 256 features takes its halves in turn."""
+    STEP: tl.constexpr = TILING.step
     TOKENS: tl.constexpr = tokens.rows.shape[0]
     limit = features.first + tl.sum(features.is_row.to(tl.int32))
     left = consecutive(features.matrix, features.first, limit, BLOCK)
     right = consecutive(features.matrix, features.first + BLOCK, limit, BLOCK)
     left_total = tl.zeros((TOKENS, BLOCK), tl.float32)
     right_total = tl.zeros((TOKENS, BLOCK), tl.float32)
-    for step in tl.range(begin // BLOCK, (end + BLOCK - 1) // BLOCK, num_stages=TILING.stages):
-        x_tile = LOAD_X(x, tokens, step * BLOCK, TILING.step)
-        left_tile = LOAD_WEIGHT(weight, left, step * BLOCK, TILING.step)
-        right_tile = LOAD_WEIGHT(weight, right, step * BLOCK, TILING.step)
+    for step in tl.range(begin // STEP, (end + STEP - 1) // STEP, num_stages=TILING.stages):
+        x_tile = LOAD_X(x, tokens, step * STEP, STEP)
+        left_tile = LOAD_WEIGHT(weight, left, step * STEP, STEP)
+        right_tile = LOAD_WEIGHT(weight, right, step * STEP, STEP)
         left_scale = _block_scale(scales, tokens, left, step)
         right_scale = _block_scale(scales, tokens, right, step)
         left_total = _add_block(left_total, x_tile, left_tile, left_scale, False)
@@ -166,6 +168,22 @@ def _multiply_two_blocks(
 @triton.jit
 def _vector(pointer: tl.tensor, STRIDE: tl.constexpr, window: Window) -> tl.tensor:
     return tl.load(pointer + window.rows.to(tl.int64) * STRIDE, window.is_row, 0).to(tl.float32)
+
+
+@triton.jit
+def _prefetch_vector(pointer: tl.tensor, STRIDE: tl.constexpr, window: Window) -> None:
+    if pointer is not None:
+        prefetch(pointer + tl.where(window.is_row, window.rows, 0).to(tl.int64) * STRIDE)
+
+
+@triton.jit
+def prefetch_epilogue(epilogue: Epilogue, tokens: Window, features: Window) -> None:
+    """Spares a short kernel one trip to memory at its end. NVIDIA only."""
+    _prefetch_vector(epilogue.x_scale, epilogue.x_scale_stride, tokens)
+    _prefetch_vector(epilogue.x_sum, epilogue.x_sum_stride, tokens)
+    _prefetch_vector(epilogue.weight_scale, epilogue.weight_scale_stride, features)
+    _prefetch_vector(epilogue.weight_offset, epilogue.weight_offset_stride, features)
+    _prefetch_vector(epilogue.bias, epilogue.bias_stride, features)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.gemm import tiling as tilings
-from infernel.gemm.loop_device import BlockScales, Epilogue, finish, multiply
+from infernel.gemm.loop_device import BlockScales, Epilogue, finish, multiply, prefetch_epilogue
 from infernel.quant import expand_kernel
 from infernel.quant.tile_device import (
     Dense,
@@ -88,6 +88,8 @@ def matmul_kernel(
         STEPS: tl.constexpr = (DEPTH + TILING.step - 1) // TILING.step
         begin = tl.program_id(1) * STEPS // TILING.splits * TILING.step
         end = (tl.program_id(1) + 1) * STEPS // TILING.splits * TILING.step
+    if OVERLAP:
+        prefetch_epilogue(epilogue, tokens, features)
     await_inputs(OVERLAP)
     total = multiply(x, tokens, weight, features, block_scales, begin, end, LOAD_X, LOAD_WEIGHT, INTEGER, TILING)
     mask = tokens.is_row[:, None] & features.is_row[None, :]

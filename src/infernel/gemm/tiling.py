@@ -83,7 +83,7 @@ def _fit(tiling: Tiling, problem: Problem, gpu: Gpu) -> Tiling:
     can_shorten = problem.kind != "block_scaled"
     if can_shorten:
         tiling = replace(tiling, step=min(tiling.step, max(next_power_of_2(problem.depth), 64)))
-    while _shared_memory(tiling, problem) > gpu.shared_memory:
+    while _shared_memory(tiling, problem, gpu) > gpu.shared_memory:
         if tiling.stages > 3:
             tiling = replace(tiling, stages=tiling.stages - 1)
         elif can_shorten and tiling.step > 64:
@@ -97,9 +97,10 @@ def _fit(tiling: Tiling, problem: Problem, gpu: Gpu) -> Tiling:
     return tiling
 
 
-def _shared_memory(tiling: Tiling, problem: Problem) -> int:
-    """An estimate from above: the stages, a bit for each weight's scales, and a widened copy of emulated fp8."""
-    scale_bits = 1 if problem.kind == "dense" or problem.kind == "block_scaled" else 4
+def _shared_memory(tiling: Tiling, problem: Problem, gpu: Gpu) -> int:
+    """An estimate from above: the stages with room for scales, and on AMD a widened copy of emulated fp8."""
+    scale_bits = {"dense": 0, "block_scaled": 1}.get(problem.kind, 4)
     stage = tiling.tokens * problem.x_bits + tiling.features * (problem.weight_bits + scale_bits)
-    widened = (tiling.tokens + tiling.features) * problem.dot_bits if problem.x_bits < problem.dot_bits else 0
+    is_widened = problem.x_bits < problem.dot_bits and not gpu.capability
+    widened = (tiling.tokens + tiling.features) * problem.dot_bits if is_widened else 0
     return (tiling.stages * stage + widened) * tiling.step // 8

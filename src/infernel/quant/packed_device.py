@@ -53,6 +53,7 @@ class GroupedLayout:
     zeros: Strides
     groups_stride: int
     has_ptx: bool
+    """Whether inline PTX for pairs of 16-bit floats can be used."""
 
 
 class Grouped(NamedTuple):
@@ -212,8 +213,20 @@ def _dequantize(codes: tl.tensor, zero: tl.tensor, scale: tl.tensor, BITS: tl.co
 
 
 @triton.jit
-def _dequantize_pairs(pairs: tl.tensor, zero: tl.tensor, scale: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """The same in three instructions for a word's two codes, which lie in the low bits of its halves."""
+def _dequantize_pairs(pairs: tl.tensor, zero: tl.tensor, scale: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """The same for words that each have two neighbouring codes in the low bits of their halves."""
+    BITS: tl.constexpr = LAYOUT.bits
+    FITS: tl.constexpr = scale.dtype == tl.float16 or (scale.dtype == tl.bfloat16 and BITS < 8)
+    if LAYOUT.has_ptx and LAYOUT.span > 1 and FITS:
+        return _dequantize_in_ptx(pairs, zero, scale, BITS)
+    else:
+        codes = split_halves(pairs & (((1 << BITS) - 1) * 0x10001), tl.int16)
+        return _dequantize(codes.reshape(pairs.shape[0], 2 * pairs.shape[1]), zero, scale, BITS)
+
+
+@triton.jit
+def _dequantize_in_ptx(pairs: tl.tensor, zero: tl.tensor, scale: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Three instructions for two weights. Left to itself, the compiler takes twice as many."""
     ROWS: tl.constexpr = pairs.shape[0]
     PAIRS: tl.constexpr = pairs.shape[1]
     RUNS: tl.constexpr = scale.shape[1]
@@ -272,11 +285,7 @@ def load_gptq(weight: Grouped, window: Window, start: tl.tensor, STEP: tl.conste
         else:
             pairs = (words[:, :, None] >> (pair * (2 * BITS))) & ((1 << (2 * BITS)) - 1)
             pairs |= pairs << (16 - BITS)
-        if LAYOUT.has_ptx and LAYOUT.span > 1 and (BITS < 8 or scale.dtype == tl.float16):
-            return _dequantize_pairs(pairs.reshape(ROWS, STEP // 2), zero, scale, BITS)
-        else:
-            codes = split_halves(pairs & (((1 << BITS) - 1) * 0x10001), tl.int16)
-            return _dequantize(codes.reshape(ROWS, STEP), zero, scale, BITS)
+        return _dequantize_pairs(pairs.reshape(ROWS, STEP // 2), zero, scale, LAYOUT)
 
 
 @triton.jit
@@ -284,10 +293,19 @@ def load_awq(weight: Grouped, window: Window, start: tl.tensor, STEP: tl.constex
     LAYOUT: tl.constexpr = weight.layout
     ROWS: tl.constexpr = window.rows.shape[0]
     eights = consecutive(window.matrix, window.first // 8, LAYOUT.features // 8, ROWS // 8)
-    words = load_tile(weight.words, LAYOUT.words, eights, start, STEP, LAYOUT.depth)
-    codes = (words[:, None, :] >> _awq_place(tl.arange(0, 8))[None, :, None]) & 15
+    shift = _awq_place(tl.arange(0, 8))[None, :, None]
     zero, scale = _load_groups(weight, window, start, _awq_place(window.rows), STEP)
-    return _dequantize(codes.reshape(ROWS, STEP), zero, scale, 4)
+    # The tensor cores want neighbours along K in one register. `dequantize_awq`, whose tiles are short, does not.
+    if STEP >= 64:
+        column = start + 2 * tl.arange(0, STEP // 2)
+        even = gather_tile(weight.words, LAYOUT.words, eights, column, column < LAYOUT.depth)[:, None, :] >> shift
+        odd = (
+            gather_tile(weight.words, LAYOUT.words, eights, column + 1, column + 1 < LAYOUT.depth)[:, None, :] >> shift
+        )
+        return _dequantize_pairs(((even & 0xFFFF) | (odd << 16)).reshape(ROWS, STEP // 2), zero, scale, LAYOUT)
+    else:
+        words = load_tile(weight.words, LAYOUT.words, eights, start, STEP, LAYOUT.depth)
+        return _dequantize(((words[:, None, :] >> shift) & 15).reshape(ROWS, STEP), zero, scale, 4)
 
 
 @triton.jit
