@@ -1,0 +1,1 @@
+"""Sampling, its filters, and grammar masks."""

@@ -1,0 +1,61 @@
+"""The token bitmask of grammar-guided decoding."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from infernel.runtime.call import Call
+from infernel.runtime.checks import FLOATS, INDICES, check_tensor
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.op import define_op
+from infernel.runtime.plan import Plan
+
+
+def apply_token_bitmask(logits: Tensor, bitmask: Tensor, rows: Tensor | None = None) -> None:
+    """Overwrites the logits of forbidden tokens with `-inf`.
+
+        allowed[r, v] = bitmask[r, v // 32] >> v % 32 & 1
+
+    Args:
+        logits: `[rows, vocabulary]`, fp16, bf16 or fp32. Columns past the mask's last word stay as they are.
+        bitmask: int32 `[rows, words]`, as xgrammar and llguidance write it.
+        rows: int32 or int64, the rows to mask; all if absent. Each indexes both tensors, which may then differ in
+            length, and is skipped if either lacks it.
+    """
+    _run(logits, bitmask, rows)
+
+
+def forbidden_tokens(bitmask: Tensor, width: int) -> Tensor:
+    shifts = torch.arange(32, dtype=torch.int32, device=bitmask.device)
+    forbidden = (bitmask[:, :, None] >> shifts & 1 == 0).flatten(1)[:, :width]
+    return torch.nn.functional.pad(forbidden, (0, width - forbidden.shape[1]))
+
+
+@dataclass
+class ApplyTokenBitmask(Call):
+    logits: Tensor
+    bitmask: Tensor
+    rows: Tensor | None
+
+    writes = ("logits",)
+
+    def check(self) -> None:
+        check_tensor("logits", self.logits, FLOATS, ("rows", "vocabulary"))
+        check_tensor("bitmask", self.bitmask, torch.int32, (len(self.logits) if self.rows is None else "rows", "words"))
+        check_tensor("rows", self.rows, INDICES, ("count",))
+
+    def reference(self, precision: torch.dtype) -> None:
+        count = min(len(self.logits), len(self.bitmask))
+        forbidden = forbidden_tokens(self.bitmask[:count], self.logits.shape[1])
+        if self.rows is not None:
+            forbidden &= torch.isin(torch.arange(count, device=self.rows.device), self.rows)[:, None]
+        self.logits[:count].masked_fill_(forbidden, -torch.inf)
+
+    def plan(self, gpu: Gpu) -> Plan:
+        from infernel.sampling.bitmask_kernel import plan
+
+        return plan(self, gpu)
+
+
+_run = define_op("apply_token_bitmask", ApplyTokenBitmask)

@@ -1,0 +1,121 @@
+"""The last stage of finding a cutoff: one program searches a row's candidates. See `cutoff_kernel`."""
+
+import triton
+import triton.language as tl
+
+from infernel.sampling.row_device import INFINITY, Source, absent, from_key, load_run, to_key, weigh
+
+# A row's summary. Its cutoff lies in [LOW, HIGH), and a count or mass at an edge is that of the values from it up.
+LOW, LOW_COUNT, LOW_MASS, HIGH, HIGH_COUNT, HIGH_MASS = map(tl.constexpr, range(6))
+# FLOOR is min-p's cutoff. NESTED_TOP_P is a share of what top-k keeps. A limit that is off is infinite.
+COUNT_LIMIT, MASS_LIMIT, NESTED_TOP_P, FLOOR, PEAK, TOTAL, SHARPNESS, IS_GREEDY = map(tl.constexpr, range(6, 14))
+
+
+@triton.jit
+def reaches_limit(count: tl.tensor, mass: tl.tensor, count_limit: tl.tensor, mass_limit: tl.tensor) -> tl.tensor:
+    """Whether the values from an edge up leave no room for a lower one. The cutoff is the highest such edge."""
+    return (count > 0) & ((count >= count_limit) | (mass >= mass_limit))
+
+
+@triton.jit
+def _load_candidates(
+    source: Source,
+    row: tl.tensor,
+    space: tl.tensor,
+    start: tl.tensor,
+    stored: tl.tensor,
+    overflowed: tl.tensor,
+    high: tl.tensor,
+    TILING: tl.constexpr,
+    AT: tl.constexpr,
+) -> tl.tuple:
+    """A run of each chunk's candidates, from slot `start`. If some did not fit, the row itself stands in for them."""
+    SLOTS: tl.constexpr = TILING.search_lanes // TILING.padded_chunks
+    lane = tl.arange(0, TILING.search_lanes)
+    chunk, slot = lane // SLOTS, start + lane % SLOTS
+    if overflowed:
+        end = tl.minimum((chunk + 1) * TILING.chunk, TILING.width)
+        whole = load_run(source, row, chunk * TILING.chunk + slot, end, SLOTS, TILING.search_run)
+        below = ()
+        for index in tl.static_range(TILING.search_run):
+            below += (tl.where(whole[index] < high, whole[index], absent(source)),)  # type: ignore[assignment]
+        result = below
+    else:
+        pointer = space + AT.candidates + chunk * TILING.capacity + slot
+        values = ()
+        for index in tl.static_range(TILING.search_run):
+            values += (tl.load(pointer + index * SLOTS, slot < stored - index * SLOTS, absent(source)),)  # type: ignore[assignment]
+        result = values
+    return result
+
+
+@triton.jit
+def settle_cutoff(source: Source, row: tl.tensor, space: tl.tensor, TILING: tl.constexpr, AT: tl.constexpr) -> tl.tuple:
+    """The lowest value that the filters keep, and the mass that they keep in each chunk."""
+    chunks = tl.arange(0, TILING.padded_chunks)
+    kept = tl.load(space + AT.sure_masses + chunks, chunks < TILING.chunks, 0.0)
+    cutoff = tl.load(space + FLOOR)
+    if TILING.bins > 1:
+        SLOTS: tl.constexpr = TILING.search_lanes // TILING.padded_chunks
+        STEP: tl.constexpr = SLOTS * TILING.search_run
+        chunk = tl.arange(0, TILING.search_lanes) // SLOTS
+        stored = tl.load(space + AT.candidate_counts + chunk, chunk < TILING.chunks, 0.0).to(tl.int32)
+        peak, sharpness, top = tl.load(space + PEAK), tl.load(space + SHARPNESS), tl.load(space + HIGH)
+        low = to_key(tl.load(space + LOW)).to(tl.int64)
+        low_count, low_mass = tl.load(space + LOW_COUNT), tl.load(space + LOW_MASS)
+        top_count, top_mass = tl.load(space + HIGH_COUNT), tl.load(space + HIGH_MASS)
+        count_limit, mass_limit = tl.load(space + COUNT_LIMIT), tl.load(space + MASS_LIMIT)
+        nested_top_p = tl.load(space + NESTED_TOP_P)
+        longest = tl.max(stored)
+        overflowed = longest > TILING.capacity
+        length = tl.where(overflowed, TILING.chunk, longest)
+        probe = tl.arange(0, TILING.probes) + 1
+
+        for _ in range(1 + (nested_top_p < INFINITY).to(tl.int32)):
+            high, high_count = to_key(top).to(tl.int64), top_count
+            # Each step shrinks the range of keys whatever the data, so NaN cannot keep it going.
+            while (high - low > source.format.grain) & (low_count - high_count > 1):
+                stride = ((high - low).to(tl.uint32) // (TILING.probes + 1)).to(tl.int64)
+                keys = tl.minimum(low + probe * tl.maximum(stride, 1), high - 1).to(tl.int32)
+                edges = from_key(keys)
+                counts = tl.zeros((TILING.probes, TILING.search_lanes), tl.float32)
+                masses = tl.zeros((TILING.probes, TILING.search_lanes), tl.float32)
+                for start in range(0, length, STEP):
+                    values = _load_candidates(source, row, space, start, stored, overflowed, top, TILING, AT)
+                    counts, masses = tally(source, values, edges, peak, sharpness, counts, masses)
+                count, mass = tl.split(tl.sum(tl.join(counts, masses), 1))
+                count, mass = count + top_count, mass + top_mass
+                reached = reaches_limit(count, mass, count_limit, mass_limit)
+                low = tl.max(tl.where(reached, keys, low.to(tl.int32))).to(tl.int64)
+                high = tl.min(tl.where(reached, high.to(tl.int32), keys)).to(tl.int64)
+                low_count = tl.min(tl.where(reached, count, low_count))
+                low_mass = tl.min(tl.where(reached, mass, low_mass))
+                high_count = tl.max(tl.where(reached, high_count, count))
+            mass_limit = nested_top_p * low_mass
+
+        cutoff = tl.maximum(cutoff, from_key(low))
+        sums = tl.zeros((TILING.search_lanes,), tl.float32)
+        for start in range(0, length, STEP):
+            values = _load_candidates(source, row, space, start, stored, overflowed, top, TILING, AT)
+            for index in tl.static_range(TILING.search_run):
+                sums += tl.where(values[index] >= cutoff, weigh(source, values[index], peak, sharpness), 0.0)
+        kept += tl.sum(tl.reshape(sums, (TILING.padded_chunks, SLOTS)), 1)
+    return cutoff, kept
+
+
+@triton.jit
+def tally(
+    source: Source,
+    values: tl.tuple,
+    edges: tl.tensor,
+    peak: tl.tensor,
+    sharpness: tl.tensor,
+    counts: tl.tensor,
+    masses: tl.tensor,
+) -> tl.tuple:
+    """Adds a run to the `[edges, lanes]` counts and masses of the values from each edge up."""
+    for index in tl.static_range(len(values)):
+        is_above = tl.where(values[index][None, :] >= edges[:, None], 1.0, 0.0)
+        counts += is_above
+        masses += is_above * weigh(source, values[index], peak, sharpness)[None, :]
+    return counts, masses

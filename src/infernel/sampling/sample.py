@@ -1,0 +1,214 @@
+"""Drawing tokens from logits or from probabilities."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from infernel.runtime.call import Call
+from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.op import define_op
+from infernel.runtime.plan import Plan
+from infernel.sampling.bitmask import forbidden_tokens
+from infernel.sampling.draw import draw, philox_uniforms
+from infernel.sampling.filters import as_column, check_rows, check_setting, kept_by_rank
+
+# Keeps the reciprocal finite and above zero.
+TEMPERATURE_RANGE = 1e-30, 1e30
+
+
+def sample(
+    logits: Tensor,
+    *,
+    temperature: Tensor | float = 1.0,
+    top_k: Tensor | int = -1,
+    top_p: Tensor | float = 1.0,
+    min_p: Tensor | float = 0.0,
+    bitmask: Tensor | None = None,
+    seed: Tensor | int | torch.Generator | None = None,
+    offset: Tensor | None = None,
+    logprobs: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Draws a token from each row of `softmax(logits / temperature)`, after the mask, top-k, top-p and min-p in turn.
+
+    A filter keeps or drops equal logits together, and always keeps the largest. NaN counts as `-inf`, and a row with
+    nothing else gives token 0. Each setting is a number, or a tensor of shape `[rows]` or of one element.
+
+    Args:
+        logits: `[rows, vocabulary]`, fp16, bf16 or fp32.
+        temperature: 0 makes a row greedy: it gives the first of its largest logits.
+        top_k: Keeps a token if fewer than this many are likelier. Off if negative.
+        top_p: Keeps a token if the likelier ones hold less than this share of what top-k kept. Off from 1 up.
+        min_p: Keeps a token if it is at least this many times as likely as the likeliest.
+        bitmask: int32 `[rows, words]`, as in `apply_token_bitmask`. `logits` stay as they are.
+        seed: With an integer or a scalar tensor, a row's random number depends on the seed, `offset` and
+            the row's index. With a `[rows]` tensor it depends on the row's seed and offset alone. With a generator,
+            or None for the default one, it comes from PyTorch, and is new on each call and each graph replay.
+        offset: Integers, `[rows]` or one element; 0 if absent. It is only read: pass what changes from one step to
+            the next, such as the sequences' lengths.
+        logprobs: fp32 `[rows]`. Receives each token's log-probability after the mask and the temperature (1 in a
+            greedy row), and before the filters.
+        out: int32 or int64 `[rows]`. Allocated as int64 if absent.
+    """
+    require_tensor("logits", logits)
+    if out is None:
+        out = logits.new_empty(logits.shape[:1], dtype=torch.int64)
+    _sample(logits, out, top_k, top_p, min_p, *_randomness(seed, logits), offset, temperature, bitmask, logprobs)
+    return out
+
+
+def sample_probs(
+    probs: Tensor,
+    *,
+    top_k: Tensor | int = -1,
+    top_p: Tensor | float = 1.0,
+    min_p: Tensor | float = 0.0,
+    joint: bool = False,
+    rows: Tensor | None = None,
+    seed: Tensor | int | torch.Generator | None = None,
+    offset: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Draws among the tokens that the filters keep, in proportion to their probabilities.
+
+    The filters, `seed`, `offset` and `out` are those of `sample`, with one value for each draw. Without top-k,
+    `top_p` is an absolute mass, which matters if a row does not sum to 1. NaN counts as 0, and a row with nothing
+    else gives token 0.
+
+    Args:
+        probs: `[rows, vocabulary]`, fp16, bf16 or fp32.
+        joint: Top-p judges the original row, not what top-k kept.
+        rows: int32 or int64 `[draws]`, the row of each draw; one draw a row if absent. A row that does not exist
+            gives token 0.
+    """
+    require_tensor("probs", probs)
+    draws = probs if rows is None else rows
+    require_tensor("rows", draws)
+    if out is None:
+        out = probs.new_empty(draws.shape[:1], dtype=torch.int64)
+    _sample_probs(probs, out, top_k, top_p, min_p, *_randomness(seed, draws), offset, joint, rows)
+    return out
+
+
+def _randomness(seed: Tensor | int | torch.Generator | None, draws: Tensor) -> tuple[Tensor | None, Tensor | None, int]:
+    """The fields `uniforms`, `seeds` and `seed`."""
+    if seed is None:
+        return torch.rand(draws.shape[:1], dtype=torch.float32, device=draws.device), None, 0
+    if isinstance(seed, torch.Generator):
+        return torch.rand(draws.shape[:1], dtype=torch.float32, device=draws.device, generator=seed), None, 0
+    return (None, seed, 0) if isinstance(seed, Tensor) else (None, None, seed)
+
+
+@dataclass
+class Draws(Call):
+    """What the two samplers share."""
+
+    values: Tensor
+    out: Tensor
+    top_k: Tensor | float
+    top_p: Tensor | float
+    min_p: Tensor | float
+    uniforms: Tensor | None
+    seeds: Tensor | None
+    seed: int
+    offset: Tensor | None
+
+    def check_draws(self, count: int) -> None:
+        check_tensor("out", self.out, INDICES, (count,))
+        check_setting("top_k", self.top_k, count, whole=True)
+        check_setting("top_p", self.top_p, count)
+        check_setting("min_p", self.min_p, count)
+        check_tensor("uniforms", self.uniforms, torch.float32, (count,))
+        check_setting("seed", self.seeds, count, whole=True)
+        require(-(2**63) <= self.seed < 2**63, "seed", "fit in int64", self.seed)
+        check_setting("offset", self.offset, count, whole=True)
+        require(self.offset is None or self.uniforms is None, "offset", "come with an integer seed", "a generator")
+
+    @property
+    def seeds_each_draw(self) -> bool:
+        return self.seeds is not None and self.seeds.shape == self.out.shape
+
+    def random_numbers(self) -> Tensor:
+        if self.uniforms is not None:
+            return self.uniforms
+        index = torch.arange(len(self.out), device=self.out.device)
+        seed = index.new_tensor(self.seed) if self.seeds is None else self.seeds.long()
+        offset = index.new_tensor(0) if self.offset is None else self.offset.long()
+        return philox_uniforms(seed, offset, index * (not self.seeds_each_draw))
+
+
+@dataclass
+class Sample(Draws):
+    temperature: Tensor | float
+    bitmask: Tensor | None
+    logprobs: Tensor | None
+
+    writes = ("out", "logprobs")
+
+    def check(self) -> None:
+        check_rows("logits", self.values)
+        count = len(self.values)
+        self.check_draws(count)
+        check_setting("temperature", self.temperature, count)
+        if not isinstance(self.temperature, Tensor):
+            require(self.temperature >= 0, "temperature", "be 0 or more", self.temperature)
+        check_tensor("bitmask", self.bitmask, torch.int32, (count, "words"))
+        check_tensor("logprobs", self.logprobs, torch.float32, (count,))
+
+    def reference(self, precision: torch.dtype) -> None:
+        largest = torch.finfo(torch.float32).max
+        logits = self.values.to(precision).nan_to_num(-torch.inf, largest, -torch.inf)
+        if self.bitmask is not None:
+            logits.masked_fill_(forbidden_tokens(self.bitmask, logits.shape[1]), -torch.inf)
+        temperature = as_column(self.temperature, logits)
+        is_random = temperature > 0
+        peak, tokens = logits.max(1, keepdim=True)
+        scaled = (logits - peak) / temperature.clamp(*TEMPERATURE_RANGE).where(is_random, 1)
+        if is_random.any():
+            probs = scaled.softmax(1).nan_to_num(0)
+            kept = kept_by_rank(logits, probs, self.top_k, self.top_p, joint=False)
+            kept &= ~(scaled < as_column(self.min_p, logits).clamp(0, 1).log())
+            tokens = draw(probs * kept, self.random_numbers()).clamp(min=0)[:, None].where(is_random, tokens)
+        self.out.copy_(tokens[:, 0])
+        if self.logprobs is not None:
+            self.logprobs.copy_(scaled.log_softmax(1).gather(1, tokens).where(peak.isfinite(), -torch.inf)[:, 0])
+
+    def plan(self, gpu: Gpu) -> Plan:
+        from infernel.sampling.sample_kernel import plan_from_logits
+
+        return plan_from_logits(self, gpu)
+
+
+@dataclass
+class SampleProbs(Draws):
+    joint: bool
+    rows: Tensor | None
+
+    writes = ("out",)
+
+    def check(self) -> None:
+        check_rows("probs", self.values)
+        check_tensor("rows", self.rows, INDICES, ("draws",))
+        self.check_draws(len(self.values if self.rows is None else self.rows))
+        require(len(self.values) or not len(self.out), "probs", "have a row to draw from", "none")
+
+    def reference(self, precision: torch.dtype) -> None:
+        probs = self.values.to(precision)
+        if self.rows is not None:
+            rows = self.rows.clamp(0, max(len(probs) - 1, 0))
+            probs = probs[rows].where((rows == self.rows)[:, None], 0)
+        probs = probs.where(probs > 0, 0)
+        kept = kept_by_rank(probs, probs, self.top_k, self.top_p, self.joint)
+        floor = (as_column(self.min_p, probs).clamp(max=1) * probs.amax(1, keepdim=True)).float()
+        self.out.copy_(draw(probs * (kept & ~(probs < floor)), self.random_numbers()).clamp(min=0))
+
+    def plan(self, gpu: Gpu) -> Plan:
+        from infernel.sampling.sample_kernel import plan_from_probs
+
+        return plan_from_probs(self, gpu)
+
+
+_sample = define_op("sample", Sample)
+_sample_probs = define_op("sample_probs", SampleProbs)

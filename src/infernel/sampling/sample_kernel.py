@@ -1,0 +1,103 @@
+"""The samplers' last kernel."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from infernel.runtime.device import LN_2, await_inputs
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import Launch, Plan
+from infernel.runtime.strided import Vector, vector_of
+from infernel.sampling.cutoff_device import IS_GREEDY, PEAK, SHARPNESS, TOTAL, settle_cutoff
+from infernel.sampling.cutoff_kernel import plan_passes, search_warps
+from infernel.sampling.draw_device import draw_chunk, draw_index
+from infernel.sampling.filters import Setting
+from infernel.sampling.row_device import INFINITY, PerRow, Source, find_row, load_values, per_row, source_of, weigh
+from infernel.sampling.sample import Draws, Sample, SampleProbs
+
+
+@triton.jit
+def _philox_uniform(seeds: PerRow, seed: tl.tensor, offset: PerRow, draw: tl.tensor, stream: tl.tensor) -> tl.tensor:
+    """`draw.philox_uniforms`."""
+    key = tl.full((), seed, tl.int64)
+    if seeds is not None:
+        key = tl.load(seeds.value + draw * seeds.stride).to(tl.int64)
+    counter = tl.zeros((), tl.int64)
+    if offset is not None:
+        counter = tl.load(offset.value + draw * offset.stride).to(tl.int64)
+    low, high = counter.to(tl.uint32), (counter >> 32).to(tl.uint32)
+    word, _, _, _ = tl.philox(key, low, high, stream.to(tl.uint32), tl.zeros((), tl.uint32))
+    return (word >> 8).to(tl.float32) * 2.0**-24
+
+
+@triton.jit(do_not_specialize=["seed"])
+def sample_kernel(
+    source: Source,
+    scratch: tl.tensor,
+    uniforms: Vector,
+    seeds: PerRow,
+    seed: tl.int64,
+    offset: PerRow,
+    out: Vector,
+    logprobs: Vector,
+    SEEDS_EACH_DRAW: tl.constexpr,
+    TILING: tl.constexpr,
+    AT: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program settles a row's cutoff and draws its token. The latency of its reductions limits it."""
+    await_inputs(OVERLAP)
+    draw = tl.program_id(0).to(tl.int64)
+    row, space = find_row(source, draw), scratch + draw * AT.size
+    peak, sharpness = tl.load(space + PEAK), tl.load(space + SHARPNESS)
+    if uniforms is None:
+        uniform = _philox_uniform(seeds, seed, offset, draw, draw * (0 if SEEDS_EACH_DRAW else 1))
+    else:
+        uniform = tl.load(uniforms.pointer + draw * uniforms.stride)
+    # A greedy row keeps its largest logits, of which 0 draws the first.
+    uniform = tl.where(tl.load(space + IS_GREEDY) > 0, 0.0, uniform)
+
+    cutoff, kept = settle_cutoff(source, row, space, TILING, AT)
+    chunk, target = draw_chunk(kept, uniform)
+    column = chunk * TILING.chunk + tl.arange(0, TILING.chunk)
+    values = load_values(source, row, column, column < TILING.width)
+    weights = tl.where(values >= cutoff, weigh(source, values, peak, sharpness), 0.0)
+    token = chunk * TILING.chunk + tl.maximum(draw_index(weights, target), 0)
+    tl.store(out.pointer + draw * out.stride, token)
+    if logprobs is not None:
+        value = tl.max(tl.where(column == token, values, -INFINITY))
+        logprob = ((value - peak) * sharpness - tl.log2(tl.load(space + TOTAL))) * LN_2
+        tl.store(logprobs.pointer + draw * logprobs.stride, tl.where(value > -INFINITY, logprob, -INFINITY))
+
+
+def _plan(
+    call: Draws,
+    source: Source,
+    gpu: Gpu,
+    temperature: Setting | None = None,
+    joint: bool = False,
+    logprobs: Tensor | None = None,
+) -> Plan:
+    draws = len(call.out)
+    if not draws:
+        return []
+    passes, shared = plan_passes(source, draws, gpu, call.top_k, call.top_p, call.min_p, temperature, joint)
+    arguments = shared | {
+        "uniforms": vector_of(call.uniforms),
+        "seeds": per_row(call.seeds),
+        "seed": call.seed,
+        "offset": per_row(call.offset),
+        "out": vector_of(call.out),
+        "logprobs": vector_of(logprobs),
+        "SEEDS_EACH_DRAW": call.seeds_each_draw,
+    }
+    return [*passes, Launch(sample_kernel, (draws,), arguments, search_warps(shared, gpu))]
+
+
+def plan_from_logits(call: Sample, gpu: Gpu) -> Plan:
+    source = source_of(call.values, is_logits=True, bitmask=call.bitmask)
+    return _plan(call, source, gpu, call.temperature, logprobs=call.logprobs)
+
+
+def plan_from_probs(call: SampleProbs, gpu: Gpu) -> Plan:
+    return _plan(call, source_of(call.values, is_logits=False, rows=call.rows), gpu, joint=call.joint)
