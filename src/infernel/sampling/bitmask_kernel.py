@@ -6,16 +6,17 @@ import triton.language as tl
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, ceil_div
-from infernel.runtime.strided import Rows, Vector, row_pointers, rows_of, vector_of
+from infernel.runtime.strided import Heads, Vector, heads_of, vector_of
 from infernel.sampling.bitmask import ApplyTokenBitmask
+from infernel.sampling.matrix_device import matrix_pointers
 
 COLUMNS = 2048
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def token_bitmask_kernel(
-    logits: Rows,
-    bitmask: Rows,
+    logits: Heads,
+    bitmask: Heads,
     rows: Vector,
     row_count: tl.int64,
     WIDTH: tl.constexpr,
@@ -32,22 +33,21 @@ def token_bitmask_kernel(
     if rows is not None:
         row = tl.load(rows.pointer + row * rows.stride).to(tl.int64)
     if (row >= 0) & (row < row_count):
-        one_row = row + tl.zeros((1,), tl.int64)
-        column = tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS)
-        is_column = (column < WIDTH)[None, :]
-        word = tl.load(row_pointers(bitmask, one_row, column // 32), is_column, -1)
-        changes = is_column & (word != -1)
-        pointers = row_pointers(logits, one_row, column)
+        index = tl.program_id(0) % tiles * (COLUMNS // 32) + tl.arange(0, COLUMNS // 32)
+        bit = tl.arange(0, 32)[None, :]
+        column = 32 * index[:, None] + bit
+        word = tl.load(matrix_pointers(bitmask, row, index), 32 * index < WIDTH, -1)[:, None]
+        changes = (column < WIDTH) & (word != -1)
+        pointers = matrix_pointers(logits, row, column)
         values = tl.load(pointers, changes & (word != 0)).to(tl.float32)
-        is_allowed = (word >> (column % 32)[None, :]) & 1 != 0
-        tl.store(pointers, tl.where(is_allowed, values, float("-inf")), changes)
+        tl.store(pointers, tl.where((word >> bit) & 1 != 0, values, float("-inf")), changes)
 
 
 def plan(call: ApplyTokenBitmask, gpu: Gpu) -> Plan:
     width = min(call.logits.shape[1], 32 * call.bitmask.shape[1])
     arguments = {
-        "logits": rows_of(call.logits),
-        "bitmask": rows_of(call.bitmask),
+        "logits": heads_of(call.logits),
+        "bitmask": heads_of(call.bitmask),
         "rows": vector_of(call.rows),
         "row_count": min(len(call.logits), len(call.bitmask)),
         "WIDTH": width,

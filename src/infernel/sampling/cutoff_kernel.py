@@ -33,7 +33,7 @@ from infernel.sampling.row_device import (
     to_key,
     weigh,
 )
-from infernel.sampling.tiling import choose_tiling, offsets_of
+from infernel.sampling.tiling import choose_tiling, offsets_of, warps_for
 
 # The sample is this many evenly spaced pieces of a row, each as long as one 32-byte sector of fp32.
 PIECES, PIECE = tl.constexpr(128), tl.constexpr(8)
@@ -63,7 +63,12 @@ def _choose_edges(source: Source, row: tl.tensor, bins: tl.tensor, TILING: tl.co
 
 @triton.jit
 def survey_kernel(
-    source: Source, temperature: PerRow, scratch: tl.tensor, TILING: tl.constexpr, AT: tl.constexpr, OVERLAP: tl.constexpr
+    source: Source,
+    temperature: PerRow,
+    scratch: tl.tensor,
+    TILING: tl.constexpr,
+    AT: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One program tallies one chunk against some of the edges. Arithmetic limits it: three instructions an edge."""
     await_inputs(OVERLAP)
@@ -103,7 +108,9 @@ def survey_kernel(
 
 
 @triton.jit
-def _add_up_survey(source: Source, space: tl.tensor, sharpness: tl.tensor, TILING: tl.constexpr, AT: tl.constexpr) -> tl.tuple:
+def _add_up_survey(
+    source: Source, space: tl.tensor, sharpness: tl.tensor, TILING: tl.constexpr, AT: tl.constexpr
+) -> tl.tuple:
     """The row's largest value, and its count and mass from each edge up."""
     chunks = tl.arange(0, TILING.padded_chunks)
     is_chunk = chunks < TILING.chunks
@@ -249,14 +256,9 @@ def plan_passes(
     shared = {"source": source, "scratch": Scratch(draws * offsets.size), "TILING": tiling, "AT": offsets}
     settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     arguments = shared | {name: per_row(setting) for name, setting in settings.items()} | {"JOINT": joint}
-    warps = tiling.scan_lanes // 32
+    warps = warps_for(tiling.scan_lanes, gpu)
     passes = [
         Launch(survey_kernel, (draws, tiling.chunks, tiling.bins // tiling.bins_per_program), arguments, warps),
         Launch(collect_kernel, (draws, tiling.chunks), arguments, warps),
     ]
     return passes, shared
-
-
-def search_warps(shared: dict[str, Any], gpu: Gpu) -> int:
-    """AMD's warps have 64 threads, and a program at most 1024."""
-    return max(1, shared["TILING"].search_lanes // (32 if gpu.capability else 64))

@@ -6,10 +6,12 @@ import triton.language as tl
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, ceil_div
-from infernel.runtime.strided import Rows, row_pointers, rows_of
+from infernel.runtime.strided import Heads, heads_of
+from infernel.sampling.matrix_device import matrix_pointers
 from infernel.sampling import renormalize
 from infernel.sampling.cutoff_device import COUNT_LIMIT, FLOOR, MASS_LIMIT, TOTAL, settle_cutoff
-from infernel.sampling.cutoff_kernel import plan_passes, search_warps
+from infernel.sampling.cutoff_kernel import plan_passes
+from infernel.sampling.tiling import warps_for
 from infernel.sampling.row_device import INFINITY, Source, source_of
 
 COLUMNS = 2048
@@ -17,7 +19,9 @@ MIN_MASS = tl.constexpr(renormalize.MIN_MASS)
 
 
 @triton.jit
-def settle_kernel(source: Source, scratch: tl.tensor, TILING: tl.constexpr, AT: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+def settle_kernel(
+    source: Source, scratch: tl.tensor, TILING: tl.constexpr, AT: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
     """One program puts a row's cutoff and kept mass in its summary. The latency of its reductions limits it."""
     await_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
@@ -30,8 +34,8 @@ def settle_kernel(source: Source, scratch: tl.tensor, TILING: tl.constexpr, AT: 
 
 @triton.jit
 def rescale_kernel(
-    probs: Rows,
-    out: Rows,
+    probs: Heads,
+    out: Heads,
     scratch: tl.tensor,
     COLUMNS: tl.constexpr,
     TILING: tl.constexpr,
@@ -43,12 +47,12 @@ def rescale_kernel(
     row = tl.program_id(0).to(tl.int64)
     space = scratch + row * AT.size
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    rows, mask = row + tl.zeros((1,), tl.int64), (column < TILING.width)[None, :]
-    values = tl.load(row_pointers(probs, rows, column), mask).to(tl.float32)
+    mask = column < TILING.width
+    values = tl.load(matrix_pointers(probs, row, column), mask).to(tl.float32)
     is_off = (tl.load(space + COUNT_LIMIT) == INFINITY) & (tl.load(space + MASS_LIMIT) == INFINITY)
     gain = 1 / tl.maximum(tl.load(space + TOTAL), MIN_MASS)
     filtered = tl.where(values >= tl.load(space + FLOOR), values * gain, 0.0)
-    tl.store(row_pointers(out, rows, column), tl.where(is_off, values, filtered), mask)
+    tl.store(matrix_pointers(out, row, column), tl.where(is_off, values, filtered), mask)
 
 
 def plan(call: renormalize.RenormalizeProbs, gpu: Gpu) -> Plan:
@@ -56,9 +60,9 @@ def plan(call: renormalize.RenormalizeProbs, gpu: Gpu) -> Plan:
     if not rows:
         return []
     passes, shared = plan_passes(source_of(call.probs, is_logits=False), rows, gpu, call.top_k, call.top_p)
-    arguments = shared | {"probs": rows_of(call.probs), "out": rows_of(call.out), "COLUMNS": COLUMNS}
+    arguments = shared | {"probs": heads_of(call.probs), "out": heads_of(call.out), "COLUMNS": COLUMNS}
     return [
         *passes,
-        Launch(settle_kernel, (rows,), shared, search_warps(shared, gpu)),
+        Launch(settle_kernel, (rows,), shared, warps_for(shared["TILING"].search_lanes, gpu)),
         Launch(rescale_kernel, (rows, ceil_div(width, COLUMNS)), arguments),
     ]

@@ -9,7 +9,8 @@ from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan
 from infernel.runtime.strided import Vector, vector_of
 from infernel.sampling.cutoff_device import IS_GREEDY, PEAK, SHARPNESS, TOTAL, settle_cutoff
-from infernel.sampling.cutoff_kernel import plan_passes, search_warps
+from infernel.sampling.cutoff_kernel import plan_passes
+from infernel.sampling.tiling import warps_for
 from infernel.sampling.draw_device import draw_chunk, draw_index
 from infernel.sampling.filters import Setting
 from infernel.sampling.row_device import INFINITY, PerRow, Source, find_row, load_values, per_row, source_of, weigh
@@ -91,7 +92,7 @@ def _plan(
         "logprobs": vector_of(logprobs),
         "SEEDS_EACH_DRAW": call.seeds_each_draw,
     }
-    return [*passes, Launch(sample_kernel, (draws,), arguments, search_warps(shared, gpu))]
+    return [*passes, Launch(sample_kernel, (draws,), arguments, warps_for(shared["TILING"].search_lanes, gpu))]
 
 
 def plan_from_logits(call: Sample, gpu: Gpu) -> Plan:

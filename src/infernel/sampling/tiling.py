@@ -16,7 +16,7 @@ FEW_ROWS_LOAD = 0.5
 # Each bin costs a thread two registers.
 BINS_PER_PROGRAM = 16
 SCAN_WARPS, SCAN_RUN = 4, 8
-SEARCH_WARPS, SEARCH_RUN, SEARCH_PROBES = 16, 4, 4
+SEARCH_WARPS, SEARCH_RUN, SEARCH_PROBES = 8, 8, 4
 # A chunk has room for this fraction of its tokens as candidates.
 CANDIDATE_SHARE = 0.25
 SUMMARY_SIZE = 16
@@ -82,6 +82,11 @@ def choose_tiling(draws: int, rows: int, width: int, searches: bool, gpu: Gpu) -
         search_run=clamp(next_power_of_2(chunks), 1, SEARCH_RUN),
         probes=SEARCH_PROBES,
     )
+
+
+def warps_for(lanes: int, gpu: Gpu) -> int:
+    """One thread for each lane. AMD's warps have 64."""
+    return max(1, lanes // (32 if gpu.capability else 64))
 
 
 def offsets_of(tiling: Tiling) -> Offsets:

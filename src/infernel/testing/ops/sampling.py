@@ -109,7 +109,9 @@ def _flashinfer_sample_probs(probs: Tensor, seed: int, joint: bool = False, **fi
 
 
 def _flashinfer_sample(logits: Tensor, top_k: int, top_p: float, seed: int) -> Callable[[], Any]:
-    return partial(peers.flashinfer().sampling.top_k_top_p_sampling_from_logits, logits, top_k, top_p, seed=seed, offset=0)
+    return partial(
+        peers.flashinfer().sampling.top_k_top_p_sampling_from_logits, logits, top_k, top_p, seed=seed, offset=0
+    )
 
 
 def _sglang_bitmask(logits: Tensor, bitmask: Tensor) -> Callable[[], Any]:

@@ -1,0 +1,133 @@
+"""The tree building kernel."""
+
+import triton
+import triton.language as tl
+
+from infernel.runtime.device import await_inputs
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
+from infernel.runtime.strided import Heads, Vector, heads_of, load_at, vector_of
+from infernel.sampling.matrix_device import matrix_pointers
+from infernel.speculative.tree import BuildTree
+
+# The most entries of the mask that one program writes, unless one row is longer.
+TILE = 4096
+ENTRIES_PER_WARP = 512
+LENGTHS_PER_STEP = tl.constexpr(256)
+
+
+@triton.jit
+def _find_parents(
+    parents: Heads,
+    selected: Heads,
+    request: tl.tensor,
+    TOPK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    NODES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """Of every node; -1 for the root and orphans."""
+    node = tl.arange(0, COLUMNS)
+    candidate = tl.load(matrix_pointers(selected, request, node - 1), (node > 0) & (node < NODES), -1)
+    block = tl.where(candidate >= 0, candidate // TOPK, -1)
+    has_block = (block > 0) & (block < BLOCKS)
+    wanted = tl.load(matrix_pointers(parents, request, block), has_block, 0)
+    first = tl.full((COLUMNS,), NODES, tl.int32)
+    for start in range(1, NODES, ROWS):
+        other = start + tl.arange(0, ROWS)
+        held = tl.load(matrix_pointers(selected, request, other - 1), other < NODES, 0)
+        first = tl.minimum(first, tl.min(tl.where(wanted[:, None] == held[None, :], other[None, :], NODES), 1))
+    parent = tl.where(block == 0, 0, tl.where(has_block & (first < NODES), first, -1))
+
+    # A walk upwards meets the root within NODES steps, unless it has entered a cycle.
+    up = tl.maximum(parent, 0)
+    cursor, steps = up, 0
+    while (tl.max(cursor) > 0) & (steps < NODES):
+        parent = tl.where(cursor == node, -1, parent)
+        cursor = tl.gather(up, cursor, 0)
+        steps += 1
+    return parent
+
+
+@triton.jit
+def _first_column(flags: tl.tensor) -> tl.tensor:
+    COLUMNS: tl.constexpr = flags.shape[1]
+    first = tl.min(tl.where(flags, tl.arange(0, COLUMNS)[None, :], COLUMNS), 1)
+    return tl.where(first < COLUMNS, first, -1)
+
+
+@triton.jit(do_not_specialize=["mask_size"])
+def build_tree_kernel(
+    parents: Heads,
+    selected: Heads,
+    seq_lens: Vector,
+    mask: Heads,
+    flat_mask: Vector,
+    mask_size: tl.int64,
+    positions: Vector,
+    node_index: Heads,
+    first_child: Heads,
+    next_sibling: Heads,
+    TOPK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    NODES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program describes ROWS nodes of one tree. Latency limits it, so the walks stay in registers."""
+    await_inputs(OVERLAP)
+    request = tl.program_id(0).to(tl.int64)
+    length = tl.load(seq_lens.pointer + request * seq_lens.stride).to(tl.int64)
+    if flat_mask is not None:
+        lengths = tl.zeros((LENGTHS_PER_STEP,), tl.int64)
+        for start in range(0, tl.program_id(0), LENGTHS_PER_STEP):
+            earlier = start + tl.arange(0, LENGTHS_PER_STEP)
+            lengths += load_at(seq_lens, earlier, earlier < request)
+    parent = _find_parents(parents, selected, request, TOPK, BLOCKS, NODES, ROWS, COLUMNS)
+
+    node = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
+    sees = (column == node[:, None]) | (column == 0)
+    own_parent = tl.gather(parent, node, 0)
+    cursor = tl.maximum(own_parent, 0)
+    while tl.max(cursor) > 0:
+        sees |= column == cursor[:, None]
+        cursor = tl.maximum(tl.gather(parent, cursor, 0), 0)
+
+    is_node, row = node < NODES, request * NODES + node
+    is_sibling = (parent[None, :] == own_parent[:, None]) & (own_parent[:, None] >= 0) & (column > node[:, None])
+    tl.store(positions.pointer + row * positions.stride, length + tl.sum(sees.to(tl.int32), 1) - 1, is_node)
+    tl.store(matrix_pointers(node_index, request, node), row, is_node)
+    tl.store(matrix_pointers(first_child, request, node), _first_column(parent[None, :] == node[:, None]), is_node)
+    tl.store(matrix_pointers(next_sibling, request, node), _first_column(is_sibling), is_node)
+    is_entry = is_node[:, None] & (column < NODES)
+    if flat_mask is None:
+        tl.store(matrix_pointers(mask, row[:, None], column), sees, is_entry)
+    else:
+        place = NODES * (tl.sum(lengths) + request * NODES) + node[:, None] * (length + NODES) + length + column
+        tl.store(flat_mask.pointer + place * flat_mask.stride, sees, is_entry & (place >= 0) & (place < mask_size))
+
+
+def plan(call: BuildTree, gpu: Gpu) -> Plan:
+    requests, nodes = call.shape
+    columns = next_power_of_2(max(nodes, 2))
+    rows = clamp(TILE // columns, 2, columns)
+    is_flat = call.mask.ndim == 1
+    matrices = "parents", "selected", "node_index", "first_child", "next_sibling"
+    arguments = {
+        **{name: heads_of(getattr(call, name)) for name in matrices},
+        "seq_lens": vector_of(call.seq_lens),
+        "mask": None if is_flat else heads_of(call.mask),
+        "flat_mask": vector_of(call.mask) if is_flat else None,
+        "mask_size": call.mask.numel(),
+        "positions": vector_of(call.positions),
+        "TOPK": call.topk,
+        "BLOCKS": call.parents.shape[1],
+        "NODES": nodes,
+        "ROWS": rows,
+        "COLUMNS": columns,
+    }
+    warps = clamp(rows * columns // ENTRIES_PER_WARP, 1, 8)
+    return [Launch(build_tree_kernel, (requests, ceil_div(nodes, rows)), arguments, warps)]
