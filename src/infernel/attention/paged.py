@@ -14,6 +14,8 @@ from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
 
 MAX_HEAD_SIZE = 256
+# A lookahead that reaches past any sequence, and still leaves room in 32 bits for a position and a window.
+UNBOUNDED = 2**29
 
 
 class BlockSparsity(NamedTuple):
@@ -35,12 +37,15 @@ def paged_attention(
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
-    block_table: Tensor,
+    block_table: Tensor | None,
     seq_lens: Tensor,
     query_starts: Tensor | None = None,
     *,
+    key_starts: Tensor | None = None,
     scale: float | None = None,
     window: int | None = None,
+    lookahead: int | None = 0,
+    tree_mask: Tensor | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sqrt_alibi: bool = False,
@@ -51,13 +56,13 @@ def paged_attention(
     out: Tensor | None = None,
     lse: Tensor | None = None,
 ) -> Tensor:
-    """Causal attention of each sequence's last tokens over its cached keys, which include those tokens.
+    """Attention of each sequence's last tokens over its cached keys, which include those tokens.
 
-    For the query at position `i` and a key at `j <= i`:
+    For the query at position `i` and a key at `j <= i + lookahead`:
 
         z[j] = scale * dot(query, key[j])
         z[j] = softcap * tanh(z[j] / softcap)
-        z[j] = z[j] - alibi_slopes[head] * (i - j)
+        z[j] = z[j] - alibi_slopes[head] * abs(i - j)
         out = sum(exp(z[j]) * value[j]) / (sum(exp(z[j])) + exp(sinks[head]))
 
     Sums are fp32; the weights are rounded to 16 bits before they meet 16-bit or fp8 values. A query that sees no
@@ -69,19 +74,26 @@ def paged_attention(
             serves `heads / kv_heads` neighbouring query heads.
         key_cache: See `cache_view`. In the query's dtype, or fp8.
         value_cache: Likewise, and it may have its own head size.
-        block_table: `[sequences, max_blocks]`, int32 or int64: each sequence's blocks, in order.
+        block_table: `[sequences, max_blocks]`, int32 or int64: each sequence's blocks, in order. `None` gives
+            every sequence all of the cache's blocks, in their own order.
         seq_lens: `[sequences]`, int32 or int64: the number of keys, the new tokens' included.
         query_starts: `[sequences + 1]`, int32 or int64, ascending: sequence `s` owns the query rows from
             `query_starts[s]` up to `query_starts[s + 1]`. Rows that none owns are not written. Without it, each
             sequence has one row.
+        key_starts: `[sequences]`, int32 or int64: how many slots of a sequence's blocks come before its first key.
+            Packed `[total, kv_heads, head_size]` keys are the cache `keys[:, None]`, with these and no table.
         scale: `head_size ** -0.5` by default.
-        window: A query sees only this many keys, its own included.
+        window: A query sees only this many keys up to its own, that one included.
+        lookahead: It also sees this many keys after its own: 0 is causal, and `None` is all of them.
+        tree_mask: bool `[tokens, max_queries]`, for a tree of draft tokens. The query in row `t` sees the `i`-th of
+            its sequence's new tokens only if `tree_mask[t, i]`. Not with a window, ALiBi or sparsity.
         softcap: Caps the logits, as above.
         alibi_slopes: `[heads]`.
-        sqrt_alibi: Use the square root of the distance `i - j`.
+        sqrt_alibi: Use the square root of the distance.
         sinks: `[heads]`: one more logit for each head, which has no value.
-        sparsity: Skips blocks of keys. Not with `query_starts` or `window`.
-        key_scale: For fp8 caches only: a number, or a one-element tensor that the kernel reads.
+        sparsity: Skips blocks of keys. Only for plain decode: no starts, window or lookahead.
+        key_scale: For fp8 caches only: a number, or a tensor that the kernel reads, which has one element or is
+            `[sequences, kv_heads]`.
         value_scale: Likewise.
         out: `[tokens, heads, value head size]` in the query's dtype. Allocated if absent.
         lse: fp32 `[tokens, heads]`. If given, it receives the natural log of the denominator above, which is
@@ -95,8 +107,14 @@ def paged_attention(
     _run(
         *(query, key_cache, value_cache, block_table, seq_lens, query_starts, scale, window, softcap, alibi_slopes),
         *(sqrt_alibi, sinks, None if sparsity is None else list(sparsity), key_scale, value_scale, out, lse),
+        *(key_starts, lookahead, tree_mask),
     )
     return out
+
+
+def split_scale(scale: Tensor | float) -> tuple[Tensor | float, Tensor | None]:
+    """A cache's scale as two factors: one for the whole cache, and one for each sequence and KV head."""
+    return (1.0, scale) if isinstance(scale, Tensor) and scale.ndim == 2 and scale.numel() != 1 else (scale, None)
 
 
 @dataclass
@@ -104,7 +122,7 @@ class PagedAttention(Call):
     query: Tensor
     key_cache: Tensor
     value_cache: Tensor
-    block_table: Tensor
+    block_table: Tensor | None
     seq_lens: Tensor
     query_starts: Tensor | None
     scale: float | None
@@ -118,6 +136,9 @@ class PagedAttention(Call):
     value_scale: Tensor | float
     out: Tensor
     lse: Tensor | None
+    key_starts: Tensor | None = None
+    lookahead: int | None = 0
+    tree_mask: Tensor | None = None
 
     writes = ("out", "lse")
 
@@ -132,13 +153,20 @@ class PagedAttention(Call):
     @property
     def capacity(self) -> int:
         """The most keys that a row of the table can address."""
-        return self.block_table.shape[1] * cache_shape(self.key_cache).page_size
+        blocks, page_size, _, _ = cache_shape(self.key_cache)
+        return (blocks if self.block_table is None else self.block_table.shape[1]) * page_size
+
+    @property
+    def reach(self) -> int:
+        """The lookahead as a number."""
+        return UNBOUNDED if self.lookahead is None else min(self.lookahead, UNBOUNDED)
 
     def check(self) -> None:
         check_tensor("query", self.query, FLOATS, ["tokens", "heads", "head_size"])
         tokens, heads, head_size = self.query.shape
         dtype = self.query.dtype
-        keys, values = check_caches(self.key_cache, self.value_cache, self.key_scale, self.value_scale, dtype)
+        scales = split_scale(self.key_scale), split_scale(self.value_scale)
+        keys, values = check_caches(self.key_cache, self.value_cache, scales[0][0], scales[1][0], dtype)
         require(head_size == keys.head_size, "query", f"have key_cache's head size {keys.head_size}", head_size)
         require(heads and heads % keys.heads == 0, "query", f"have a multiple of the {keys.heads} KV heads", heads)
         for name, size in ("key_cache", head_size), ("value_cache", values.head_size):
@@ -146,17 +174,26 @@ class PagedAttention(Call):
         check_tensor("seq_lens", self.seq_lens, INDICES, [tokens if self.query_starts is None else "sequences"])
         check_tensor("block_table", self.block_table, INDICES, [len(self.seq_lens), "max_blocks"])
         check_tensor("query_starts", self.query_starts, INDICES, [len(self.seq_lens) + 1])
+        check_tensor("key_starts", self.key_starts, INDICES, self.seq_lens.shape)
+        check_tensor("tree_mask", self.tree_mask, torch.bool, [tokens, "max_queries"])
+        for name, (_, by_head) in zip(("key_scale", "value_scale"), scales, strict=True):
+            check_tensor(name, by_head, FLOATS, [len(self.seq_lens), keys.heads])
         check_tensor("alibi_slopes", self.alibi_slopes, FLOATS, [heads])
         check_tensor("sinks", self.sinks, FLOATS, [heads])
         check_tensor("out", self.out, dtype, [tokens, heads, values.head_size])
         check_tensor("lse", self.lse, torch.float32, [tokens, heads])
         require(self.window is None or self.window > 0, "window", "be positive or None", self.window)
         require(self.softcap is None or self.softcap > 0, "softcap", "be positive or None", self.softcap)
+        require(self.reach >= 0, "lookahead", "be 0 or more, or None", self.lookahead)
+        if self.tree_mask is not None:
+            # These count distances along the cache, which are not the distances in a tree.
+            for name in "window", "alibi_slopes", "sparsity":
+                require(getattr(self, name) is None, name, "be None with a tree_mask", "one")
         if pattern := self.pattern:
             valid = min(pattern.block_size, pattern.stride) > 0 and min(pattern.local_blocks, pattern.rank) >= 0
             require(valid, "sparsity", "have a positive block_size and stride, and no negative count or rank", pattern)
-            alone = self.query_starts is None and self.window is None
-            require(alone, "sparsity", "be None with query_starts or a window", pattern)
+            alone = self.query_starts is None and self.key_starts is None and self.window is None and not self.reach
+            require(alone, "sparsity", "be None with query_starts, key_starts, a window or a lookahead", pattern)
 
     def reference(self, precision: torch.dtype) -> None:
         from infernel.attention.paged_reference import attend

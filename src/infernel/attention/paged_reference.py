@@ -6,9 +6,10 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from infernel.attention.paged import BlockSparsity, PagedAttention
+from infernel.attention.paged import BlockSparsity, PagedAttention, split_scale
 from infernel.cache.layout import by_slot, cache_shape
 from infernel.quant.fp8 import decode_fp8
 from infernel.runtime.checks import FP8
@@ -55,24 +56,28 @@ def score(call: PagedAttention, precision: torch.dtype) -> Iterator[Scored]:
     _, page_size, kv_heads, head_size = cache_shape(call.key_cache)
     for sequences, first_rows, lengths, queries in _groups(call):
         count = min(max(1, *lengths), call.capacity)
-        pages = ceil_div(count, page_size)
-        table = (call.block_table if len(sequences) == len(call.seq_lens) else call.block_table[list(sequences)])[
-            :, :pages
-        ]
+        members = slice(None) if len(sequences) == len(call.seq_lens) else list(sequences)
+        whole_pages = call.block_table is not None and call.key_starts is None
         # On a CPU each operation costs more to start than to run, so plain decode skips the masks that it can.
         is_plain = (
             queries == 1
             and min(lengths) == count
-            and not (call.window or call.pattern or call.alibi_slopes is not None)
+            and whole_pages
+            and not (call.window or call.pattern or call.alibi_slopes is not None or call.tree_mask is not None)
         )
         if not is_plain:
             age = torch.tensor(lengths, device=device)[:, None] - torch.arange(1, count + 1, device=device)
             unused = _out_of_sight(age, call.window and call.window + queries - 1)
-            table = table.masked_fill(
-                unused[:, ::page_size] if call.window is None else _unused_pages(unused, page_size), 0
-            )
-        keys = _gather(call.key_cache, call.key_scale, table, count, precision)
-        values = _gather(call.value_cache, call.value_scale, table, count, precision)
+        if call.block_table is not None and whole_pages:
+            table, slots = call.block_table[members, : ceil_div(count, page_size)], None
+            if not is_plain:
+                table = table.masked_fill(
+                    unused[:, ::page_size] if call.window is None else _unused_pages(unused, page_size), 0
+                )
+        else:
+            table, slots, unused = _places(call, members, unused)
+        keys = _gather(call.key_cache, call.key_scale, members, table, slots, count, precision)
+        values = _gather(call.value_cache, call.value_scale, members, table, slots, count, precision)
         if not is_plain:
             values.masked_fill_(unused.view(len(sequences), 1, count, 1), 0)
         step = max(1, MAX_ELEMENTS // max(1, len(sequences) * heads * count))
@@ -92,7 +97,9 @@ def score(call: PagedAttention, precision: torch.dtype) -> Iterator[Scored]:
             if call.alibi_slopes is not None:
                 reach = distance.to(precision).abs_()
                 logits -= call.alibi_slopes.view(kv_heads, 1, -1, 1) * (reach.sqrt_() if call.sqrt_alibi else reach)
-            hidden = _out_of_sight(distance, call.window)
+            hidden = _out_of_sight(distance, call.window, call.reach) | unused.view(len(sequences), 1, 1, 1, count)
+            if call.tree_mask is not None:
+                hidden = hidden | ~_in_tree(call.tree_mask[rows], queries - 1 - age)
             if call.pattern:
                 hidden = hidden | ~_in_pattern(call.pattern, distance, heads, kv_heads)
                 values.masked_fill_(hidden.all(3).mT, 0)
@@ -114,22 +121,54 @@ def _groups(call: PagedAttention) -> Iterator[tuple[tuple[int, ...], tuple[int, 
             yield sequences, first_rows, group_lengths, queries
 
 
-def _out_of_sight(distance: Tensor, window: int | None) -> Tensor:
-    return distance < 0 if window is None else (distance < 0) | (distance >= window)
+def _out_of_sight(distance: Tensor, window: int | None, lookahead: int = 0) -> Tensor:
+    return distance < -lookahead if window is None else (distance < -lookahead) | (distance >= window)
+
+
+def _in_tree(mask: Tensor, draft: Tensor) -> Tensor:
+    """`draft`, `[sequences, keys]`, numbers each key among its sequence's new tokens. Earlier keys are negative."""
+    padded = F.pad(F.pad(mask, (0, 1), value=False), (1, 0), value=True).unflatten(0, (len(draft), -1))
+    column = draft.clamp(-1, mask.shape[1]) + 1
+    return padded.take_along_dim(column[:, None], 2)[:, None, :, None]
+
+
+def _places(call: PagedAttention, members: slice | list[int], unused: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The block and the slot of each key, and `unused` with the keys that lie past the blocks."""
+    page_size = cache_shape(call.key_cache).page_size
+    place = torch.arange(unused.shape[1], device=unused.device)
+    if call.key_starts is not None:
+        place = place + call.key_starts[members, None].clamp(min=0)
+    unused = unused | (place >= call.capacity)
+    page = (place // page_size).masked_fill(unused, 0)
+    blocks = page if call.block_table is None else call.block_table[members].gather(1, page).masked_fill(unused, 0)
+    return blocks, place % page_size, unused
 
 
 def _unused_pages(unused: Tensor, page_size: int) -> Tensor:
-    padded = torch.nn.functional.pad(unused, (0, -unused.shape[1] % page_size), value=True)
+    padded = F.pad(unused, (0, -unused.shape[1] % page_size), value=True)
     return padded.unflatten(1, (-1, page_size)).all(2)
 
 
-def _gather(cache: Tensor, scale: Tensor | float, table: Tensor, count: int, precision: torch.dtype) -> Tensor:
-    if cache.dtype in FP8:
-        pages = decode_fp8(by_slot(cache).view(torch.uint8)[table].view(cache.dtype), scale)
-    else:
-        pages = by_slot(cache).index_select(0, table.flatten())
+def _gather(
+    cache: Tensor,
+    scale: Tensor | float,
+    members: slice | list[int],
+    table: Tensor,
+    slots: Tensor | None,
+    count: int,
+    precision: torch.dtype,
+) -> Tensor:
+    """`table` lists whole pages, or with `slots` the block of each key."""
     _, page_size, heads, head_size = cache_shape(cache)
-    rows = pages.reshape(len(table), table.shape[1] * page_size, heads, head_size).narrow(1, 0, count)
+    source = by_slot(cache).view(torch.uint8) if cache.dtype in FP8 else by_slot(cache)
+    rows = source.index_select(0, table.flatten()) if slots is None else source[table, slots]
+    listed = table.shape[1] * (page_size if slots is None else 1)
+    rows = rows.reshape(len(table), listed, heads, head_size).narrow(1, 0, count)
+    if cache.dtype in FP8:
+        common, by_head = split_scale(scale)
+        rows = decode_fp8(rows.view(cache.dtype), common)
+        if by_head is not None:
+            rows *= by_head[members, None, :, None]
     return rows.transpose(1, 2).to(precision, memory_format=torch.contiguous_format)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from infernel.attention.paged import BlockSparsity, PagedAttention
 from infernel.attention.paged_reference import score
 from infernel.runtime.call import Call
-from infernel.runtime.checks import check_tensor, require
+from infernel.runtime.checks import check_scale, check_tensor, require
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan, ceil_div
@@ -77,6 +77,8 @@ class PartitionedAttention(Call):
         )
 
     def check(self) -> None:
+        check_scale("key_scale", self.key_scale)
+        check_scale("value_scale", self.value_scale)
         self.whole().check()
         check_tensor("max_logits", self.max_logits, torch.float32, [*self.query.shape[:2], "partitions"])
         check_tensor("exp_sums", self.exp_sums, torch.float32, self.max_logits.shape)

@@ -63,6 +63,7 @@ def attend_partition_kernel(
         sinks,
         scale,
         pages,
+        0,
         group,
         rows,
         start,
@@ -70,6 +71,7 @@ def attend_partition_kernel(
         start,
         end,
         blocks,
+        (),
         False,
         S,
     )
@@ -112,7 +114,7 @@ def merge_partitions_kernel(
         peaks, totals = tl.load(max_logits + index, mask, LOWEST), tl.load(exp_sums + index, mask, 0.0)
         state = absorb_parts(state, peaks, totals, parts.to(tl.float32), LOG2_E)
     row = tl.program_id(0) + tl.arange(0, 1)
-    store_result(out, None, row // HEADS, row % HEADS, row >= 0, state, S)
+    store_result(out, None, row // HEADS, row % HEADS, row >= 0, state, 0, S)
 
 
 def plan(call: PartitionedAttention, gpu: Gpu) -> Plan:

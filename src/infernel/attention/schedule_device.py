@@ -54,7 +54,7 @@ def locate(
     lane = tl.arange(0, W.lanes)
     keys, _, queries = _describe(seq_lens, query_starts, first + lane, lane < count)
     if S.window is not None:
-        keys = tl.minimum(keys, S.window + S.rows // S.group_size)
+        keys = tl.minimum(keys, S.window + S.lookahead + S.rows // S.group_size)
     keys = tl.maximum(keys, 0)
     tiles = tl.cdiv(tl.maximum(queries, 0) * S.group_size, S.rows)
     # The nudge keeps a share that is exactly whole from rounding down; it is too small to add a slot.

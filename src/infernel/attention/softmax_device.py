@@ -54,3 +54,9 @@ def tanh(x: tl.tensor) -> tl.tensor:
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315)))
     return tl.where(square < 0.04, series, 1 - 2 / (1 + tl.exp2(x * (2 * LOG2_E))))
+
+
+@triton.jit
+def capped(logits: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """`softcap * tanh(z / softcap)`, with the logits and the result in base 2."""
+    return (SOFTCAP * LOG2_E) * tanh(logits * (1 / (SOFTCAP * LOG2_E)))

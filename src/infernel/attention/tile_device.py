@@ -6,8 +6,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from infernel.attention.paged import PagedAttention
-from infernel.attention.softmax_device import LOWEST, absorb_keys, empty_state, tanh
+from infernel.attention.paged import PagedAttention, split_scale
+from infernel.attention.softmax_device import LOWEST, absorb_keys, capped, empty_state
 from infernel.attention.sparsity_device import Pattern, position_of_visible
 from infernel.attention.tiling import MIN_DOT, Tiling, choose_tiling
 from infernel.cache.layout import cache_shape
@@ -32,15 +32,19 @@ class Spec:
     key_columns: int
     value_columns: int
     value_size: int
-    peel_edges: bool
-    edge_stages: int
-    table_stride: int
-    window: int | None
+    table_stride: int | None
+    """None if there is no block table."""
+    lookahead: int
     softcap: float | None
     negative_scale: bool
-    alibi: bool
-    sqrt_alibi: bool
-    pattern: Pattern | None
+    peel_edges: bool = False
+    edge_stages: int = 1
+    window: int | None = None
+    alibi: bool = False
+    sqrt_alibi: bool = False
+    pattern: Pattern | None = None
+    shifted: bool = False
+    """Whether a sequence's keys may start anywhere in its blocks."""
 
 
 def specify(call: PagedAttention, gpu: Gpu) -> tuple[dict[str, Any], Spec, Tiling]:
@@ -54,13 +58,13 @@ def specify(call: PagedAttention, gpu: Gpu) -> tuple[dict[str, Any], Spec, Tilin
     tiling = choose_tiling(call, heads // groups, gpu)
     inputs = {
         "query": heads_of(call.query),
-        "key_cache": cache_of(call.key_cache, call.key_scale, gpu),
-        "value_cache": cache_of(call.value_cache, call.value_scale, gpu),
+        "key_cache": cache_of(call.key_cache, split_scale(call.key_scale)[0], gpu),
+        "value_cache": cache_of(call.value_cache, split_scale(call.value_scale)[0], gpu),
         "alibi_slopes": vector_of(call.alibi_slopes),
         "sinks": vector_of(call.sinks),
         "scale": call.logit_scale,
         "block_table": call.block_table,
-        "table_row_stride": call.block_table.stride(0),
+        "table_row_stride": 0 if call.block_table is None else call.block_table.stride(0),
         "capacity": min(call.capacity, 2**30),
     }
     spec = Spec(
@@ -72,9 +76,12 @@ def specify(call: PagedAttention, gpu: Gpu) -> tuple[dict[str, Any], Spec, Tilin
         key_columns=max(next_power_of_2(keys.head_size), MIN_DOT),
         value_columns=max(next_power_of_2(values.head_size), MIN_DOT),
         value_size=values.head_size,
-        peel_edges=tiling.peel_edges,
+        # Peeling keeps the tree's mask out of the main loop.
+        peel_edges=tiling.peel_edges or call.tree_mask is not None,
         edge_stages=tiling.edge_stages,
-        table_stride=call.block_table.stride(1),
+        table_stride=None if call.block_table is None else call.block_table.stride(1),
+        lookahead=call.reach,
+        shifted=call.key_starts is not None,
         window=None if call.window is None else min(call.window, 2**30),
         softcap=call.softcap,
         negative_scale=call.logit_scale < 0,
@@ -83,6 +90,13 @@ def specify(call: PagedAttention, gpu: Gpu) -> tuple[dict[str, Any], Spec, Tilin
         pattern=pattern,
     )
     return inputs, spec, tiling
+
+
+@triton.jit
+def fp16_factors(largest: tl.tensor) -> tl.tuple:
+    """The power of two that brings a row's largest element near 2^13, inside fp16's range, and its inverse."""
+    exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64)
+    return ((267 - exponent) << 23).to(tl.float32, bitcast=True), ((exponent - 13) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -101,11 +115,10 @@ def _load_query(queries: Heads, key_cache: Cache, scale: tl.tensor, rows: tl.tup
     gain = tl.zeros((S.rows,), tl.float32) + tl.abs(scale)
     if K.fp8 is not None and query.dtype == tl.bfloat16:
         # fp8 widens to fp16 in one instruction but to bf16 in several, so the query becomes fp16 instead.
-        # A power of two brings each row's largest element near 2^13, inside fp16's range.
         wide = query.to(tl.float32)
-        exponent = tl.maximum(tl.max(tl.abs(wide), 1).to(tl.int32, bitcast=True) >> 23, 64)
-        query = (wide * ((267 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]).to(tl.float16)
-        gain *= ((exponent - 13) << 23).to(tl.float32, bitcast=True)
+        factor, inverse = fp16_factors(tl.max(tl.abs(wide), 1))
+        query = (wide * factor[:, None]).to(tl.float16)
+        gain *= inverse
     return query, tl.maximum(gain, 1e-37)
 
 
@@ -124,11 +137,14 @@ def _load_rows(cache: Cache, where: tl.tuple, used: tl.tensor, COLUMNS: tl.const
 
 
 @triton.jit
-def _keys_of_step(step: tl.tensor, blocks: tl.tuple, PAGE_SIZE: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+def keys_of_step(keys: tl.tuple, step: tl.tensor, PAGE_SIZE: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     """Each key's index in the loop's numbering, its position, its page and its slot."""
+    _, origin, _, _, _, blocks = keys
     offset = tl.arange(0, S.keys)
     index = step * S.keys + offset
-    if S.pattern is None and S.keys % PAGE_SIZE == 0:
+    if S.shifted:
+        return index, index, (origin + index) // PAGE_SIZE, (origin + index) % PAGE_SIZE
+    elif S.pattern is None and S.keys % PAGE_SIZE == 0:
         # Written so that the slots are the same at every step, and their addresses leave the loop.
         return index, index, step * (S.keys // PAGE_SIZE) + offset // PAGE_SIZE, offset % PAGE_SIZE
     else:
@@ -137,17 +153,27 @@ def _keys_of_step(step: tl.tensor, blocks: tl.tuple, PAGE_SIZE: tl.constexpr, S:
 
 
 @triton.jit
-def _load_block_ids(keys: tl.tuple, step: tl.tensor, PAGE_SIZE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    pages, _, start, end, blocks = keys
-    index, _, page, _ = _keys_of_step(step, blocks, PAGE_SIZE, S)
-    if S.pattern is None:
+def load_block_ids(keys: tl.tuple, step: tl.tensor, PAGE_SIZE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    pages, _origin, _head, start, end, _blocks = keys
+    index, _, page, _ = keys_of_step(keys, step, PAGE_SIZE, S)
+    if S.pattern is None and not S.shifted:
         # A mask that is constant over a page lets a thread load each id once.
         needed = page < tl.cdiv(end, PAGE_SIZE)
         if S.window is not None:
             needed &= page >= start // PAGE_SIZE
     else:
         needed = (index >= start) & (index < end)
-    return tl.load(pages + page.to(tl.int64) * S.table_stride, needed, 0)
+    return page if S.table_stride is None else tl.load(pages + page.to(tl.int64) * S.table_stride, needed, 0)
+
+
+@triton.jit
+def _in_tree(tree: tl.tuple, key: tl.tensor) -> tl.tensor:
+    """`tree` is each row's pointer into the mask, the columns it may read, their stride, and the first new key."""
+    pointers, columns, stride, first_new = tree
+    draft = (key - first_new)[None, :]
+    return (draft < 0) | (
+        tl.load(pointers[:, None] + draft * stride, (draft >= 0) & (draft < columns[:, None]), 0) != 0
+    )
 
 
 @triton.jit
@@ -157,6 +183,7 @@ def _sweep(
     value_cache: Cache,
     queries: tl.tuple,
     keys: tl.tuple,
+    tree: tl.tuple,
     first_step: tl.tensor,
     last_step: tl.tensor,
     RAGGED: tl.constexpr,
@@ -164,15 +191,15 @@ def _sweep(
 ) -> tl.tuple:
     """Absorbs the steps from `first_step` up to `last_step`. Unless RAGGED, every row sees every key of them."""
     query, gain, slope, position = queries
-    _, kv_head, start, end, blocks = keys
+    _, _, kv_head, start, end, _ = keys
     PAGE_SIZE: tl.constexpr = key_cache.geometry.page_size
     # Fetched a step ahead by hand: left to the pipeliner, these would take half of its stages and shared memory.
-    next_ids = _load_block_ids(keys, first_step, PAGE_SIZE, S)
+    next_ids = load_block_ids(keys, first_step, PAGE_SIZE, S)
     for step in tl.range(first_step, last_step, num_stages=S.edge_stages if RAGGED and S.peel_edges else None):
-        index, key, _page, slot = _keys_of_step(step, blocks, PAGE_SIZE, S)
+        index, key, _page, slot = keys_of_step(keys, step, PAGE_SIZE, S)
         used = (index >= start) & (index < end) if RAGGED else tl.full((S.keys,), True, tl.int1)
         where = next_ids, slot, kv_head
-        next_ids = _load_block_ids(keys, step + 1, PAGE_SIZE, S)
+        next_ids = load_block_ids(keys, step + 1, PAGE_SIZE, S)
         key_rows = _load_rows(key_cache, where, used, S.key_columns, query.dtype)
         value_rows = _load_rows(value_cache, where, used, S.value_columns, query.dtype)
         scores = tl.dot(query, tl.trans(key_rows), input_precision="ieee")
@@ -181,17 +208,19 @@ def _sweep(
             scores *= gain[:, None]
             unit = tl.full((S.rows,), 1.0, tl.float32)
         if S.softcap is not None:
-            scores = (S.softcap * LOG2_E) * tanh(scores * (1 / (S.softcap * LOG2_E)))
+            scores = capped(scores, S.softcap)
         if S.alibi:
             distance = tl.abs(position[:, None] - key[None, :]).to(tl.float32)
             scores -= slope[:, None] * (tl.sqrt(distance) if S.sqrt_alibi else distance)
         if RAGGED:
             offset = tl.arange(0, S.keys)[None, :]
-            seen = offset <= (tl.minimum(position, end - 1) - step * S.keys)[:, None]
+            seen = offset <= (tl.minimum(position + S.lookahead, end - 1) - step * S.keys)[:, None]
             if S.window is not None:
                 seen &= offset >= (position + 1 - S.window - step * S.keys)[:, None]
             if S.pattern is not None:
                 seen &= used[None, :]
+            if len(tree) > 0:
+                seen &= _in_tree(tree, key)
             scores = tl.where(seen, scores, float("-inf"))
         state = absorb_keys(state, scores, unit, value_rows)
     return state
@@ -206,6 +235,7 @@ def attend(
     sinks: Vector,
     scale: tl.tensor,
     pages: tl.tensor,
+    origin: tl.tensor,
     group: tl.tensor,
     rows: tl.tuple,
     start: tl.tensor,
@@ -213,13 +243,15 @@ def attend(
     shared_start: tl.tensor,
     shared_end: tl.tensor,
     blocks: tl.tuple,
+    tree: tl.tuple,
     with_sinks: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tuple:
     """The softmax state of `rows`, a tuple of vectors `(token, head, position, is_row)`, over keys `start` to `end`.
 
-    `pages` points to the sequence's row of the block table. Keys from `shared_start` to `shared_end`, a part of
-    that range, are seen by every row. With a sparse pattern, all four count the visible keys of `blocks`.
+    `pages` points to the sequence's row of the block table, and `origin` slots precede its keys. Keys from
+    `shared_start` to `shared_end`, a part of that range, are seen by every row. With a sparse pattern, all four
+    count the visible keys of `blocks`. `tree` is empty, or as `_in_tree` takes it.
     """
     _, head, position, is_row = rows
     tile, gain = _load_query(query, key_cache, scale, rows, S)
@@ -231,18 +263,18 @@ def attend(
         sink = load_at(sinks, head, is_row & with_sinks, float("-inf")).to(tl.float32) * LOG2_E
         state = tl.maximum(sink, LOWEST), (sink > LOWEST).to(tl.float32), state[2]
     queries = tile, gain, slope, position
-    keys = pages, group // S.groups_per_kv_head, start, end, blocks
+    keys = pages, origin, group // S.groups_per_kv_head, start, end, blocks
     first_step = start // S.keys
     last_step = tl.where(end > start, tl.cdiv(end, S.keys), first_step)
     if S.peel_edges:
         if S.window is not None or S.pattern is not None:
             first_whole = tl.minimum(tl.cdiv(shared_start, S.keys), last_step)
-            state = _sweep(state, key_cache, value_cache, queries, keys, first_step, first_whole, True, S)
+            state = _sweep(state, key_cache, value_cache, queries, keys, tree, first_step, first_whole, True, S)
             first_step = first_whole
         last_whole = tl.maximum(shared_end // S.keys, first_step)
-        state = _sweep(state, key_cache, value_cache, queries, keys, first_step, last_whole, False, S)
+        state = _sweep(state, key_cache, value_cache, queries, keys, tree, first_step, last_whole, False, S)
         first_step = last_whole
-    peak, total, mixed = _sweep(state, key_cache, value_cache, queries, keys, first_step, last_step, True, S)
+    peak, total, mixed = _sweep(state, key_cache, value_cache, queries, keys, tree, first_step, last_step, True, S)
     if value_cache.geometry.fp8 is not None:
         mixed *= cache_scale(value_cache)
     return peak, total, mixed

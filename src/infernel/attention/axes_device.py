@@ -1,0 +1,62 @@
+"""A kernel argument for tensors whose strides follow the sequence length, and so must stay out of the compile key."""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Axes(NamedTuple):
+    pointer: Any
+    strides: tuple[int, ...]
+    """In sixteenths of `unit`. Triton compiles anew for a 1 and for a multiple of 16, so all are the latter."""
+    unit: tl.constexpr
+    """What the compiler may know of their alignment."""
+    column_stride: tl.constexpr
+
+
+def axes_of(tensor: Tensor) -> Axes:
+    """For a tensor that is read or written in whole rows: the last stride and the rows' alignment are compiled in."""
+    *strides, column_stride = tensor.stride()
+    unit = math.gcd(16, *strides)
+    return Axes(tensor, tuple(stride * 16 // unit for stride in strides), *map(tl.constexpr, (unit, column_stride)))
+
+
+def loose_axes_of(tensor: Tensor | None) -> Axes | None:
+    """For a tensor that is read or written an element at a time: nothing is compiled in."""
+    if tensor is None:
+        return None
+    return Axes(tensor, tuple(stride * 16 for stride in tensor.stride()), tl.constexpr(1), tl.constexpr(0))
+
+
+@triton.jit
+def stride_of(axes: Axes, AXIS: tl.constexpr) -> tl.tensor:
+    return (axes.strides[AXIS] >> 4).to(tl.int64) * axes.unit
+
+
+@triton.jit
+def pointer_at(axes: Axes, indices: tl.tuple) -> tl.tensor:
+    """Indexes the leading axes, by scalars or tensors that broadcast together."""
+    pointer = axes.pointer
+    for axis in tl.static_range(len(indices)):
+        pointer = pointer + indices[axis] * stride_of(axes, axis)
+    return pointer
+
+
+@triton.jit
+def rows_at(axes: Axes, indices: tl.tuple, column: tl.tensor) -> tl.tensor:
+    """Pointers to `[*indices, column]`, where at least one index is a vector with an entry for each row."""
+    return pointer_at(axes, indices)[:, None] + (column.to(tl.int64) * axes.column_stride)[None, :]
+
+
+@triton.jit
+def last_at_most(pointer: tl.tensor, stride: tl.tensor, count: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """For each value, the index of the last of `count` ascending entries that does not exceed it; 0 if none."""
+    index = tl.zeros(value.shape, tl.int32)
+    while count > 1:
+        half = count // 2
+        index = tl.where(tl.load(pointer + (index + half) * stride) <= value, index + half, index)
+        count -= half
+    return index
