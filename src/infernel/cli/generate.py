@@ -1,5 +1,6 @@
 """`infernel generate`."""
 
+import math
 import os
 from enum import Enum
 from typing import Annotated
@@ -44,13 +45,38 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="For each prompt.")] = 128,
     dtype: Annotated[Dtype | None, typer.Option(help="The checkpoint's by default.")] = None,
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
+    temperature: Annotated[
+        float | None,
+        typer.Option(min=0, help="0 is greedy, and is the default unless a filter is given; then it is 1."),
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Draw among this many of the likeliest tokens.")] = None,
+    top_p: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Draw among the likeliest tokens that reach this probability.")
+    ] = None,
+    min_p: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Drop tokens below this share of the likeliest's probability.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="A new one for each run by default.")] = None,
 ) -> None:
     """Generate text with a Hugging Face checkpoint."""
+    for name, number in ("temperature", temperature), ("top-p", top_p), ("min-p", min_p):
+        if number is not None and math.isnan(number):
+            fail(f"--{name} must be a number, got nan")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     with this_machine() as device:
         try:
             loaded = load_model(model, device=device, dtype=getattr(torch, dtype.value) if dtype else None)
-            result = loaded.generate(prompts, max_new_tokens=max_new_tokens, chat=chat, on_text=_Printer(prompts))
+            result = loaded.generate(
+                prompts,
+                max_new_tokens=max_new_tokens,
+                chat=chat,
+                temperature=temperature,
+                top_k=top_k,
+                top_p=top_p,
+                min_p=min_p,
+                seed=seed,
+                on_text=_Printer(prompts),
+            )
         except ModelError as error:
             fail(str(error))
     tokens = sum(map(len, result.token_ids))

@@ -1,13 +1,30 @@
-"""Greedy decoding of a fixed batch: a chunked prefill, then one CUDA graph replay for each token."""
+"""Decoding of a fixed batch: a chunked prefill, then one CUDA graph replay for each token."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from infernel.models.decoder import Decoder
 from infernel.models.kv_cache import Batch, KvCache
+from infernel.sampling.sample import sample
 
 # Bounds the activations' memory, whatever the prompts' lengths.
 PREFILL_CHUNK = 4096
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Arguments of `sample`."""
+
+    temperature: float = 1.0
+    top_k: int = -1
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+
+
+GREEDY = Sampling(temperature=0.0)
 
 
 def prefill(decoder: Decoder, cache: KvCache, prompts: list[list[int]], chunk: int = PREFILL_CHUNK) -> Tensor:
@@ -30,14 +47,26 @@ def prefill(decoder: Decoder, cache: KvCache, prompts: list[list[int]], chunk: i
 class DecodeLoop:
     """Keeps the tokens and lengths on the device, so that a step needs nothing from the host."""
 
-    def __init__(self, decoder: Decoder, cache: KvCache, lengths: list[int], logits: Tensor) -> None:
-        """`logits` follow the `lengths` tokens that are already in the cache."""
-        self.decoder, self.cache = decoder, cache
+    def __init__(
+        self,
+        decoder: Decoder,
+        cache: KvCache,
+        lengths: list[int],
+        logits: Tensor,
+        sampling: Sampling = GREEDY,
+        bitmask: Tensor | None = None,
+    ) -> None:
+        """`logits` follow the `lengths` tokens that are already in the cache.
+
+        `bitmask` limits the next tokens. Overwrite it between steps to follow a grammar.
+        """
+        self.decoder, self.cache, self.sampling, self.bitmask = decoder, cache, sampling, bitmask
         self.logits = logits
-        self.tokens = logits.argmax(-1)
+        self.tokens = logits.new_empty(len(lengths), dtype=torch.int64)
         self._lengths = torch.tensor(lengths, device=decoder.device)
         self._sequences = torch.arange(len(lengths), device=decoder.device)
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._choose_tokens()
 
     def step(self) -> None:
         """Appends `tokens`, then replaces `logits` and `tokens` with the next ones."""
@@ -54,5 +83,9 @@ class DecodeLoop:
         slots = self.cache.slots(self._sequences, self._lengths)
         batch = Batch(self.tokens, self._lengths, slots, self.cache.block_table, self._lengths + 1, None)
         self.logits.copy_(self.decoder(batch, self.cache))
-        torch.argmax(self.logits, -1, out=self.tokens)
         self._lengths += 1
+        self._choose_tokens()
+
+    def _choose_tokens(self) -> None:
+        # The lengths grow inside the graph, so as offsets they give each replay new random numbers.
+        sample(self.logits, **vars(self.sampling), bitmask=self.bitmask, offset=self._lengths, out=self.tokens)

@@ -56,6 +56,7 @@ class Attention:
             scale=self.scale,
             window=self.window,
             softcap=self.softcap,
+            tree_mask=batch.tree_mask,
         )
         return self.output(mixed.flatten(1))
 

@@ -1,12 +1,13 @@
 """The paged cache of a fixed set of sequences, and the description of one forward pass over it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from infernel.runtime.plan import ceil_div
+from infernel.speculative.tree import DraftTree
 
 PAGE_SIZE = 16
 
@@ -20,6 +21,7 @@ class Batch:
     seq_lens: Tensor
     query_starts: Tensor | None
     """None when each sequence has one token."""
+    tree_mask: Tensor | None = None
 
 
 class KvCache:
@@ -50,3 +52,16 @@ class KvCache:
         starts = [0, *accumulate(map(len, new_tokens))]
         seq_lens, query_starts = (torch.tensor(x, dtype=torch.int32, device=self.device) for x in (lengths, starts))
         return Batch(tokens, positions, self.slots(sequences, positions), self.block_table, seq_lens, query_starts)
+
+    def tree_batch(self, tokens: list[list[int]], cached: list[int], tree: DraftTree) -> Batch:
+        """Like `batch`, for the nodes of draft trees. They are stored in node order, until `keep_path`."""
+        return replace(self.batch(tokens, cached), positions=tree.positions, tree_mask=tree.mask)
+
+    def keep_path(self, batch: Batch, path: Tensor) -> None:
+        """Moves one tree's accepted nodes, which are these rows of `batch`, to the places after its root."""
+        sources = batch.slots[path]
+        destinations = batch.slots[path[0] + torch.arange(len(path), device=self.device)]
+        for layer in self.layers:
+            for cache in layer:
+                tokens = cache.flatten(0, 1)
+                tokens[destinations] = tokens[sources]

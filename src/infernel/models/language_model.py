@@ -1,6 +1,7 @@
 """Text in, text out."""
 
 import os
+import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from infernel.models.checkpoint import ModelError, check_architecture, check_config, decoder_from
-from infernel.models.decode_loop import DecodeLoop, prefill
+from infernel.models.decode_loop import DecodeLoop, Sampling, prefill
 from infernel.models.decoder import Decoder
 from infernel.runtime.backend import describe_backend
 from infernel.runtime.checks import FLOATS, require
@@ -39,17 +40,28 @@ class LanguageModel:
         *,
         max_new_tokens: int = 128,
         chat: bool = True,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
         on_text: Callable[[int, str, bool], None] | None = None,
     ) -> Generation:
-        """Continues all prompts together, greedily.
+        """Continues all prompts together: greedily, unless a temperature or a filter is given.
 
         Args:
             prompts: One or several.
             max_new_tokens: For each prompt. Fewer come if the model stops, or its context is full.
             chat: Put each prompt into the model's chat template, if it has one.
+            temperature: 0 is greedy. By default it is 1 with a filter, and 0 without.
+            top_k: Draw among this many of the likeliest tokens.
+            top_p: Draw among the likeliest tokens that together reach this probability.
+            min_p: Draw among the tokens at least this many times as likely as the likeliest.
+            seed: The same seed and prompts give the same text. A new one for each call by default.
             on_text: Called as text appears, with the prompt's index, the new text and whether that is its last.
         """
         require(max_new_tokens > 0, "max_new_tokens", "be positive", max_new_tokens)
+        sampling = _choose_sampling(temperature, top_k, top_p, min_p, seed)
         prompt_ids = [self.encode(prompt, chat) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
         require(prompt_ids, "prompts", "hold at least one prompt", "none")
         limits = [min(max_new_tokens, self.decoder.max_positions - len(ids)) for ids in prompt_ids]
@@ -57,7 +69,7 @@ class LanguageModel:
         token_ids: list[list[int]] = [[] for _ in prompt_ids]
         running = list(range(len(prompt_ids)))
         marks = [(time.perf_counter(), 0)]
-        for tokens in self._steps(prompt_ids, max(limits)):
+        for tokens in self._steps(prompt_ids, max(limits), sampling):
             for index in running.copy():
                 token_ids[index].append(tokens[index])
                 is_last = tokens[index] in self.stop_tokens or len(token_ids[index]) == limits[index]
@@ -95,14 +107,28 @@ class LanguageModel:
         return text if is_last else text.rstrip("\ufffd")
 
     @torch.inference_mode()
-    def _steps(self, prompt_ids: list[list[int]], count: int) -> Iterator[list[int]]:
+    def _steps(self, prompt_ids: list[list[int]], count: int, sampling: Sampling) -> Iterator[list[int]]:
         lengths = [len(ids) for ids in prompt_ids]
         cache = self.decoder.allocate_cache([length + count for length in lengths])
-        loop = DecodeLoop(self.decoder, cache, lengths, prefill(self.decoder, cache, prompt_ids))
+        loop = DecodeLoop(self.decoder, cache, lengths, prefill(self.decoder, cache, prompt_ids), sampling)
         yield loop.tokens.tolist()
         for _ in range(count - 1):
             loop.step()
             yield loop.tokens.tolist()
+
+
+def _choose_sampling(
+    temperature: float | None, top_k: int | None, top_p: float | None, min_p: float | None, seed: int | None
+) -> Sampling:
+    require(temperature is None or temperature >= 0, "temperature", "be 0 or more", temperature)
+    require(top_k is None or top_k > 0, "top_k", "be positive", top_k)
+    for name, share in ("top_p", top_p), ("min_p", min_p):
+        require(share is None or 0 <= share <= 1, name, "be from 0 to 1", share)
+    if temperature is None:
+        temperature = 0.0 if top_k is None and top_p is None and min_p is None else 1.0
+    if seed is None:
+        seed = secrets.randbits(63) if temperature else 0
+    return Sampling(temperature, top_k or -1, 1.0 if top_p is None else top_p, min_p or 0.0, seed)
 
 
 def load_model(

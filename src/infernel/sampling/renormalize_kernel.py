@@ -7,12 +7,12 @@ from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.strided import Heads, heads_of
-from infernel.sampling.matrix_device import matrix_pointers
 from infernel.sampling import renormalize
 from infernel.sampling.cutoff_device import COUNT_LIMIT, FLOOR, MASS_LIMIT, TOTAL, settle_cutoff
 from infernel.sampling.cutoff_kernel import plan_passes
-from infernel.sampling.tiling import warps_for
+from infernel.sampling.matrix_device import matrix_pointers
 from infernel.sampling.row_device import INFINITY, Source, source_of
+from infernel.sampling.tiling import warps_for
 
 COLUMNS = 2048
 MIN_MASS = tl.constexpr(renormalize.MIN_MASS)

@@ -10,11 +10,11 @@ from infernel.runtime.plan import Launch, Plan
 from infernel.runtime.strided import Vector, vector_of
 from infernel.sampling.cutoff_device import IS_GREEDY, PEAK, SHARPNESS, TOTAL, settle_cutoff
 from infernel.sampling.cutoff_kernel import plan_passes
-from infernel.sampling.tiling import warps_for
 from infernel.sampling.draw_device import draw_chunk, draw_index
 from infernel.sampling.filters import Setting
 from infernel.sampling.row_device import INFINITY, PerRow, Source, find_row, load_values, per_row, source_of, weigh
 from infernel.sampling.sample import Draws, Sample, SampleProbs
+from infernel.sampling.tiling import warps_for
 
 
 @triton.jit

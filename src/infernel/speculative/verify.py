@@ -76,7 +76,7 @@ def verify_tree_sampling(
 ) -> Verdict:
     """Walks like `verify_tree_greedy`, so that the tokens follow the target's distribution if siblings differ.
 
-    With `q` a child's probability at its parent, and `total` the sum of `q` over the children tried so far, it passes if
+    With `q` a child's probability at its parent, and `total` the sum of `q` over those tried so far, it passes if
 
         (uniforms[parent] <= total / threshold_sum and q > 0) or q >= threshold_single
 
