@@ -1,4 +1,4 @@
-"""The last stage of finding a cutoff: one program searches a row's candidates. See `cutoff_kernel`."""
+"""Weighs values against edges, and searches a row's candidates for its cutoff. See `cutoff_kernel`."""
 
 import triton
 import triton.language as tl
@@ -6,15 +6,44 @@ import triton.language as tl
 from infernel.sampling.row_device import INFINITY, Source, absent, from_key, load_run, to_key, weigh
 
 # A row's summary. Its cutoff lies in [LOW, HIGH), and a count or mass at an edge is that of the values from it up.
-LOW, LOW_COUNT, LOW_MASS, HIGH, HIGH_COUNT, HIGH_MASS = map(tl.constexpr, range(6))
+LOW, LOW_MASS, HIGH, HIGH_COUNT, HIGH_MASS = map(tl.constexpr, range(5))
 # FLOOR is min-p's cutoff. NESTED_TOP_P is a share of what top-k keeps. A limit that is off is infinite.
-COUNT_LIMIT, MASS_LIMIT, NESTED_TOP_P, FLOOR, PEAK, TOTAL, SHARPNESS, IS_GREEDY = map(tl.constexpr, range(6, 14))
+COUNT_LIMIT, MASS_LIMIT, NESTED_TOP_P, FLOOR, PEAK, TOTAL, SHARPNESS, IS_GREEDY = map(tl.constexpr, range(5, 13))
 
 
 @triton.jit
 def reaches_limit(count: tl.tensor, mass: tl.tensor, count_limit: tl.tensor, mass_limit: tl.tensor) -> tl.tensor:
     """Whether the values from an edge up leave no room for a lower one. The cutoff is the highest such edge."""
-    return (count > 0) & ((count >= count_limit) | (mass >= mass_limit))
+    return (mass > 0) & ((count >= count_limit) | (mass >= mass_limit))
+
+
+@triton.jit
+def tally(
+    source: Source,
+    values: tl.tuple,
+    edges: tl.tensor,
+    peak: tl.tensor,
+    sharpness: tl.tensor,
+    counts: tl.tensor,
+    masses: tl.tensor,
+) -> tl.tuple:
+    """Adds a run to the `[edges, lanes]` counts and masses of the values from each edge up."""
+    # Adding up a run by itself first keeps the rounding errors of nearly equal weights from piling up.
+    run = tl.zeros_like(masses)
+    for index in tl.static_range(len(values)):
+        is_above = tl.where(values[index][None, :] >= edges[:, None], 1.0, 0.0)
+        counts += is_above
+        run += is_above * weigh(source, values[index], peak, sharpness)[None, :]
+    return counts, masses + run
+
+
+@triton.jit
+def mass_from(source: Source, values: tl.tuple, edge: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
+    """Each lane's mass of a run's values from `edge` up."""
+    mass = tl.zeros_like(values[0])
+    for index in tl.static_range(len(values)):
+        mass += tl.where(values[index] >= edge, weigh(source, values[index], peak, sharpness), 0.0)
+    return mass
 
 
 @triton.jit
@@ -62,11 +91,12 @@ def settle_cutoff(source: Source, row: tl.tensor, space: tl.tensor, TILING: tl.c
         stored = tl.load(space + AT.candidate_counts + chunk, chunk < TILING.chunks, 0.0).to(tl.int32)
         peak, sharpness, top = tl.load(space + PEAK), tl.load(space + SHARPNESS), tl.load(space + HIGH)
         low = to_key(tl.load(space + LOW)).to(tl.int64)
-        low_count, low_mass = tl.load(space + LOW_COUNT), tl.load(space + LOW_MASS)
+        low_mass = tl.load(space + LOW_MASS)
         top_count, top_mass = tl.load(space + HIGH_COUNT), tl.load(space + HIGH_MASS)
         count_limit, mass_limit = tl.load(space + COUNT_LIMIT), tl.load(space + MASS_LIMIT)
         nested_top_p = tl.load(space + NESTED_TOP_P)
-        longest = tl.max(stored)
+        found = tl.load(space + AT.candidate_counts + chunks, chunks < TILING.chunks, 0.0)
+        low_count, longest = top_count + tl.sum(found), tl.max(found).to(tl.int32)
         overflowed = longest > TILING.capacity
         length = tl.where(overflowed, TILING.chunk, longest)
         probe = tl.arange(0, TILING.probes) + 1
@@ -97,25 +127,6 @@ def settle_cutoff(source: Source, row: tl.tensor, space: tl.tensor, TILING: tl.c
         sums = tl.zeros((TILING.search_lanes,), tl.float32)
         for start in range(0, length, STEP):
             values = _load_candidates(source, row, space, start, stored, overflowed, top, TILING, AT)
-            for index in tl.static_range(TILING.search_run):
-                sums += tl.where(values[index] >= cutoff, weigh(source, values[index], peak, sharpness), 0.0)
+            sums += mass_from(source, values, cutoff, peak, sharpness)
         kept += tl.sum(tl.reshape(sums, (TILING.padded_chunks, SLOTS)), 1)
     return cutoff, kept
-
-
-@triton.jit
-def tally(
-    source: Source,
-    values: tl.tuple,
-    edges: tl.tensor,
-    peak: tl.tensor,
-    sharpness: tl.tensor,
-    counts: tl.tensor,
-    masses: tl.tensor,
-) -> tl.tuple:
-    """Adds a run to the `[edges, lanes]` counts and masses of the values from each edge up."""
-    for index in tl.static_range(len(values)):
-        is_above = tl.where(values[index][None, :] >= edges[:, None], 1.0, 0.0)
-        counts += is_above
-        masses += is_above * weigh(source, values[index], peak, sharpness)[None, :]
-    return counts, masses

@@ -16,7 +16,7 @@ from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, Scratch
 from infernel.sampling import cutoff_device as summary
-from infernel.sampling.cutoff_device import reaches_limit, tally
+from infernel.sampling.cutoff_device import mass_from, reaches_limit, tally
 from infernel.sampling.filters import Setting, may_limit_count, may_limit_mass
 from infernel.sampling.row_device import (
     INFINITY,
@@ -33,7 +33,7 @@ from infernel.sampling.row_device import (
     to_key,
     weigh,
 )
-from infernel.sampling.tiling import choose_tiling, offsets_of, warps_for
+from infernel.sampling.tiling import SCAN_REGISTERS, choose_tiling, offsets_of, warps_for
 
 # The sample is this many evenly spaced pieces of a row, each as long as one 32-byte sector of fp32.
 PIECES, PIECE = tl.constexpr(128), tl.constexpr(8)
@@ -70,7 +70,7 @@ def survey_kernel(
     AT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program tallies one chunk against some of the edges. Arithmetic limits it: three instructions an edge."""
+    """One program tallies one chunk against some of the edges. Arithmetic limits it: 2 or 3 instructions an edge."""
     await_inputs(OVERLAP)
     LANES: tl.constexpr = TILING.scan_lanes
     STEP: tl.constexpr = LANES * TILING.scan_run
@@ -100,8 +100,11 @@ def survey_kernel(
     peak = tl.max(peaks)
     if source.format.is_logits:
         masses *= weigh(source, peaks, peak, sharpness)[None, :]
-    count, mass = tl.split(tl.sum(tl.join(counts, masses), 1))
-    tl.store(space + AT.counts + chunk * TILING.bins + bins, count)
+    if TILING.has_top_k:
+        count, mass = tl.split(tl.sum(tl.join(counts, masses), 1))
+        tl.store(space + AT.counts + chunk * TILING.bins + bins, count)
+    else:
+        mass = tl.sum(masses, 1)
     tl.store(space + AT.masses + chunk * TILING.bins + bins, mass)
     tl.store(space + AT.peaks + chunk, peak, tl.program_id(2) == 0)
     tl.store(space + AT.edges + bins, edges, chunk == 0)
@@ -116,14 +119,16 @@ def _add_up_survey(
     is_chunk = chunks < TILING.chunks
     place = chunks[:, None] * TILING.bins + tl.arange(0, TILING.bins)[None, :]
     peaks = tl.load(space + AT.peaks + chunks, is_chunk, lowest(source))
-    counts = tl.load(space + AT.counts + place, is_chunk[:, None], 0.0)
     masses = tl.load(space + AT.masses + place, is_chunk[:, None], 0.0)
+    counts = tl.zeros((TILING.bins,), tl.float32)
+    if TILING.has_top_k:
+        counts = tl.sum(tl.load(space + AT.counts + place, is_chunk[:, None], 0.0), 0)
     peak = tl.max(peaks)
     # The key after that of -0 is that of 0, which is no larger.
     peak = tl.where(peak == 0, 0.0, peak)
     if source.format.is_logits:
         masses *= weigh(source, peaks, peak, sharpness)[:, None]
-    return peak, tl.sum(counts, 0), tl.sum(masses, 0)
+    return peak, counts, tl.sum(masses, 0)
 
 
 @triton.jit
@@ -167,11 +172,9 @@ def _bracket_cutoff(
     low = tl.max(tl.where(reached, edges, lowest(source)))
     high = tl.min(tl.where(is_above, edges, INFINITY))
     high = tl.minimum(high, from_key(to_key(peak) + 1))
-    is_below = reached | (bins == 0)
     return (
         low,
-        tl.min(tl.where(is_below, counts, INFINITY)),
-        tl.min(tl.where(is_below, masses, INFINITY)),
+        tl.min(tl.where(reached, masses, total)),
         high,
         tl.max(tl.where(is_above, counts, 0.0)),
         tl.max(tl.where(is_above, masses, 0.0)),
@@ -222,11 +225,11 @@ def collect_kernel(
     for _ in range(chunk * TILING.chunk, end, STEP):
         column += STEP
         following = load_run(source, row, column, end, LANES, TILING.scan_run)
-        found = tl.zeros((LANES,), tl.int32)
-        for index in tl.static_range(TILING.scan_run):
-            sure_masses += tl.where(values[index] >= sure, weigh(source, values[index], peak, sharpness), 0.0)
-            found += ((values[index] >= low) & (values[index] < high)).to(tl.int32)
+        sure_masses += mass_from(source, values, sure, peak, sharpness)
         if TILING.bins > 1:
+            found = tl.zeros((LANES,), tl.int32)
+            for index in tl.static_range(TILING.scan_run):
+                found += ((values[index] >= low) & (values[index] < high)).to(tl.int32)
             slot = stored + tl.cumsum(found, 0) - found
             stored += tl.sum(found)
             if stored <= TILING.capacity:
@@ -251,14 +254,16 @@ def plan_passes(
 ) -> tuple[Plan, dict[str, Any]]:
     """The two passes, and the arguments that a kernel needs to call `settle_cutoff` after them."""
     rows, width = source.pointer.shape
-    tiling = choose_tiling(draws, rows, width, may_limit_count(top_k, width) or may_limit_mass(top_p), gpu)
+    tiling = choose_tiling(draws, rows, width, may_limit_count(top_k, width), may_limit_mass(top_p), gpu)
     offsets = offsets_of(tiling)
     shared = {"source": source, "scratch": Scratch(draws * offsets.size), "TILING": tiling, "AT": offsets}
     settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     arguments = shared | {name: per_row(setting) for name, setting in settings.items()} | {"JOINT": joint}
     warps = warps_for(tiling.scan_lanes, gpu)
+    options = {"maxnreg": SCAN_REGISTERS} if gpu.capability and not source.format.is_logits else {}
+    groups = tiling.bins // tiling.bins_per_program
     passes = [
-        Launch(survey_kernel, (draws, tiling.chunks, tiling.bins // tiling.bins_per_program), arguments, warps),
+        Launch(survey_kernel, (draws, tiling.chunks, groups), arguments, warps, options=options),
         Launch(collect_kernel, (draws, tiling.chunks), arguments, warps),
     ]
     return passes, shared

@@ -16,9 +16,11 @@ FEW_ROWS_LOAD = 0.5
 # Each bin costs a thread two registers.
 BINS_PER_PROGRAM = 16
 SCAN_WARPS, SCAN_RUN = 4, 8
+# Lets an SM hold 1024 threads. Weighing logits needs more, so their survey has no limit.
+SCAN_REGISTERS = 64
 SEARCH_WARPS, SEARCH_RUN, SEARCH_PROBES = 8, 8, 4
-# A chunk has room for this fraction of its tokens as candidates.
-CANDIDATE_SHARE = 0.25
+# There is room for this fraction of a row as candidates.
+CANDIDATE_SHARE = 1 / 3
 SUMMARY_SIZE = 16
 
 
@@ -32,6 +34,8 @@ class Tiling:
     bins: int
     """1 if there is no cutoff to search for."""
     bins_per_program: int
+    has_top_k: bool
+    """Only then does the survey count."""
     capacity: int
     """The candidates that one chunk can store."""
     scan_lanes: int
@@ -58,15 +62,16 @@ class Offsets:
     size: int
 
 
-def choose_tiling(draws: int, rows: int, width: int, searches: bool, gpu: Gpu) -> Tiling:
+def choose_tiling(draws: int, rows: int, width: int, has_top_k: bool, has_top_p: bool, gpu: Gpu) -> Tiling:
+    searches = has_top_k or has_top_p
     few = draws * ceil_div(width, MANY_ROWS_CHUNK) <= FEW_ROWS_LOAD * gpu.sm_count
     chunk, bins = (FEW_ROWS_CHUNK, FEW_ROWS_BINS) if few else (MANY_ROWS_CHUNK, MANY_ROWS_BINS)
     padded = next_power_of_2(width)
     chunk = max(clamp(padded, MIN_CHUNK, chunk), padded // MAX_CHUNKS)
     chunks = ceil_div(width, chunk)
     # Narrow rows take fewer bins, and draws that share rows less room, so that scratch stays below the input's size.
-    bins = clamp(padded // 64, 2, bins) if searches else 1
-    capacity = max(1, int(min(chunk, width) * CANDIDATE_SHARE) // next_power_of_2(ceil_div(draws, rows)))
+    bins = clamp(padded // 128, 2, bins) if searches else 1
+    capacity = max(1, int(width / chunks * CANDIDATE_SHARE) // next_power_of_2(ceil_div(draws, rows)))
     scan_lanes, search_lanes = min(32 * SCAN_WARPS, chunk), min(32 * SEARCH_WARPS, chunk)
     return Tiling(
         width=width,
@@ -75,6 +80,7 @@ def choose_tiling(draws: int, rows: int, width: int, searches: bool, gpu: Gpu) -
         padded_chunks=next_power_of_2(chunks),
         bins=bins,
         bins_per_program=min(bins, BINS_PER_PROGRAM),
+        has_top_k=has_top_k,
         capacity=capacity if searches else 0,
         scan_lanes=scan_lanes,
         scan_run=min(SCAN_RUN, chunk // scan_lanes),
