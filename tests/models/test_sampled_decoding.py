@@ -23,6 +23,10 @@ PROMPT = [5, 17, 3, 40, 22]
 WIDTH, VOCABULARY = 64, 96
 
 
+def example(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
 def tiny_decoder(noise=0.0):
     """With `noise`, a model that often agrees with the one without."""
     generator = torch.Generator().manual_seed(0)
@@ -45,9 +49,13 @@ def tiny_decoder(noise=0.0):
     return Decoder(8 * weight(VOCABULARY), layers, norm, linear(weight(VOCABULARY)), 32, frequencies, 256)
 
 
+def spell(ids, **options):
+    return " ".join(map(str, ids))
+
+
 @pytest.fixture(scope="module")
 def model():
-    tokenizer = SimpleNamespace(chat_template=None, encode=lambda text: PROMPT, decode=lambda ids, **options: str(ids))
+    tokenizer = SimpleNamespace(chat_template=None, encode=lambda text: PROMPT, decode=spell)
     return LanguageModel(tiny_decoder(), tokenizer, frozenset())
 
 
@@ -85,7 +93,7 @@ def test_the_command_passes_its_options_on(model, monkeypatch):
 
 
 def test_draft_trees_give_the_targets_greedy_tokens(model):
-    speculate = runpy.run_path(EXAMPLES / "speculative_decoding.py")["speculate"]
+    speculate = example("speculative_decoding")["speculate"]
     tokens, accepted = speculate(tiny_decoder(noise=0.15), model.decoder, PROMPT, 60)
     assert tokens == model.generate("a", max_new_tokens=60).token_ids[0]
     assert len(set(accepted)) > 2
@@ -93,7 +101,7 @@ def test_draft_trees_give_the_targets_greedy_tokens(model):
 
 @pytest.mark.network
 def test_the_speculative_example(capsys):
-    status = runpy.run_path(EXAMPLES / "speculative_decoding.py")["main"]("What is a GPU kernel?", "16")
+    status = example("speculative_decoding")["main"]("What is a GPU kernel?", "16")
     _, rate, verdict = capsys.readouterr().out.splitlines()[-3:]
     assert (status, verdict) == (0, "equal to the target's own greedy output: True")
     assert int(rate.removeprefix("acceptance rate: ").partition("%")[0]) > 25
@@ -101,8 +109,8 @@ def test_the_speculative_example(capsys):
 
 @pytest.mark.network
 def test_the_json_example(capsys):
-    example = runpy.run_path(EXAMPLES / "json_schema.py")
-    example["main"]()
+    script = example("json_schema")
+    script["main"]()
     answer = json.loads(capsys.readouterr().out)
     assert {name: type(value) for name, value in answer.items()} == {"city": str, "continent": str, "is_capital": bool}
-    assert answer["continent"] in example["SCHEMA"]["properties"]["continent"]["enum"]
+    assert answer["continent"] in script["SCHEMA"]["properties"]["continent"]["enum"]

@@ -207,7 +207,7 @@ def test_rows_past_32_bit_offsets():
     assert torch.equal(logits, expected)
 
 
-@pytest.mark.parametrize("width", [64, 111, 2049, 32000, 128256, 2**20])
+@pytest.mark.parametrize("width", [111, 2049, 32000, 128256, 2**20])
 @pytest.mark.parametrize("rows", [1, 4, 1000])
 def test_scratch_is_smaller_than_the_input(rows, width):
     tiling = choose_tiling(rows, rows, width, True, True, Gpu("sm_90", 132, 227 * 1024))

@@ -64,7 +64,12 @@ def _broken_draft(inputs: Inputs) -> Arguments:
     parents = torch.stack([host.permutation(80)[:36] for _ in range(3)])
     parents[0] = torch.arange(36) * 2 - 1
     lengths = inputs.tensor([5, 0, 0, 0, 9, 0])[::2]
-    return {"parents": inputs.tensor(parents.T).T, "selected": inputs.tensor(selected), "seq_lens": lengths, "topk": 2}
+    return {
+        "parents": inputs.tensor(parents.T.contiguous()).T,
+        "selected": inputs.tensor(selected),
+        "seq_lens": lengths,
+        "topk": 2,
+    }
 
 
 def _walk(inputs: Inputs, host: Inputs, requests: int, shape: Shape) -> Arguments:
