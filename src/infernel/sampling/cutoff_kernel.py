@@ -62,6 +62,14 @@ def _choose_edges(source: Source, row: tl.tensor, bins: tl.tensor, TILING: tl.co
 
 
 @triton.jit
+def _begin_chunk(source: Source, row: tl.tensor, chunk: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
+    """Its first columns, its end, and its first run. Each run is loaded ahead, while the work before it goes on."""
+    column = chunk * TILING.chunk + tl.arange(0, TILING.scan_lanes)
+    end = tl.minimum((chunk + 1) * TILING.chunk, TILING.width)
+    return column, end, load_run(source, row, column, end, TILING.scan_lanes, TILING.scan_run)
+
+
+@triton.jit
 def survey_kernel(
     source: Source,
     temperature: PerRow,
@@ -76,9 +84,7 @@ def survey_kernel(
     STEP: tl.constexpr = LANES * TILING.scan_run
     draw, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row, space = find_row(source, draw), scratch + draw * AT.size
-    column = chunk * TILING.chunk + tl.arange(0, LANES)
-    end = tl.minimum((chunk + 1) * TILING.chunk, TILING.width)
-    values = load_run(source, row, column, end, LANES, TILING.scan_run)
+    column, end, values = _begin_chunk(source, row, chunk, TILING)
     sharpness = read_sharpness(temperature, draw)
     bins = tl.program_id(2) * TILING.bins_per_program + tl.arange(0, TILING.bins_per_program)
     edges = _choose_edges(source, row, bins, TILING)
@@ -107,7 +113,8 @@ def survey_kernel(
         mass = tl.sum(masses, 1)
     tl.store(space + AT.masses + chunk * TILING.bins + bins, mass)
     tl.store(space + AT.peaks + chunk, peak, tl.program_id(2) == 0)
-    tl.store(space + AT.edges + bins, edges, chunk == 0)
+    if chunk == 0:
+        tl.store(space + AT.edges + bins, edges)
 
 
 @triton.jit
@@ -208,9 +215,7 @@ def collect_kernel(
     STEP: tl.constexpr = LANES * TILING.scan_run
     draw, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row, space = find_row(source, draw), scratch + draw * AT.size
-    column = chunk * TILING.chunk + tl.arange(0, LANES)
-    end = tl.minimum((chunk + 1) * TILING.chunk, TILING.width)
-    values = load_run(source, row, column, end, LANES, TILING.scan_run)
+    column, end, values = _begin_chunk(source, row, chunk, TILING)
     sharpness = read_sharpness(temperature, draw)
     fields = _bracket_cutoff(source, draw, space, temperature, top_k, top_p, min_p, sharpness, JOINT, TILING, AT)
     if chunk == 0:
