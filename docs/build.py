@@ -35,6 +35,8 @@ def describe(name: str, item: object) -> str:
 
 def api_reference() -> str:
     items = {name: getattr(infernel, name) for name in sorted(infernel.__all__, key=str.lower)}
+    packing = vars(items.pop("packing"))
+    items |= {f"packing.{name}": packing[name] for name in packing["__all__"]}
     for method in "all_reduce", "all_reduce_rms_norm", "check", "close":
         items[f"Communicator.{method}"] = getattr(infernel.Communicator, method)
     items["models.load_model"] = infernel.models.load_model

@@ -1,5 +1,6 @@
 """What must hold for every op, over the samples in the catalogue."""
 
+import inspect
 import re
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,9 +16,6 @@ from infernel.runtime.plan import Scratch
 from infernel.testing.catalogue import CATALOGUE
 from infernel.testing.compare import check_sample, run_sample, touched_memory, worst_error
 from infernel.testing.inputs import Inputs
-
-# The collectives need several ranks, and have their own tests.
-NOT_OPS = {"BlockSparsity", "CommunicationError", "Communicator", "cache_view", "use_backend"}
 
 
 def cases(dtypes_of):
@@ -47,7 +45,8 @@ def assert_identical(actual, expected):
 
 
 def test_lists_every_public_op():
-    assert {entry.name for entry in CATALOGUE} == set(infernel.__all__) - NOT_OPS
+    functions = {name for name in infernel.__all__ if inspect.isfunction(getattr(infernel, name))}
+    assert {entry.name for entry in CATALOGUE} == functions - {"cache_view", "use_backend"}
 
 
 def assert_within_tolerance(entry, sample, dtype, device, backend):

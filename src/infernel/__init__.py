@@ -1,19 +1,41 @@
 """The kernel layer of an LLM inference engine, in Triton and PyTorch."""
 
 from infernel.activation.gated import gated_activation
+from infernel.attention.lightning import lightning_attention
+from infernel.attention.merge import merge_attention
 from infernel.attention.paged import BlockSparsity, paged_attention
 from infernel.attention.partitioned import partitioned_attention
+from infernel.attention.sparse import sparse_attention
+from infernel.attention.sparse_index import SparseIndex, vertical_slash_index
 from infernel.cache.copy import copy_blocks
 from infernel.cache.layout import cache_view
 from infernel.cache.step import advance_step
 from infernel.cache.write import write_cache
 from infernel.comm.communicator import Communicator
 from infernel.comm.peers import CommunicationError
+from infernel.gemm.nvfp4 import nvfp4_matmul
+from infernel.gemm.qserve import qserve_matmul
+from infernel.gemm.scaled import block_scaled_matmul, scaled_matmul
+from infernel.gemm.weight_only import awq_matmul, gptq_matmul
+from infernel.mla.attention import mla_attention
+from infernel.mla.cache import gather_mla_cache, write_mla_cache
 from infernel.norm.rms import rms_norm
+from infernel.quant import packing
+from infernel.quant.absmax import quantize
+from infernel.quant.awq import dequantize_awq
 from infernel.quant.fp8 import convert_fp8
+from infernel.quant.fused import gated_activation_and_quantize, rms_norm_and_quantize
+from infernel.quant.nvfp4 import quantize_nvfp4
+from infernel.quant.per_tensor import quantize_per_tensor
 from infernel.rope.gather import gather_cos_sin
 from infernel.rope.rotary import apply_rope, rope_and_write_cache
 from infernel.runtime.backend import use_backend
+from infernel.sampling.bitmask import apply_token_bitmask
+from infernel.sampling.renormalize import renormalize_probs
+from infernel.sampling.sample import sample, sample_probs
+from infernel.speculative.pack import pack_bits
+from infernel.speculative.tree import DraftTree, build_tree
+from infernel.speculative.verify import verify_tree_greedy, verify_tree_sampling
 
 __version__ = "0.1.0"
 
@@ -21,17 +43,47 @@ __all__ = [
     "BlockSparsity",
     "CommunicationError",
     "Communicator",
+    "DraftTree",
+    "SparseIndex",
     "advance_step",
     "apply_rope",
+    "apply_token_bitmask",
+    "awq_matmul",
+    "block_scaled_matmul",
+    "build_tree",
     "cache_view",
     "convert_fp8",
     "copy_blocks",
+    "dequantize_awq",
     "gated_activation",
+    "gated_activation_and_quantize",
     "gather_cos_sin",
+    "gather_mla_cache",
+    "gptq_matmul",
+    "lightning_attention",
+    "merge_attention",
+    "mla_attention",
+    "nvfp4_matmul",
+    "pack_bits",
+    "packing",
     "paged_attention",
     "partitioned_attention",
+    "qserve_matmul",
+    "quantize",
+    "quantize_nvfp4",
+    "quantize_per_tensor",
+    "renormalize_probs",
     "rms_norm",
+    "rms_norm_and_quantize",
     "rope_and_write_cache",
+    "sample",
+    "sample_probs",
+    "scaled_matmul",
+    "sparse_attention",
     "use_backend",
+    "verify_tree_greedy",
+    "verify_tree_sampling",
+    "vertical_slash_index",
     "write_cache",
+    "write_mla_cache",
 ]

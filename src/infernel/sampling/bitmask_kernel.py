@@ -1,0 +1,57 @@
+"""The token bitmask kernel."""
+
+import triton
+import triton.language as tl
+
+from infernel.runtime.device import await_inputs
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import Launch, Plan, ceil_div
+from infernel.runtime.strided import Heads, Vector, heads_of, vector_of
+from infernel.sampling.bitmask import ApplyTokenBitmask
+from infernel.sampling.matrix_device import matrix_pointers
+
+COLUMNS = 2048
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def token_bitmask_kernel(
+    logits: Heads,
+    bitmask: Heads,
+    rows: Vector,
+    row_count: tl.int64,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program masks COLUMNS tokens of a row.
+
+    Memory bandwidth limits it, so the logits under a word are not read if it forbids all, nor touched if it allows all.
+    """
+    await_inputs(OVERLAP)
+    tiles: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    row = (tl.program_id(0) // tiles).to(tl.int64)
+    if rows is not None:
+        row = tl.load(rows.pointer + row * rows.stride).to(tl.int64)
+    if (row >= 0) & (row < row_count):
+        index = tl.program_id(0) % tiles * (COLUMNS // 32) + tl.arange(0, COLUMNS // 32)
+        bit = tl.arange(0, 32)[None, :]
+        column = 32 * index[:, None] + bit
+        word = tl.load(matrix_pointers(bitmask, row, index), 32 * index < WIDTH, -1)[:, None]
+        changes = (column < WIDTH) & (word != -1)
+        pointers = matrix_pointers(logits, row, column)
+        values = tl.load(pointers, changes & (word != 0)).to(tl.float32)
+        tl.store(pointers, tl.where((word >> bit) & 1 != 0, values, float("-inf")), changes)
+
+
+def plan(call: ApplyTokenBitmask, gpu: Gpu) -> Plan:
+    width = min(call.logits.shape[1], 32 * call.bitmask.shape[1])
+    arguments = {
+        "logits": heads_of(call.logits),
+        "bitmask": heads_of(call.bitmask),
+        "rows": vector_of(call.rows),
+        "row_count": min(len(call.logits), len(call.bitmask)),
+        "WIDTH": width,
+        "COLUMNS": COLUMNS,
+    }
+    count = len(call.logits if call.rows is None else call.rows)
+    return [Launch(token_bitmask_kernel, (count * ceil_div(width, COLUMNS),), arguments)]
