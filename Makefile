@@ -1,15 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 12 --dist worksteal
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint docs
+.PHONY: demo test cross-compile lint docs
 
 demo: $(READY)
 	$(BIN)/infernel generate "What is a GPU kernel? Answer in two sentences."
 
 test: $(READY)
-	$(BIN)/python -m pytest -n auto --maxprocesses 12 --dist worksteal
+	$(PYTEST) -m "not cross_compile"
+
+cross-compile: $(READY)
+	$(PYTEST) -m cross_compile
 
 lint: $(READY)
 	$(BIN)/ruff check .

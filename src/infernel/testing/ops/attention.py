@@ -107,6 +107,16 @@ def _odd_tensors(inputs: Inputs) -> Arguments:
     }
 
 
+def _draft_trees(inputs: Inputs) -> Arguments:
+    return paged_batch(inputs, [300, 9], [7, 5], tree_mask=inputs.normal(12, 7) > 0)
+
+
+def _packed_keys(inputs: Inputs) -> Arguments:
+    key_cache, value_cache = inputs.normal(2, 230, 1, 2, 64)
+    packed = {"key_cache": key_cache, "value_cache": value_cache, "key_starts": inputs.tensor([3, 190])}
+    return paged_batch(inputs, [180, 40], [30, 45], lookahead=None) | packed | {"block_table": None}
+
+
 def _with_int64_table(inputs: Inputs, **options: Any) -> Arguments:
     arguments = paged_batch(inputs, **options)
     return arguments | {"block_table": arguments["block_table"].long()}
@@ -188,6 +198,8 @@ ENTRIES = [
             ),
             _sample("prefill, e4m3", [140], [75], heads=(4, 2), fp8=E4M3),
             Sample("odd tensors", _odd_tensors),
+            Sample("draft trees", _draft_trees),
+            Sample("packed keys, not causal", _packed_keys),
             _sample("no tokens", [9], [0]),
         ],
         benchmarks=[
