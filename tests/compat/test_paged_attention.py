@@ -145,6 +145,7 @@ def test_swap_blocks_copies_one_way(source, target):
     [
         ({"kv_cache_dtype": "int8"}, RuntimeError, "kv_cache_dtype"),
         ({"kv_cache_dtype": "fp8"}, TypeError, "key_cache"),
+        ({"block_tables": torch.zeros(2, 38)}, TypeError, "^block_tables must"),
         ({"num_kv_heads": 4}, ValueError, "num_kv_heads"),
         ({"block_size": 32}, ValueError, "block_size"),
         ({"query": torch.zeros(2, 3, 32, dtype=torch.float16)}, ValueError, "query"),
@@ -158,6 +159,13 @@ def test_a_contradiction_is_named_and_nothing_is_written(change, error, named):
     with pytest.raises(error, match=named):
         vllm.paged_attention_v2(**arguments | change)
     assert worst_error(touched_memory(arguments, None), touched_memory(untouched, None), {})[0] == 0
+
+
+def test_a_call_traces_as_one_graph():
+    eager, traced = (calls.write(Inputs("cpu", torch.float16)) for _ in range(2))
+    vllm.reshape_and_cache(**eager)
+    torch.compile(vllm.reshape_and_cache, fullgraph=True, backend="aot_eager")(**traced)
+    assert worst_error(touched_memory(traced, None), touched_memory(eager, None), {})[0] == 0
 
 
 def raw_arguments(name, inputs):

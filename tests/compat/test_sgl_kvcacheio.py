@@ -101,7 +101,7 @@ def test_no_indices_move_nothing(io_backend, device):
         ("kernel", {"item_size": 0}, ValueError, "item_size"),
         ("kernel", {"dst_layer_offset": 10**6}, ValueError, "dst_layer_offset"),
         ("kernel", {"dst_v": torch.zeros(3, 13, 2, 9)}, TypeError, "destinations"),
-        ("kernel", {"dst_indices": torch.arange(5)}, ValueError, "destination_ids"),
+        ("kernel", {"dst_indices": torch.arange(5)}, ValueError, "dst_indices"),
         ("direct", {"page_size": 4}, ValueError, "page_size"),
         ("direct", {"num_layers": 4}, ValueError, "num_layers"),
         ("direct", {"dst_v": torch.zeros(3, 13, 2, 8).half()}, ValueError, "destinations"),

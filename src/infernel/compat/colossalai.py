@@ -7,6 +7,7 @@ from torch import Tensor
 
 import infernel
 from infernel.compat import _vllm
+from infernel.compat._names import own_names
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
 
 __all__ = [
@@ -26,6 +27,7 @@ _FP8 = torch.float8_e5m2
 _FP8_STORAGE = (torch.uint8, _FP8)
 
 
+@own_names
 def flash_decoding_attention(
     out: Tensor,
     query: Tensor,
@@ -55,6 +57,7 @@ def flash_decoding_attention(
     infernel.paged_attention(query, keys, values, block_tables, context_lens, scale=scale, alibi_slopes=slopes, out=out)
 
 
+@own_names
 def decode_kv_cache_memcpy(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, sequence_lengths: Tensor, block_tables: Tensor
 ) -> None:
@@ -64,6 +67,7 @@ def decode_kv_cache_memcpy(
     )
 
 
+@own_names
 def context_kv_cache_memcpy(
     key: Tensor,
     value: Tensor,
@@ -86,6 +90,7 @@ def context_kv_cache_memcpy(
     )
 
 
+@own_names
 def convert_fp8(input: Tensor, output: Tensor) -> None:
     """`convert_fp8` to or from unscaled e5m2, with the input first."""
     require_tensor("input", input)
@@ -101,18 +106,21 @@ def convert_fp8(input: Tensor, output: Tensor) -> None:
     infernel.convert_fp8(source, target.dtype, out=target)
 
 
+@own_names
 def rms_layernorm(out: Tensor, input: Tensor, weight: Tensor, epsilon: float) -> None:
     """`rms_norm`, with the output first."""
     require_tensor("out", out)
     infernel.rms_norm(input, weight, epsilon, out=out)
 
 
+@own_names
 def fused_add_rms_layernorm(input: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
     """`rms_norm` with a residual, over `input`."""
     require_tensor("residual", residual)
     infernel.rms_norm(input, weight, epsilon, residual=residual, out=input)
 
 
+@own_names
 def silu_and_mul(ins: Tensor) -> Tensor:
     """`gated_activation` of the two halves of the first dimension, which is dropped if it is 2."""
     require_tensor("ins", ins)
@@ -121,11 +129,13 @@ def silu_and_mul(ins: Tensor) -> Tensor:
     return infernel.gated_activation(ins[:half], ins[half:]).squeeze(0)
 
 
+@own_names
 def rotary_embedding(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, high_precision: bool | None) -> None:
     """`apply_rope` with a row of `cos` and `sin` for each token. The arithmetic is always fp32."""
     infernel.apply_rope(query, key, _angles(query, cos, sin), None)
 
 
+@own_names
 def rotary_embedding_and_cache_copy(
     query: Tensor,
     key: Tensor,
@@ -144,6 +154,7 @@ def rotary_embedding_and_cache_copy(
     infernel.rope_and_write_cache(query, key, value, angles, None, *caches, **sequences)
 
 
+@own_names
 def get_cos_and_sin(
     cos_cache: Tensor,
     sin_cache: Tensor,

@@ -9,6 +9,7 @@ from torch import Tensor
 import infernel
 from infernel.attention.partitioned import PARTITION_SIZE
 from infernel.compat import _vllm
+from infernel.compat._names import own_names
 from infernel.compat._raw import RawOps
 from infernel.runtime.checks import FLOATS, FP8, check_tensor, require, require_tensor
 from infernel.runtime.plan import ceil_div
@@ -40,6 +41,7 @@ _WRITE = (
 
 
 @_RAW.define(f"paged_attention_v1(Tensor(a!) out, {_DECODE}) -> ()")
+@own_names
 def paged_attention_v1(
     out: Tensor,
     query: Tensor,
@@ -76,6 +78,7 @@ def paged_attention_v1(
     f"paged_attention_v2(Tensor(a!) out, Tensor(b!) exp_sums, Tensor(c!) max_logits, Tensor(d!) tmp_out, "
     f"{_DECODE}) -> ()"
 )
+@own_names
 def paged_attention_v2(
     out: Tensor,
     exp_sum: Tensor,
@@ -120,6 +123,7 @@ def paged_attention_v2(
 
 
 @_RAW.define(f"reshape_and_cache({_WRITE}) -> ()")
+@own_names
 def reshape_and_cache(
     key: Tensor,
     value: Tensor,
@@ -137,6 +141,7 @@ def reshape_and_cache(
 
 
 @_RAW.define(f"reshape_and_cache_flash({_WRITE}) -> ()")
+@own_names
 def reshape_and_cache_flash(
     key: Tensor,
     value: Tensor,
@@ -154,6 +159,7 @@ def reshape_and_cache_flash(
 
 
 @_RAW.define("copy_blocks(Tensor(a!)[] key_caches, Tensor(b!)[] value_caches, Tensor block_mapping) -> ()")
+@own_names
 def copy_blocks(key_caches: list[Tensor], value_caches: list[Tensor], block_mapping: Tensor) -> None:
     """`copy_blocks` within each layer's caches, for the `(source, destination)` rows of the mapping."""
     layers = len(key_caches)
@@ -163,12 +169,14 @@ def copy_blocks(key_caches: list[Tensor], value_caches: list[Tensor], block_mapp
 
 
 @_RAW.define("swap_blocks(Tensor src, Tensor(a!) dst, Tensor block_mapping) -> ()")
+@own_names
 def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
     """`copy_blocks` from `src` to `dst`. It goes one way, despite the name."""
     infernel.copy_blocks([src], [dst], *_vllm.id_columns("block_mapping", block_mapping))
 
 
 @_RAW.define("convert_fp8(Tensor(a!) dst_cache, Tensor src_cache, float scale, str kv_cache_dtype) -> ()")
+@own_names
 def convert_fp8(output: Tensor, input: Tensor, scale: Tensor | float = 1.0, kv_dtype: str = "fp8") -> None:
     """`convert_fp8`, with the output first. Elements pair up in flat order if the shapes differ."""
     require_tensor("output", output)

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 import infernel
+from infernel.compat._names import own_names
 from infernel.runtime.checks import INDICES, check_tensor, require_tensor
 
 __all__ = ["advance_step_flashattn", "weak_ref_tensor"]
 
 
+@own_names
 def advance_step_flashattn(
     num_seqs: int,
     num_queries: int,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import infernel
 from infernel.compat import _vllm, paged_attention
+from infernel.compat._names import own_names
 from infernel.compat.ixformer import _layouts
 from infernel.runtime.checks import FLOATS, check_tensor, require_tensor
 
@@ -25,6 +26,7 @@ __all__ = [
 ]
 
 
+@own_names
 def reshape_and_cache_flash(
     key: Tensor,
     value: Tensor,
@@ -44,6 +46,7 @@ def reshape_and_cache_flash(
     infernel.write_cache(key, value, keys, values, slot_mapping, **_vllm.scales(fp8, k_scale, v_scale))
 
 
+@own_names
 def vllm_reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
 ) -> None:
@@ -51,6 +54,7 @@ def vllm_reshape_and_cache(
     reshape_and_cache_flash(key, value, key_cache, value_cache, slot_mapping, "auto", 1.0, 1.0)
 
 
+@own_names
 def vllm_cache_ops_reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
 ) -> None:
@@ -61,6 +65,7 @@ def vllm_cache_ops_reshape_and_cache(
     infernel.write_cache(key, value, *caches, slot_mapping)
 
 
+@own_names
 def vllm_reshape_and_cache_v4(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
 ) -> None:
@@ -68,16 +73,19 @@ def vllm_reshape_and_cache_v4(
     infernel.write_cache(key, value, *_layouts.v4(key_cache, value_cache), slot_mapping)
 
 
+@own_names
 def vllm_copy_blocks(key_caches: list[Tensor], value_caches: list[Tensor], block_mapping: Tensor) -> None:
     """`copy_blocks` within each layer's caches."""
     paged_attention.copy_blocks(key_caches, value_caches, block_mapping)
 
 
+@own_names
 def vllm_swap_blocks(src: Tensor, dst: Tensor, mapping: Tensor) -> None:
     """`copy_blocks` from `src` to `dst`."""
     infernel.copy_blocks([src], [dst], *_vllm.id_columns("mapping", mapping))
 
 
+@own_names
 def ref_reshape_and_cache_flash(
     key: Tensor,
     value: Tensor,
@@ -93,6 +101,7 @@ def ref_reshape_and_cache_flash(
         reshape_and_cache_flash(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale)
 
 
+@own_names
 def ref_vllm_reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
 ) -> None:
@@ -101,6 +110,7 @@ def ref_vllm_reshape_and_cache(
         vllm_reshape_and_cache(key, value, key_cache, value_cache, slot_mapping)
 
 
+@own_names
 def ref_vllm_reshape_and_cache_v4(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
 ) -> None:
@@ -109,12 +119,14 @@ def ref_vllm_reshape_and_cache_v4(
         vllm_reshape_and_cache_v4(key, value, key_cache, value_cache, slot_mapping)
 
 
+@own_names
 def ref_vllm_copy_blocks(key_caches: list[Tensor], value_caches: list[Tensor], block_mapping: Tensor) -> None:
     """`vllm_copy_blocks` in PyTorch. It reads all of a cache's source blocks before it writes any."""
     with infernel.use_backend("torch"):
         vllm_copy_blocks(key_caches, value_caches, block_mapping)
 
 
+@own_names
 def ref_vllm_swap_blocks(src: Tensor, dst: Tensor, mapping: Tensor | Sequence[Sequence[int]]) -> None:
     """`vllm_swap_blocks` in PyTorch, one pair after another."""
     source_ids, destination_ids = _vllm.id_columns("mapping", torch.as_tensor(mapping))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import infernel
 from infernel.compat import _vllm
+from infernel.compat._names import own_names
 from infernel.compat.ixformer import _layouts
 from infernel.runtime.checks import FLOATS, check_tensor, require_tensor
 
@@ -20,6 +21,7 @@ __all__ = [
 ]
 
 
+@own_names
 def vllm_paged_attention_ixinfer(
     output: Tensor,
     query: Tensor,
@@ -46,6 +48,7 @@ def vllm_paged_attention_ixinfer(
     )
 
 
+@own_names
 def vllm_paged_attention_ixformer(
     output: Tensor,
     query: Tensor,
@@ -67,6 +70,7 @@ def vllm_paged_attention_ixformer(
     return _attend(output, query, caches, scale, block_tables, context_lens, alibi_slopes, use_sqrt_alibi, softcap)
 
 
+@own_names
 def vllm_paged_attention_v5(
     output: Tensor,
     query: Tensor,
@@ -88,6 +92,7 @@ def vllm_paged_attention_v5(
     return _attend(output, query, caches, scale, block_tables, context_lens, alibi_slopes, use_sqrt_alibi)
 
 
+@own_names
 def vllm_paged_attention_v4(
     output: Tensor,
     query: Tensor,
@@ -109,6 +114,7 @@ def vllm_paged_attention_v4(
     return _attend(output, query, caches, scale, block_tables, context_lens, alibi_slopes, use_sqrt_alibi)
 
 
+@own_names
 def ref_vllm_paged_attention(
     output: Tensor,
     query: Tensor,
@@ -135,6 +141,7 @@ def ref_vllm_paged_attention(
         )
 
 
+@own_names
 def ref_vllm_paged_attention_v5(
     output: Tensor,
     query: Tensor,
@@ -156,6 +163,7 @@ def ref_vllm_paged_attention_v5(
         return _attend(output, query, caches, scale, block_tables, context_lens, alibi_slopes, False)
 
 
+@own_names
 def ref_vllm_paged_attention_v4(
     output: Tensor,
     query: Tensor,

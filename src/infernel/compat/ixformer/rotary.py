@@ -8,6 +8,7 @@ from torch import Tensor
 
 import infernel
 from infernel.compat import _vllm
+from infernel.compat._names import own_names
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
 ]
 
 
+@own_names
 def vllm_rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox_style: bool = True
 ) -> None:
@@ -29,6 +31,7 @@ def vllm_rotary_embedding(
     _rotate(positions, query, key, head_size, cos_sin_cache, interleaved=not is_neox_style)
 
 
+@own_names
 def vllm_batched_rotary_embedding(
     positions: Tensor,
     query: Tensor,
@@ -46,6 +49,7 @@ def vllm_batched_rotary_embedding(
     _rotate(positions, query, key, head_size, cos_sin_cache, interleaved=not is_neox_style, offsets=_flat(offsets))
 
 
+@own_names
 def vllm_rotary_embedding_phi(
     positions: Tensor,
     query: Tensor,
@@ -61,6 +65,7 @@ def vllm_rotary_embedding_phi(
     _rotate(positions, query, key, head_size, cos_sin_cache, **shifts)
 
 
+@own_names
 def vllm_rotary_embedding_with_key_layer_norm(
     positions: Tensor,
     query: Tensor,
@@ -80,6 +85,7 @@ def vllm_rotary_embedding_with_key_layer_norm(
     return query, key if key_out is None else key_out
 
 
+@own_names
 def ref_vllm_rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox_style: bool = True
 ) -> tuple[Tensor, Tensor]:
@@ -87,6 +93,7 @@ def ref_vllm_rotary_embedding(
     return _on_copies(vllm_rotary_embedding, positions, query, key, head_size, cos_sin_cache, is_neox_style)
 
 
+@own_names
 def ref_vllm_batched_rotary_embedding(
     positions: Tensor,
     query: Tensor,
@@ -111,6 +118,7 @@ def ref_vllm_batched_rotary_embedding(
     )
 
 
+@own_names
 def ref_vllm_rotary_embedding_phi(
     positions: Tensor,
     query: Tensor,
@@ -127,6 +135,7 @@ def ref_vllm_rotary_embedding_phi(
     )
 
 
+@own_names
 def ref_vllm_rotary_embedding_with_key_layer_norm(
     positions: Tensor,
     query: Tensor,

@@ -6,6 +6,7 @@ from torch import Tensor
 
 import infernel
 from infernel.compat import _vllm
+from infernel.compat._names import own_names
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.runtime.checks import require_tensor
 
@@ -26,6 +27,7 @@ _NORM = "(Tensor(a!) output, Tensor input, Tensor weight, float eps, bool enable
 _FUSED_NORM = "(Tensor(a!) input, Tensor(b!) residual, Tensor weight, float eps, bool enable_pdl) -> ()"
 
 
+@own_names
 def rmsnorm(
     input: Tensor, weight: Tensor, eps: float = 1e-6, out: Tensor | None = None, enable_pdl: bool | None = None
 ) -> Tensor:
@@ -33,6 +35,7 @@ def rmsnorm(
     return infernel.rms_norm(input, weight, eps, out=out)
 
 
+@own_names
 def gemma_rmsnorm(
     input: Tensor, weight: Tensor, eps: float = 1e-6, out: Tensor | None = None, enable_pdl: bool | None = None
 ) -> Tensor:
@@ -41,6 +44,7 @@ def gemma_rmsnorm(
 
 
 @RAW.define(f"fused_add_rmsnorm{_FUSED_NORM}")
+@own_names
 def fused_add_rmsnorm(
     input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, enable_pdl: bool | None = None
 ) -> None:
@@ -53,6 +57,7 @@ sgl_fused_add_rmsnorm = fused_add_rmsnorm
 
 
 @RAW.define(f"gemma_fused_add_rmsnorm{_FUSED_NORM}")
+@own_names
 def gemma_fused_add_rmsnorm(
     input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, enable_pdl: bool | None = None
 ) -> None:
@@ -61,21 +66,25 @@ def gemma_fused_add_rmsnorm(
     infernel.rms_norm(input, weight, eps, residual=residual, weight_offset=1.0, out=input)
 
 
+@own_names
 def silu_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
     """`gated_activation` with SiLU."""
     return infernel.gated_activation(input, activation="silu", out=out)
 
 
+@own_names
 def gelu_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
     """`gated_activation` with the erf form of GELU."""
     return infernel.gated_activation(input, activation="gelu", out=out)
 
 
+@own_names
 def gelu_tanh_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
     """`gated_activation` with the tanh form of GELU."""
     return infernel.gated_activation(input, activation="gelu_tanh", out=out)
 
 
+@own_names
 def apply_rope_with_cos_sin_cache_inplace(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
 ) -> None:

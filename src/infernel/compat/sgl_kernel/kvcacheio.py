@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 import infernel
+from infernel.compat._names import own_names
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.runtime.checks import INDICES, check_choice, check_tensor, require
 
@@ -20,6 +21,7 @@ _LAYERS = "int num_layers, int src_layer_offset, int dst_layer_offset"
 _HINTS = "int block_quota, int num_warps_per_block"
 
 
+@own_names
 def transfer_kv_per_layer(
     src_k: Tensor,
     dst_k: Tensor,
@@ -41,6 +43,7 @@ def transfer_kv_per_layer(
         RAW.ops.transfer_kv_per_layer(*tensors, item_size, block_quota, num_warps_per_block)
 
 
+@own_names
 def transfer_kv_all_layer(
     src_k: Tensor,
     dst_k: Tensor,
@@ -66,6 +69,7 @@ def transfer_kv_all_layer(
         RAW.ops.transfer_kv_all_layer(*tensors, item_size, *layers, block_quota, num_warps_per_block)
 
 
+@own_names
 def transfer_kv_per_layer_mla(
     src: Tensor,
     dst: Tensor,
@@ -85,6 +89,7 @@ def transfer_kv_per_layer_mla(
         RAW.ops.transfer_kv_per_layer_mla(*tensors, item_size, block_quota, num_warps_per_block)
 
 
+@own_names
 def transfer_kv_all_layer_mla(
     src: Tensor,
     dst: Tensor,
