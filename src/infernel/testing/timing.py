@@ -16,6 +16,7 @@ CALLS_PER_GRAPH = 16
 # Inputs are rotated until they add up to this, which is several times any GPU's L2 cache.
 ROTATION_BYTES = 200_000_000
 MAX_COPIES = 32
+SLOW_SECONDS = 0.05
 
 
 def copies_for(size: int) -> int:
@@ -48,10 +49,10 @@ def time_replays(replay: Work) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in pairwise(events)) * 1e3
 
 
-def time_eagerly(call: Work, device: torch.device, repeats: int = 3) -> float:
-    """Median wall-clock microseconds from the call to its results."""
-    times = []
-    for _ in range(repeats + 1):
+def time_eagerly(call: Work, device: torch.device) -> float:
+    """Median wall-clock microseconds from the call to its results, over three calls or one slow one after the first."""
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 4 and times[-1] < SLOW_SECONDS):
         start = time.perf_counter()
         call()
         _synchronize(device)

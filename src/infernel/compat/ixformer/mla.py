@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from infernel import use_backend
+from infernel.compat._names import own_names
 from infernel.compat.ixformer.mla_cache import first_head
 from infernel.mla.attention import mla_attention
 from infernel.runtime.checks import check_tensor, require, require_tensor
@@ -16,6 +17,7 @@ __all__ = [
 ]
 
 
+@own_names
 def vllm_paged_attention_mla(
     output: Tensor,
     query: Tensor,
@@ -30,6 +32,7 @@ def vllm_paged_attention_mla(
     return mla_attention(*_parts(query, output), kv_cache, block_tables, context_lens, scale=scale, out=output)
 
 
+@own_names
 def vllm_paged_attention_mla_int8(
     output: Tensor,
     query: Tensor,
@@ -47,6 +50,7 @@ def vllm_paged_attention_mla_int8(
     return mla_attention(*batch, scale=scale, slot_scales=kv_cache_scale, query_scales=query_scale, out=output)
 
 
+@own_names
 def vllm_paged_attention_mla_fused(
     output: Tensor,
     q_nope: Tensor,

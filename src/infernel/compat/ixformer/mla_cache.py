@@ -7,6 +7,7 @@ from torch import Tensor
 
 from infernel import use_backend
 from infernel.compat import _vllm
+from infernel.compat._names import own_names
 from infernel.mla.cache import gather_mla_cache, write_mla_cache
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 
@@ -22,6 +23,7 @@ __all__ = [
 ]
 
 
+@own_names
 def vllm_concat_and_cache_mla(
     kv_c: Tensor,
     k_pe: Tensor,
@@ -38,6 +40,7 @@ def vllm_concat_and_cache_mla(
     write_mla_cache(kv_c, first_head("k_pe", k_pe), cache, slot_mapping, cache_scale=cache_scale)
 
 
+@own_names
 def vllm_concat_and_cache_mla_int8(
     kv_c_int8: Tensor,
     kv_c_scale: Tensor,
@@ -56,6 +59,7 @@ def vllm_concat_and_cache_mla_int8(
     write_mla_cache(*rows, slot_scales=kv_cache_scale, latent_scales=kv_c_scale, rope_scales=rope_scales)
 
 
+@own_names
 def vllm_gather_cache(
     src_cache: Tensor,
     dst: Tensor,
@@ -71,6 +75,7 @@ def vllm_gather_cache(
     _gather(src_cache, dst, block_table, cu_seq_lens, batch_size, seq_starts)
 
 
+@own_names
 def vllm_gather_cache_int8(
     src_cache: Tensor,
     src_cache_scale: Tensor,

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from infernel.compat._names import own_names
 from infernel.gemm.weight_only import gptq_matmul
 from infernel.quant.packing import shuffle_gptq
 from infernel.runtime.checks import require_tensor
@@ -17,6 +18,7 @@ def _present(g_idx: Tensor | None) -> Tensor | None:
     return None if g_idx.is_meta or not g_idx.numel() else g_idx
 
 
+@own_names
 def gptq_gemm(
     input: Tensor,
     qweight: Tensor,
@@ -33,6 +35,7 @@ def gptq_gemm(
     )
 
 
+@own_names
 def vllm_gptq_shuffle(qweights: Tensor, g_idx: Tensor | None, weight_bits: int) -> None:
     """`packing.shuffle_gptq`, in place. `g_idx` is the argsort of the checkpoint's `g_idx`, or absent."""
     shuffled = shuffle_gptq(qweights, weight_bits, _present(g_idx))

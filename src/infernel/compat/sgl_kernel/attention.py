@@ -6,6 +6,7 @@ from torch import Tensor
 
 from infernel.attention.lightning import lightning_attention
 from infernel.attention.merge import merge_attention
+from infernel.compat._names import own_names
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.mla.attention import mla_attention
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
@@ -31,6 +32,7 @@ _MERGE = "(Tensor v_a, Tensor s_a, Tensor v_b, Tensor s_b, Tensor(a!) v_merged, 
     "lightning_attention_decode(Tensor q, Tensor k, Tensor v, Tensor past_kv, Tensor slope, Tensor(a!) output, "
     "Tensor(b!) new_kv) -> ()"
 )
+@own_names
 def lightning_attention_decode(
     q: Tensor, k: Tensor, v: Tensor, past_kv: Tensor, slope: Tensor, output: Tensor, new_kv: Tensor
 ) -> None:
@@ -45,6 +47,7 @@ def lightning_attention_decode(
     )
 
 
+@own_names
 def merge_state(
     v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, v_merged: Tensor | None = None, s_merged: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -52,6 +55,7 @@ def merge_state(
     return merge_attention(v_a, s_a.float(), v_b, s_b.float(), base=2.0, out=v_merged, lse=s_merged)
 
 
+@own_names
 def merge_state_v2(
     v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, v_merged: Tensor | None = None, s_merged: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -82,6 +86,7 @@ def cutlass_mla_decode(*arguments: Any, **keywords: Any) -> Tensor:
     return _decode_joined(None, *arguments, **keywords)
 
 
+@own_names
 def _decode(
     out: Tensor | None,
     q_nope: Tensor,

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from infernel.compat._names import own_names
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.gemm.nvfp4 import nvfp4_matmul
 from infernel.gemm.qserve import qserve_matmul
@@ -55,6 +56,7 @@ def _leading(name: str, buffer: Tensor, shape: tuple[int, ...]) -> Tensor:
     return buffer[:count].view(shape)
 
 
+@own_names
 def _quantize_groups(
     input: Tensor,
     output_q: Tensor,
@@ -107,6 +109,7 @@ def sgl_per_token_group_quant_int8(
 
 
 @RAW.define(f"sgl_per_token_quant_fp8({_QUANTIZE}) -> ()")
+@own_names
 def sgl_per_token_quant_fp8(input: Tensor, output_q: Tensor, output_s: Tensor) -> None:
     """`quantize` with a scale for each row. The outputs may have spare rows."""
     _require_tensors(input=input, output_q=output_q, output_s=output_s)
@@ -115,12 +118,14 @@ def sgl_per_token_quant_fp8(input: Tensor, output_q: Tensor, output_s: Tensor) -
 
 
 @RAW.define(f"sgl_per_tensor_quant_fp8({_QUANTIZE}, bool is_static) -> ()")
+@own_names
 def sgl_per_tensor_quant_fp8(input: Tensor, output_q: Tensor, output_s: Tensor, is_static: bool) -> None:
     """`quantize_per_tensor`. Unless `is_static`, `output_s` is raised as far as `input` needs, so zero it first."""
     _require_tensors(input=input, output_q=output_q, output_s=output_s)
     quantize_per_tensor(input, output_s, update_scale=not is_static, out=_leading("output_q", output_q, input.shape))
 
 
+@own_names
 def scaled_fp4_quant(input: Tensor, input_global_scale: Tensor) -> tuple[Tensor, Tensor]:
     """`quantize_nvfp4`, with the leading dimensions flattened."""
     require_tensor("input", input)
@@ -128,6 +133,7 @@ def scaled_fp4_quant(input: Tensor, input_global_scale: Tensor) -> tuple[Tensor,
 
 
 @RAW.define("scaled_fp4_quant(Tensor(a!) output, Tensor input, Tensor(b!) output_scale, Tensor input_scale) -> ()")
+@own_names
 def _scaled_fp4_quant(output: Tensor, input: Tensor, output_scale: Tensor, input_scale: Tensor) -> None:
     check_tensor("output_scale", output_scale, (torch.int32, torch.uint8, torch.int8, E4M3))
     require(output_scale.is_contiguous(), "output_scale", "be contiguous", f"strides {output_scale.stride()}")
@@ -139,6 +145,7 @@ def _fake_weight(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
 
 
 @RAW.define("awq_dequantize(Tensor qweight, Tensor scales, Tensor qzeros) -> Tensor", _fake_weight)
+@own_names
 def awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
     """`dequantize_awq`."""
     return dequantize_awq(qweight, scales, qzeros)
@@ -158,6 +165,7 @@ def _weight_of(mat_a: Tensor, mat_b: Tensor, dtypes: tuple[torch.dtype, ...]) ->
 
 
 @RAW.define(f"int8_scaled_mm({_SCALED}, Tensor? bias) -> Tensor", _fake_product)
+@own_names
 def int8_scaled_mm(
     mat_a: Tensor, mat_b: Tensor, scales_a: Tensor, scales_b: Tensor, out_dtype: torch.dtype, bias: Tensor | None = None
 ) -> Tensor:
@@ -166,6 +174,7 @@ def int8_scaled_mm(
 
 
 @RAW.define(f"fp8_scaled_mm({_SCALED}, Tensor? bias) -> Tensor", _fake_product)
+@own_names
 def fp8_scaled_mm(
     mat_a: Tensor, mat_b: Tensor, scales_a: Tensor, scales_b: Tensor, out_dtype: torch.dtype, bias: Tensor | None = None
 ) -> Tensor:
@@ -174,6 +183,7 @@ def fp8_scaled_mm(
 
 
 @RAW.define(f"fp8_blockwise_scaled_mm({_SCALED}) -> Tensor", _fake_product)
+@own_names
 def fp8_blockwise_scaled_mm(
     mat_a: Tensor, mat_b: Tensor, scales_a: Tensor, scales_b: Tensor, out_dtype: torch.dtype
 ) -> Tensor:
@@ -203,6 +213,7 @@ def _bmm_fp8(A: Tensor, B: Tensor, D: Tensor, A_scale: Tensor, B_scale: Tensor, 
     bmm_fp8(A, B, A_scale, B_scale, D.dtype, D)
 
 
+@own_names
 def cutlass_scaled_fp4_mm(
     a: Tensor, b: Tensor, block_scale_a: Tensor, block_scale_b: Tensor, alpha: Tensor, out_dtype: torch.dtype
 ) -> Tensor:
@@ -214,6 +225,7 @@ def cutlass_scaled_fp4_mm(
     "cutlass_scaled_fp4_mm(Tensor(a!) out, Tensor a, Tensor b, Tensor block_scale_a, Tensor block_scale_b, "
     "Tensor alpha) -> ()"
 )
+@own_names
 def _cutlass_scaled_fp4_mm(
     out: Tensor, a: Tensor, b: Tensor, block_scale_a: Tensor, block_scale_b: Tensor, alpha: Tensor
 ) -> None:
@@ -229,6 +241,7 @@ def _qserve(x: Tensor, weight: Tensor, scales: tuple[Tensor, Tensor], out: Tenso
     return out
 
 
+@own_names
 def qserve_w4a8_per_chn_gemm(
     in_feats: Tensor,
     kernel: Tensor,
@@ -242,6 +255,7 @@ def qserve_w4a8_per_chn_gemm(
     return _qserve(in_feats, kernel, (ascales, wscales), out_feats, x_sum=a_ssums, weight_offset=w_szs)
 
 
+@own_names
 def qserve_w4a8_per_group_gemm(
     in_feats: Tensor,
     kernel: Tensor,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from infernel.compat.sgl_kernel._argument_names import known_as
+from infernel.compat._names import own_names
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.runtime.checks import require_tensor
 from infernel.sampling.bitmask import apply_token_bitmask
@@ -12,6 +12,7 @@ __all__ = ["ApplyTokenBitmaskInplace", "apply_token_bitmask_inplace_cuda"]
 
 
 @RAW.define("apply_token_bitmask_inplace_cuda(Tensor(a!) logits, Tensor bitmask, Tensor? indices=None) -> ()")
+@own_names
 def apply_token_bitmask_inplace_cuda(
     logits: Tensor, bitmask: Tensor, indices: list[int] | Tensor | None = None
 ) -> None:
@@ -21,8 +22,7 @@ def apply_token_bitmask_inplace_cuda(
         indices = torch.tensor(indices, dtype=torch.int32)
     if isinstance(indices, Tensor):
         indices = indices.to(logits.device)
-    with known_as({"rows": "indices"}):
-        apply_token_bitmask(_as_rows(logits), _as_rows(bitmask), indices)
+    apply_token_bitmask(_as_rows(logits), _as_rows(bitmask), indices)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

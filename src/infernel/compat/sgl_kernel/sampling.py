@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from infernel.compat.sgl_kernel._argument_names import known_as
+from infernel.compat._names import own_names
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.runtime.checks import INDICES, check_choice, check_tensor, require, require_tensor
 from infernel.sampling.filters import check_rows
@@ -22,7 +22,6 @@ __all__ = [
     "top_p_sampling_from_probs",
 ]
 
-_NAMES = {"out": "output", "rows": "indices", "seed": "generator"}
 _DRAWS = "Tensor probs, Tensor(a!) output, Tensor? maybe_indices"
 _RANDOMNESS = "bool deterministic, Generator? gen"
 
@@ -79,15 +78,15 @@ def top_k_top_p_sampling_from_probs(
 
 
 @RAW.define("top_k_renorm_probs(Tensor probs, Tensor(a!) renorm_probs, Tensor? maybe_top_k_arr, int top_k_val) -> ()")
+@own_names
 def _raw_top_k_renorm(probs: Tensor, renorm_probs: Tensor, top_ks: Tensor | None, top_k: int) -> None:
-    with known_as({"out": "renorm_probs"}):
-        renormalize_probs(probs, top_k=_either(top_ks, top_k), out=renorm_probs)
+    renormalize_probs(probs, top_k=_either(top_ks, top_k), out=renorm_probs)
 
 
 @RAW.define("top_p_renorm_probs(Tensor probs, Tensor(a!) renorm_probs, Tensor? maybe_top_p_arr, float top_p_val) -> ()")
+@own_names
 def _raw_top_p_renorm(probs: Tensor, renorm_probs: Tensor, top_ps: Tensor | None, top_p: float) -> None:
-    with known_as({"out": "renorm_probs"}):
-        renormalize_probs(probs, top_p=_either(top_ps, top_p), out=renorm_probs)
+    renormalize_probs(probs, top_p=_either(top_ps, top_p), out=renorm_probs)
 
 
 def _raw_sampler(name: str) -> None:
@@ -152,6 +151,7 @@ def _for_each_draw(name: str, setting: Any, rows: int, draws: int, indices: Tens
     return setting[:draws] if indices is None else setting[indices.clamp(0, rows - 1)]
 
 
+@own_names
 def _sample(
     probs: Tensor,
     output: Tensor | None,
@@ -174,5 +174,4 @@ def _sample(
     filters = {name: _for_each_draw(name, _cast(name, value), rows, draws, indices) for name, value in filters.items()}
     if indices is None and draws < rows:
         probs = probs[:draws]
-    with known_as(_NAMES):
-        return sample_probs(probs, **filters, joint=joint, rows=indices, seed=generator, out=output)
+    return sample_probs(probs, **filters, joint=joint, rows=indices, seed=generator, out=output)

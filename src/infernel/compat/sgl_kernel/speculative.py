@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infernel.compat.sgl_kernel._argument_names import known_as
+from infernel.compat._names import own_names
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 from infernel.speculative import verify
@@ -20,27 +20,6 @@ __all__ = [
     "verify_tree_greedy",
 ]
 
-_NAMES = {
-    "parents": "parent_list",
-    "selected": "selected_index",
-    "seq_lens": "verified_seq_len",
-    "mask": "tree_mask",
-    "node_index": "retrive_index",
-    "first_child": "retrive_next_token",
-    "next_sibling": "retrive_next_sibling",
-    "tokens": "predicts",
-    "path": "accept_index",
-    "accepted": "accept_token_num",
-    "target_tokens": "target_predict",
-    "rejected_probs": "draft_probs",
-    "uniforms": "uniform_samples",
-    "final_uniforms": "uniform_samples_for_final_sampling",
-    "threshold_sum": "threshold_acc",
-    "flags": "x",
-    "starts": "input_indptr",
-    "out_starts": "output_indptr",
-    "out": "y",
-}
 _WALK = (
     "Tensor(a!) predicts, Tensor(b!) accept_index, Tensor(c!) accept_token_num, Tensor candidates, "
     "Tensor retrive_index, Tensor retrive_next_token, Tensor retrive_next_sibling"
@@ -52,6 +31,7 @@ _WALK = (
     "Tensor(a!) tree_mask, Tensor(b!) positions, Tensor(c!) retrive_index, Tensor(d!) retrive_next_token, "
     "Tensor(e!) retrive_next_sibling, int topk, int depth, int draft_token_num) -> ()"
 )
+@own_names
 def build_tree_kernel_efficient(
     parent_list: Tensor,
     selected_index: Tensor,
@@ -69,19 +49,19 @@ def build_tree_kernel_efficient(
     require_tensor("selected_index", selected_index)
     check_tensor("selected_index", selected_index, INDICES, ("requests", draft_token_num - 1))
     check_tensor("parent_list", parent_list, None, ("requests", topk * (depth - 1) + 1 if depth > 1 else "blocks"))
-    with known_as(_NAMES):
-        build_tree(
-            # For depth 1 SGLang passes an empty fp32 tensor.
-            parent_list if parent_list.numel() else parent_list.long(),
-            *(selected_index, verified_seq_len, topk),
-            mask=tree_mask,
-            positions=positions,
-            node_index=retrive_index,
-            first_child=retrive_next_token,
-            next_sibling=retrive_next_sibling,
-        )
+    build_tree(
+        # For depth 1 SGLang passes an empty fp32 tensor.
+        parent_list if parent_list.numel() else parent_list.long(),
+        *(selected_index, verified_seq_len, topk),
+        mask=tree_mask,
+        positions=positions,
+        node_index=retrive_index,
+        first_child=retrive_next_token,
+        next_sibling=retrive_next_sibling,
+    )
 
 
+@own_names
 def verify_tree_greedy(
     predicts: Tensor,
     accept_index: Tensor,
@@ -92,15 +72,15 @@ def verify_tree_greedy(
     retrive_next_sibling: Tensor,
     target_predict: Tensor,
 ) -> None:
-    with known_as(_NAMES):
-        verify.verify_tree_greedy(
-            *(candidates, retrive_index, retrive_next_token, retrive_next_sibling, target_predict),
-            tokens=predicts,
-            path=accept_index,
-            accepted=accept_token_num,
-        )
+    verify.verify_tree_greedy(
+        *(candidates, retrive_index, retrive_next_token, retrive_next_sibling, target_predict),
+        tokens=predicts,
+        path=accept_index,
+        accepted=accept_token_num,
+    )
 
 
+@own_names
 def tree_speculative_sampling_target_only(
     predicts: Tensor,
     accept_index: Tensor,
@@ -117,25 +97,24 @@ def tree_speculative_sampling_target_only(
     threshold_acc: float = 1.0,
     deterministic: bool = True,
 ) -> None:
-    with known_as(_NAMES):
-        verify.verify_tree_sampling(
-            *(candidates, retrive_index, retrive_next_token, retrive_next_sibling),
-            *(target_probs, draft_probs, uniform_samples, uniform_samples_for_final_sampling),
-            threshold_single=threshold_single,
-            threshold_sum=threshold_acc,
-            tokens=predicts,
-            path=accept_index,
-            accepted=accept_token_num,
-        )
+    verify.verify_tree_sampling(
+        *(candidates, retrive_index, retrive_next_token, retrive_next_sibling),
+        *(target_probs, draft_probs, uniform_samples, uniform_samples_for_final_sampling),
+        threshold_single=threshold_single,
+        threshold_sum=threshold_acc,
+        tokens=predicts,
+        path=accept_index,
+        accepted=accept_token_num,
+    )
 
 
+@own_names
 def segment_packbits(x: Tensor, input_indptr: Tensor, output_indptr: Tensor, y: Tensor, batch_size: int) -> None:
     require(batch_size >= 0, "batch_size", "be 0 or more", batch_size)
     for name, starts in ("input_indptr", input_indptr), ("output_indptr", output_indptr):
         require_tensor(name, starts)
         require(starts.numel() > batch_size, name, f"have at least {batch_size + 1} elements", starts.numel())
-    with known_as(_NAMES):
-        pack_bits(x, input_indptr[: batch_size + 1], output_indptr[:batch_size], y)
+    pack_bits(x, input_indptr[: batch_size + 1], output_indptr[:batch_size], y)
 
 
 def _define_with_stream(function: Callable[..., None], parameters: str) -> None:

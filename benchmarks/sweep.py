@@ -1,0 +1,113 @@
+"""Times other launch choices for catalogue benchmarks, to fit the constants in the kernels' modules.
+
+python benchmarks/sweep.py my_sweeps.py results.json
+
+The first file lists `SWEEPS`, such as
+`[Sweep("rms_norm", "8192 x", "infernel.norm.rms_kernel", [{"ELEMENTS_PER_WARP": 256}, {"ELEMENTS_PER_WARP": 1024}])]`.
+"""
+
+import json
+import os
+import re
+import runpy
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from infernel.runtime.backend import Runner, TritonBackend, use_backend
+from infernel.runtime.call import Call
+from infernel.runtime.gpu import Gpu, describe_gpu
+from infernel.testing.catalogue import find_entry
+from infernel.testing.cross_compile import compile_for
+from infernel.testing.entry import Benchmark, Entry
+from infernel.testing.inputs import Inputs
+from infernel.testing.timing import copies_for, time_on_device
+
+Setting = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    ops: str
+    """Names, with spaces between."""
+    cases: str
+    """A regular expression, searched for in the benchmarks' cases."""
+    module: str
+    settings: Sequence[Setting]
+    """Each replaces some of the module's attributes. The code as it stands is timed first."""
+
+    def benchmarks(self) -> list[tuple[Entry, Benchmark]]:
+        entries = map(find_entry, self.ops.split())
+        return [(entry, item) for entry in entries for item in entry.benchmarks if re.search(self.cases, item.case)]
+
+    @contextmanager
+    def applied(self, setting: Setting) -> Iterator[None]:
+        with patch.multiple(self.module, **setting) if setting else nullcontext(), use_backend(_Replanning()):
+            yield
+
+
+class _Replanning:
+    """Ops remember their plans for each backend, and this one equals no other."""
+
+    def prepare(self, call: Call) -> Runner:
+        return TritonBackend().prepare(call)
+
+
+def compile_setting(sweep: Sweep, setting: Setting, gpu: Gpu) -> None:
+    """Into Triton's disk cache. It needs no GPU."""
+    for entry, benchmark in sweep.benchmarks():
+        with sweep.applied(setting):
+            compile_for(gpu, partial(entry.function, **benchmark.make(Inputs("meta", benchmark.dtype))))
+
+
+def time_sweep(sweep: Sweep, device: torch.device) -> dict[str, list[float | str]]:
+    """For each case, the microseconds of each setting, or why it failed."""
+    times: dict[str, list[float | str]] = {}
+    for entry, benchmark in sweep.benchmarks():
+        inputs = [benchmark.make(Inputs(device, benchmark.dtype, seed)) for seed in range(copies_for(benchmark.bytes))]
+        row = times[f"{entry.name}: {benchmark.case}"] = []
+        for setting in [{}, *sweep.settings]:
+            try:
+                with sweep.applied(setting):
+                    row.append(round(time_on_device([partial(entry.function, **item) for item in inputs], device), 2))
+            except Exception as error:  # Such as too much shared memory.
+                row.append(repr(error)[:200])
+    return times
+
+
+def _load(path: str) -> list[Sweep]:
+    return runpy.run_path(path, {"Sweep": Sweep})["SWEEPS"]
+
+
+def _compile_share(path: str, gpu: Gpu, shares: int, share: int) -> None:
+    jobs = [(sweep, setting) for sweep in _load(path) for setting in [{}, *sweep.settings]]
+    for sweep, setting in jobs[share::shares]:
+        try:
+            compile_setting(sweep, setting, gpu)
+        except Exception as error:
+            print(f"{sweep.ops}, {setting}: {error!r:.200}", file=sys.stderr)
+
+
+def main(path: str, results: Path) -> None:
+    device, cores = torch.device("cuda"), os.cpu_count() or 1
+    with get_context("spawn").Pool(cores) as pool:
+        pool.map(partial(_compile_share, path, describe_gpu(device), cores), range(cores))
+    rows = []
+    for sweep in _load(path):
+        rows.append({"settings": list(map(str, [{}, *sweep.settings])), "us": time_sweep(sweep, device)})
+        print(json.dumps(rows[-1]), flush=True)
+    results.write_text(json.dumps(rows, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3 or not torch.cuda.is_available():
+        sys.exit(f"{__doc__}\nIt needs a GPU.")
+    main(sys.argv[1], Path(sys.argv[2]))
