@@ -55,7 +55,8 @@ def benchmark_tables(results: dict) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     text = (
         f"{results['gpu']}, {results['date']}: {versions}. Measured ceilings: {results['bandwidth_gb_per_s']:.0f} GB/s"
-        f" and {results['peak_tflop_per_s']:.0f} TFLOP/s in bf16.\n"
+        f" and {results['peak_tflop_per_s']:.0f} TFLOP/s in bf16.\n\n"
+        "![The fastest peer's time divided by ours, for every case that has a peer](speed.svg)\n"
     )
     for family, rows in groupby(results["rows"], key=lambda row: row["family"]):
         text += f"\n### {family}\n\n| Op | Case | Ours | Floor | PyTorch | Fastest peer | Its time | Peer / ours |\n"
@@ -85,7 +86,8 @@ def plot(results: dict, path: Path) -> None:
 
 
 def generated_pages() -> dict[Path, str]:
-    parts = {"api.md": api_reference(), "benchmarks.md": benchmark_tables(json.loads(RESULTS.read_text()))}
+    tables = benchmark_tables(json.loads(RESULTS.read_text())) if RESULTS.exists() else "None are recorded.\n"
+    parts = {"api.md": api_reference(), "benchmarks.md": tables}
     return {
         DOCS / name: GENERATED.sub(lambda _, part=part: part, (DOCS / name).read_text()) for name, part in parts.items()
     }
@@ -94,4 +96,5 @@ def generated_pages() -> dict[Path, str]:
 if __name__ == "__main__":
     for page, text in generated_pages().items():
         page.write_text(text)
-    plot(json.loads(RESULTS.read_text()), DOCS / "speed.svg")
+    if RESULTS.exists():
+        plot(json.loads(RESULTS.read_text()), DOCS / "speed.svg")
