@@ -48,7 +48,7 @@ def store_result(
 
 
 @triton.jit
-def _scratch_pointers(
+def scratch_pointers(
     scratch: tl.tensor, item: tl.tensor, group: tl.tensor, row: tl.tensor, S: tl.constexpr, W: tl.constexpr
 ) -> tl.tuple:
     """Where a split keeps a row's peak, its total and the first column of its result."""
@@ -75,7 +75,7 @@ def store_split(
     if splits == 1:
         store_result(out, lse, token, head, is_row, state, 0, S)
     else:
-        peaks, totals, parts = _scratch_pointers(scratch, item, group, tl.arange(0, S.rows), S, W)
+        peaks, totals, parts = scratch_pointers(scratch, item, group, tl.arange(0, S.rows), S, W)
         tl.store(peaks, state[0], is_row)
         tl.store(totals, state[1], is_row)
         tl.store(parts[:, None] + tl.arange(0, S.value_columns)[None, :], normalised(state), is_row[:, None])
@@ -232,7 +232,7 @@ def merge_rows(
         for first_part in range(0, splits, PARTS):
             part = first_part + tl.arange(0, PARTS)[:, None]
             mask = (part < splits) & (pair < last_pair)[None, :]
-            peaks, totals, parts = _scratch_pointers(scratch, item - split + part, group, row[None, :], S, W)
+            peaks, totals, parts = scratch_pointers(scratch, item - split + part, group, row[None, :], S, W)
             column = first_column + tl.arange(0, COLUMNS)
             results = tl.load(parts[:, :, None] + column[None, None, :], mask[:, :, None], 0.0)
             state = absorb_parts(state, tl.load(peaks, mask, LOWEST), tl.load(totals, mask, 0.0), results, 1.0)
@@ -306,10 +306,14 @@ def plan(call: PagedAttention, gpu: Gpu) -> Plan:
     }
     rows = max(1, spec.rows // 16)
     merge = {"PARTS": MERGE_TILE // rows, "ROWS": rows}
-    launches = []
+    launches: Plan = []
     for shared, programs, mergers in divide_batch(call, spec, tiling, gpu):
-        launches += [
-            Launch(paged_attention_kernel, (programs,), shared | inputs, tiling.warps, tiling.stages, tiling.options),
-            Launch(merge_splits_kernel, (mergers,), shared | merge),
-        ]
+        if tiling.gluon:
+            from infernel.attention import hopper_kernel
+
+            launches += hopper_kernel.plan(call, shared | inputs, programs, tiling.stages, gpu)
+        else:
+            how = tiling.warps, tiling.stages, tiling.options
+            launches.append(Launch(paged_attention_kernel, (programs,), shared | inputs, *how))
+        launches.append(Launch(merge_splits_kernel, (mergers,), shared | merge))
     return launches

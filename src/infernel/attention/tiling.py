@@ -1,8 +1,10 @@
 """Launch choices for paged attention."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from infernel.attention.paged import PagedAttention
 from infernel.cache.layout import by_slot, cache_shape
@@ -29,6 +31,8 @@ class Tiling:
     """Give partly masked steps loops of their own, so that the main loop's loads need no mask."""
     edge_stages: int = 1
     max_registers: int | None = None
+    gluon: bool = False
+    """Use `hopper_kernel`."""
 
     @property
     def options(self) -> dict[str, int]:
@@ -42,6 +46,7 @@ DECODE_TRANSPOSED = Tiling(16, 64, 4, 3, 2, 64, True)
 DECODE_FP8 = Tiling(16, 32, 2, 3, 4, 64)
 PREFILL = Tiling(128, 64, 8, 2, 2, 512, True, 1, 128)
 PREFILL_LONG = Tiling(128, 128, 8, 3, 1, 512, True)
+HOPPER_PREFILL = Tiling(128, 128, 4, 2, 1, 512, gluon=True)
 # Chosen only to fit the registers.
 MEDIUM = Tiling(64, 64, 4, 3, 2, 256)
 FP32 = Tiling(16, 32, 4, 2, 2, 64)
@@ -60,6 +65,8 @@ def choose_tiling(call: PagedAttention, group: int, gpu: Gpu) -> Tiling:
         tiling = FP32
     elif rows <= 32:
         tiling = replace(_decode_tiling(call, transposed, gpu), rows=rows)
+    elif HOPPER_PREFILL and rows > 64 and gpu.is_hopper and _suits_hopper_kernel(call):
+        return HOPPER_PREFILL
     elif rows == 64 or max(sizes) > 128:
         tiling = MEDIUM
     else:
@@ -72,6 +79,27 @@ def choose_tiling(call: PagedAttention, group: int, gpu: Gpu) -> Tiling:
     while tiling.keys > MIN_DOT and _shared_memory(tiling, sizes, call.query.itemsize) > gpu.shared_memory:
         tiling = replace(tiling, keys=tiling.keys // 2)
     return tiling if gpu.capability == 90 else replace(tiling, max_registers=None)
+
+
+def _suits_hopper_kernel(call: PagedAttention) -> bool:
+    """Plain attention through a block table, on 16-bit heads of 64 or 128 that it can copy 16 bytes at a time."""
+    extras = call.window, call.softcap, call.alibi_slopes, call.sinks, call.sparsity, call.key_starts, call.tree_mask
+    size = call.query.shape[2]
+    return (
+        all(extra is None for extra in extras)
+        and call.block_table is not None
+        and call.logit_scale > 0
+        and size in (64, 128)
+        and all(tensor.shape[-1] == size for tensor in (call.key_cache, call.value_cache))
+        and in_aligned_rows(call.query, call.key_cache, call.value_cache, call.out)
+    )
+
+
+def in_aligned_rows(*tensors: Tensor) -> bool:
+    """Whether all are 16-bit, with dense rows that start at multiples of 16 bytes."""
+    return all(
+        x.itemsize == 2 and x.stride(-1) == 1 and math.gcd(8, x.data_ptr() // 2, *x.stride()[:-1]) == 8 for x in tensors
+    )
 
 
 def _decode_tiling(call: PagedAttention, transposed: bool, gpu: Gpu) -> Tiling:

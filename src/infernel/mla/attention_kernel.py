@@ -290,10 +290,14 @@ def plan(call: MlaAttention, gpu: Gpu) -> Plan:
     }
     columns = min(MERGE_COLUMNS, spec.value_columns)
     merge = {"TILE": MERGE_TILE, "COLUMNS": columns}
-    launches = []
+    launches: Plan = []
     for shared, programs, mergers in divide_batch(call, spec, tiling, gpu):
-        launches += [
-            Launch(mla_attention_kernel, (programs,), shared | inputs, tiling.warps, tiling.stages, tiling.options),
-            Launch(merge_mla_splits_kernel, (mergers, spec.value_columns // columns), shared | merge),
-        ]
+        if tiling.gluon:
+            from infernel.mla import hopper_kernel
+
+            launches += hopper_kernel.plan(call, shared | inputs, programs, gpu)
+        else:
+            how = tiling.warps, tiling.stages, tiling.options
+            launches.append(Launch(mla_attention_kernel, (programs,), shared | inputs, *how))
+        launches.append(Launch(merge_mla_splits_kernel, (mergers, spec.value_columns // columns), shared | merge))
     return launches

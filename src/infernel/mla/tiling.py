@@ -4,10 +4,13 @@ from dataclasses import replace
 
 import torch
 
-from infernel.attention.tiling import MIN_DOT, Tiling
+from infernel.attention.tiling import MIN_DOT, Tiling, in_aligned_rows
 from infernel.mla.attention import MlaAttention
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import ceil_div, clamp, next_power_of_2
+
+HOPPER = Tiling(64, 64, 4, 2, 1, 128, gluon=True)
+HOPPER_MIN_ROWS = 64
 
 
 def choose_tiling(call: MlaAttention, gpu: Gpu) -> Tiling:
@@ -17,6 +20,8 @@ def choose_tiling(call: MlaAttention, gpu: Gpu) -> Tiling:
     rows = clamp(next_power_of_2(mean_rows), MIN_DOT, 64)
     if call.out.dtype == torch.float32:
         tiling = Tiling(16, 16, 8, 2, 1, 64)
+    elif HOPPER and rows >= HOPPER_MIN_ROWS and gpu.is_hopper and _suits_hopper_kernel(call):
+        return HOPPER
     elif rows == 16 and call.cache.itemsize == 1:
         tiling = Tiling(16, 128, 8, 3, 1, 128)
     elif rows == 64 and call.cache.itemsize == 2 and gpu.capability == 90:
@@ -29,6 +34,17 @@ def choose_tiling(call: MlaAttention, gpu: Gpu) -> Tiling:
         else:
             tiling = replace(tiling, stages=tiling.stages - 1)
     return tiling
+
+
+def _suits_hopper_kernel(call: MlaAttention) -> bool:
+    """DeepSeek's sizes in 16 bits, with the plain softmax."""
+    caches = [cache for cache in (call.cache, call.rope_cache) if cache is not None]
+    return (
+        (call.query.shape[2], call.rope_query.shape[2]) == (512, 64)
+        and call.softcap is None
+        and call.scale > 0
+        and in_aligned_rows(call.query, call.rope_query, call.out, *caches)
+    )
 
 
 def _shared_memory(tiling: Tiling, width: int, call: MlaAttention) -> int:

@@ -25,6 +25,11 @@ class Gpu:
         return self.capability >= 89
 
     @property
+    def is_hopper(self) -> bool:
+        """Whether the Gluon kernels run on it."""
+        return self.capability == 90
+
+    @property
     def overlaps_launches(self) -> bool:
         """Whether it has programmatic dependent launch."""
         return self.capability >= 90

@@ -189,6 +189,8 @@ ENTRIES = [
             _sample("sparse by KV head", [601, 5], layouts=VLLM_LAYOUT, sparsity=BlockSparsity(24, 0, 3, -1, 1)),
             _sample("four query tokens", [400, 4, 2], [4, 4, 4]),
             _sample("prefill", [150, 37], [150, 37], heads=(4, 1), size=128, every_target=True),
+            _sample("mixed batch, plain", [90, 1100, 5, 0, 300], [90, 1, 0, 3, 70], heads=(7, 1), page_size=5),
+            _sample("prefill, lookahead", [420], [140], heads=(2, 2), size=128, layouts=HND, lookahead=130),
             _sample("prefill, head size 256", [100], [100], heads=(2, 1), size=256, every_target=True),
             _sample("chunked prefill, split", [1200], [33], heads=(7, 1), size=32, per_head=["sinks"]),
             _sample("mixed batch", [90, 1100, 5, 0, 200], [90, 1, 0, 0, 70], heads=(7, 1), size=96, page_size=5),

@@ -1,0 +1,83 @@
+"""Lists a batch's work for Hopper's attention kernels, whose programs draw job after job from the list.
+
+A job is one of `schedule_device`'s items for one KV head, and its split results go to the same scratch.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from infernel.attention.paged_kernel import keys_of_split
+from infernel.attention.schedule_device import locate, tile_extent
+from infernel.runtime.device import await_inputs
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import Launch, Plan, Scratch
+from infernel.runtime.strided import Vector, load_at
+
+# The int32s that describe a job. TAG is twice its number, plus 1 if it is a split. LAST_PAIR is 0 if there is no job.
+TAG, SEQUENCE, FIRST_ROW, FIRST_POSITION, FIRST_PAIR, LAST_PAIR, START, END, FIELDS = map(tl.constexpr, range(9))
+
+
+@dataclass(frozen=True)
+class HeadStrides:
+    query: int
+    out: int
+    lse: int
+
+
+@triton.jit(do_not_specialize=["first", "count", "capacity"])
+def list_jobs_kernel(
+    seq_lens: Vector,
+    query_starts: Vector,
+    jobs: tl.tensor,
+    tickets: tl.tensor,
+    first: tl.int32,
+    count: tl.int32,
+    capacity: tl.int32,
+    S: tl.constexpr,
+    W: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program describes an item's jobs, one for each KV head. Latency limits it."""
+    await_inputs(OVERLAP)
+    item = tl.program_id(0)
+    sequence, tile, split, splits = locate(seq_lens, query_starts, first, count, item, S, W)
+    first_row, first_position, first_pair, last_pair = tile_extent(seq_lens, query_starts, sequence, tile, S)
+    if S.lookahead > 0:
+        capacity = tl.minimum(capacity, load_at(seq_lens, sequence, sequence >= 0).to(tl.int32))
+    end = tl.minimum(tl.maximum(first_position + (last_pair - 1) // S.group_size + (1 + S.lookahead), 0), capacity)
+    start, end = keys_of_split(0, end, split, tl.maximum(splits, 1), S)
+    group = tl.arange(0, triton.next_power_of_2(S.groups))
+    job = item * S.groups + group
+    tag, last_pair = 2 * job + (splits > 1), tl.where(splits > 0, last_pair, 0)
+    fields = tag, sequence, first_row, first_position, first_pair, last_pair, start, end
+    for field in tl.static_range(FIELDS):
+        tl.store(jobs + job * FIELDS + field, fields[field], group < S.groups)
+    tl.store(tickets, 0, item == 0)
+
+
+def plan_jobs(kernel: Any, arguments: dict[str, Any], call: Any, most_jobs: int, gpu: Gpu) -> Plan:
+    """Lists the jobs, then runs `kernel` on them. Token strides count 16 bytes, and stay out of the compile key."""
+    groups = arguments["S"].groups
+    # One item more than there can be, so that the list ends in a job with no rows.
+    items = most_jobs // groups + 1
+    lse_strides = (0, 0) if call.lse is None else call.lse.stride()
+    arguments = arguments | {
+        "jobs": Scratch(items * groups * FIELDS.value, torch.int32),
+        "tickets": Scratch(1, torch.int32),
+        "last_job": items * groups - 1,
+        "query": call.query,
+        "query_stride": call.query.stride(0) // 8,
+        "out": call.out,
+        "out_stride": call.out.stride(0) // 8,
+        "lse": call.lse,
+        "lse_stride": lse_strides[0],
+        "HEAD_STRIDES": HeadStrides(call.query.stride(1), call.out.stride(1), lse_strides[1]),
+    }
+    return [
+        Launch(list_jobs_kernel, (items,), arguments, 1),
+        Launch(kernel, (min(most_jobs, gpu.sm_count),), arguments),
+    ]

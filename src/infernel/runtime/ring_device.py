@@ -1,0 +1,83 @@
+"""Rings of shared memory, through which one of Hopper's warpgroups hands tiles to others. In Gluon.
+
+A ring is `(tiles, full, empty)`, with one barrier of each kind for every stage. Both ends count the tiles that pass.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+"""A warpgroup's hold on a 16-bit tile, with eight threads to 128 bytes of a row."""
+
+copy_async = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
+
+
+@gluon.constexpr_function
+def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+    """Of a warpgroup's 64 rows of a 16-bit product."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def make_tiles(DTYPE: gl.constexpr, SHAPE: gl.constexpr) -> gl.shared_memory_descriptor:
+    """`[count, rows, columns]` of a 16-bit type, as the tensor cores read them."""
+    return gl.allocate_shared_memory(DTYPE, SHAPE, gl.NVMMASharedLayout(128, 16, 2))
+
+
+@gluon.jit
+def make_ring(
+    tiles: gl.shared_memory_descriptor, STAGES: gl.constexpr, WRITERS: gl.constexpr = 128, READERS: gl.constexpr = 2
+) -> gl.tuple:
+    """WRITERS counts threads if they `send_copies`, and warpgroups if they `send`. READERS counts warpgroups."""
+    full = gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), WRITERS)
+        mbarrier.init(empty.index(stage), READERS)
+    return tiles, full, empty
+
+
+@gluon.jit
+def await_empty(ring: gl.tuple, count: gl.tensor) -> gl.tensor:
+    """The stage for the `count`-th tile, once it is free."""
+    STAGES: gl.constexpr = ring[1].shape[0]
+    mbarrier.wait(ring[2].index(count % STAGES), count // STAGES & 1 ^ 1)
+    return count % STAGES
+
+
+@gluon.jit
+def copy_rows(tile: gl.shared_memory_descriptor, rows: gl.tensor, used: gl.tensor) -> None:
+    """Starts copying from a pointer to each row. Rows that are not `used` become zeros."""
+    column = gl.arange(0, tile.shape[1], gl.SliceLayout(0, LINES))
+    copy_async(tile, rows[:, None] + column[None, :], used[:, None], cache_modifier=".cg")
+
+
+@gluon.jit
+def send_copies(ring: gl.tuple, stage: gl.tensor) -> None:
+    """The stage becomes full when the copies started so far have landed."""
+    async_copy.mbarrier_arrive(ring[1].index(stage), increment_count=False)
+
+
+@gluon.jit
+def finish_copies() -> None:
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def send(ring: gl.tuple, stage: gl.tensor) -> None:
+    mbarrier.arrive(ring[1].index(stage))
+
+
+@gluon.jit
+def await_full(ring: gl.tuple, count: gl.tensor) -> gl.tensor:
+    """The stage of the `count`-th tile, once it is there."""
+    STAGES: gl.constexpr = ring[1].shape[0]
+    mbarrier.wait(ring[1].index(count % STAGES), count // STAGES & 1)
+    return count % STAGES
+
+
+@gluon.jit
+def release(ring: gl.tuple, stage: gl.tensor) -> None:
+    mbarrier.arrive(ring[2].index(stage))
