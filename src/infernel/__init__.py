@@ -19,6 +19,12 @@ from infernel.gemm.scaled import block_scaled_matmul, scaled_matmul
 from infernel.gemm.weight_only import awq_matmul, gptq_matmul
 from infernel.mla.attention import mla_attention
 from infernel.mla.cache import gather_mla_cache, write_mla_cache
+from infernel.moe.fused import fused_moe
+from infernel.moe.grouped import grouped_matmul
+from infernel.moe.nvfp4 import grouped_nvfp4_matmul, grouped_quantize_nvfp4
+from infernel.moe.route import route_tokens
+from infernel.moe.rows import combine_rows, gather_rows
+from infernel.moe.sort import ExpertOrder, sort_by_expert
 from infernel.norm.rms import rms_norm
 from infernel.quant import packing
 from infernel.quant.absmax import quantize
@@ -44,6 +50,7 @@ __all__ = [
     "CommunicationError",
     "Communicator",
     "DraftTree",
+    "ExpertOrder",
     "SparseIndex",
     "advance_step",
     "apply_rope",
@@ -52,14 +59,20 @@ __all__ = [
     "block_scaled_matmul",
     "build_tree",
     "cache_view",
+    "combine_rows",
     "convert_fp8",
     "copy_blocks",
     "dequantize_awq",
+    "fused_moe",
     "gated_activation",
     "gated_activation_and_quantize",
     "gather_cos_sin",
     "gather_mla_cache",
+    "gather_rows",
     "gptq_matmul",
+    "grouped_matmul",
+    "grouped_nvfp4_matmul",
+    "grouped_quantize_nvfp4",
     "lightning_attention",
     "merge_attention",
     "mla_attention",
@@ -76,9 +89,11 @@ __all__ = [
     "rms_norm",
     "rms_norm_and_quantize",
     "rope_and_write_cache",
+    "route_tokens",
     "sample",
     "sample_probs",
     "scaled_matmul",
+    "sort_by_expert",
     "sparse_attention",
     "use_backend",
     "verify_tree_greedy",

@@ -61,11 +61,22 @@ def epilogue_of(
 
 
 @triton.jit
+def banded(tile: tl.tensor, token_tiles: tl.tensor, FEATURE_TILES: tl.constexpr, BAND: tl.constexpr) -> tl.tuple:
+    """A tile's place along the tokens and along the features, in the order that `Tiling.band` gives."""
+    band_start = tile // (BAND * FEATURE_TILES) * BAND
+    height = tl.minimum(token_tiles - band_start, BAND)
+    place = tile % (BAND * FEATURE_TILES)
+    return band_start + place % height, place // height
+
+
+@triton.jit
 def _dot(x: tl.tensor, weight: tl.tensor, total: tl.tensor, SWAPPED: tl.constexpr) -> tl.tensor:
+    # By default fp32 operands would be cut to 10 bits.
+    PRECISION: tl.constexpr = "ieee" if x.dtype == tl.float32 else None
     if SWAPPED:
-        return tl.dot(weight, x.T, total, out_dtype=total.dtype)
+        return tl.dot(weight, x.T, total, PRECISION, out_dtype=total.dtype)
     else:
-        return tl.dot(x, weight.T, total, out_dtype=total.dtype)
+        return tl.dot(x, weight.T, total, PRECISION, out_dtype=total.dtype)
 
 
 @triton.jit
@@ -117,7 +128,14 @@ def multiply(
     TOKENS: tl.constexpr = tokens.rows.shape[0]
     FEATURES: tl.constexpr = features.rows.shape[0]
     if block_scales is not None and FEATURES == 2 * BLOCK:
-        return _multiply_two_blocks(x, tokens, weight, features, block_scales, begin, end, LOAD_X, LOAD_WEIGHT, TILING)
+        # A block's product needs registers beside the total's, so the tile takes its halves in turn.
+        limit = features.first + tl.sum(features.is_row.to(tl.int32))
+        left = consecutive(features.matrix, features.first, limit, BLOCK)
+        right = consecutive(features.matrix, features.first + BLOCK, limit, BLOCK)
+        left_total, right_total = multiply_two_blocks(
+            x, tokens, weight, left, right, block_scales, begin, end, LOAD_X, LOAD_WEIGHT, TILING
+        )
+        return tl.join(left_total, right_total).permute(0, 2, 1).reshape(TOKENS, FEATURES)
     else:
         SHAPE: tl.constexpr = (FEATURES, TOKENS) if SWAPPED else (TOKENS, FEATURES)
         total = tl.zeros(SHAPE, tl.int32 if INTEGER else tl.float32)
@@ -134,35 +152,36 @@ def multiply(
 
 
 @triton.jit
-def _multiply_two_blocks(
+def multiply_two_blocks(
     x: tl.tuple,
     tokens: Window,
     weight: tl.tuple,
-    features: Window,
+    left: Window,
+    right: Window,
     scales: BlockScales,
     begin: tl.tensor,
     end: tl.tensor,
     LOAD_X: tl.constexpr,
     LOAD_WEIGHT: tl.constexpr,
     TILING: tl.constexpr,
-) -> tl.tensor:
-    """A block's product needs registers beside the total's, so a tile of 256 features takes its halves in turn."""
+) -> tl.tuple:
+    """`multiply` for two equal windows of features, each within a block of scales. It reads `x` once."""
     STEP: tl.constexpr = TILING.step
+    SWAPPED: tl.constexpr = TILING.swapped
     TOKENS: tl.constexpr = tokens.rows.shape[0]
-    limit = features.first + tl.sum(features.is_row.to(tl.int32))
-    left = consecutive(features.matrix, features.first, limit, BLOCK)
-    right = consecutive(features.matrix, features.first + BLOCK, limit, BLOCK)
-    left_total = tl.zeros((TOKENS, BLOCK), tl.float32)
-    right_total = tl.zeros((TOKENS, BLOCK), tl.float32)
+    FEATURES: tl.constexpr = left.rows.shape[0]
+    SHAPE: tl.constexpr = (FEATURES, TOKENS) if SWAPPED else (TOKENS, FEATURES)
+    left_total = tl.zeros(SHAPE, tl.float32)
+    right_total = tl.zeros(SHAPE, tl.float32)
     for step in tl.range(begin // STEP, (end + STEP - 1) // STEP, num_stages=TILING.stages):
         x_tile = LOAD_X(x, tokens, step * STEP, STEP)
         left_tile = LOAD_WEIGHT(weight, left, step * STEP, STEP)
         right_tile = LOAD_WEIGHT(weight, right, step * STEP, STEP)
         left_scale = _block_scale(scales, tokens, left, step)
         right_scale = _block_scale(scales, tokens, right, step)
-        left_total = _add_block(left_total, x_tile, left_tile, left_scale, False)
-        right_total = _add_block(right_total, x_tile, right_tile, right_scale, False)
-    return tl.join(left_total, right_total).permute(0, 2, 1).reshape(TOKENS, 2 * BLOCK)
+        left_total = _add_block(left_total, x_tile, left_tile, left_scale, SWAPPED)
+        right_total = _add_block(right_total, x_tile, right_tile, right_scale, SWAPPED)
+    return left_total.T if SWAPPED else left_total, right_total.T if SWAPPED else right_total
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.gemm import tiling as tilings
-from infernel.gemm.loop_device import BlockScales, Epilogue, finish, multiply, prefetch_epilogue
+from infernel.gemm.loop_device import BlockScales, Epilogue, banded, finish, multiply, prefetch_epilogue
 from infernel.quant import expand_kernel
 from infernel.quant.tile_device import (
     Dense,
@@ -39,11 +39,9 @@ def _windows(
     token_tiles = tl.cdiv(token_count, TOKENS)
     matrix = tl.program_id(0) // (token_tiles * FEATURE_TILES)
     tile = tl.program_id(0) - matrix * (token_tiles * FEATURE_TILES)
-    band_start = tile // (BAND * FEATURE_TILES) * BAND
-    height = tl.minimum(token_tiles - band_start, BAND)
-    place = tile % (BAND * FEATURE_TILES)
-    tokens = consecutive(matrix, (band_start + place % height) * TOKENS, token_count, TOKENS)
-    return tokens, consecutive(matrix, place // height * FEATURES, FEATURE_COUNT, FEATURES)
+    token_tile, feature_tile = banded(tile, token_tiles, FEATURE_TILES, BAND)
+    tokens = consecutive(matrix, token_tile * TOKENS, token_count, TOKENS)
+    return tokens, consecutive(matrix, feature_tile * FEATURES, FEATURE_COUNT, FEATURES)
 
 
 @triton.jit
@@ -123,6 +121,17 @@ def merge_kernel(
     tl.store(dense_pointers(out, tokens, features.rows), finish(total, epilogue, tokens, features), mask)
 
 
+def problem_of(
+    batch: int, tokens: int, x: Operand, weight: Operand, block_scales: BlockScales | None
+) -> tilings.Problem:
+    if weight.load is load_dense:
+        kind = "dense" if block_scales is None else "block_scaled"
+    else:
+        kind = "per_element" if weight.per_element else "packed"
+    bits = x.stored_bits, weight.stored_bits, 8 * x.dtype.itemsize
+    return tilings.Problem(batch, tokens, weight.rows, x.depth, *bits, kind)
+
+
 def plan_product(
     x: Operand, weight: Operand, epilogue: Epilogue, out: Tensor, gpu: Gpu, block_scales: BlockScales | None = None
 ) -> Plan:
@@ -137,13 +146,8 @@ def plan_product(
     if weight.load is not load_dense and x.rows > most_tokens:
         weight, launch = _expanded(weight, is_weight=True)
         launches.append(launch)
-    if weight.load is load_dense:
-        kind = "dense" if block_scales is None else "block_scaled"
-    else:
-        kind = "per_element" if weight.per_element else "packed"
     batch = out.shape[:-2].numel()
-    bits = x.stored_bits, weight.stored_bits, 8 * x.dtype.itemsize
-    tiling = tilings.choose_tiling(tilings.Problem(batch, x.rows, weight.rows, x.depth, *bits, kind), gpu)
+    tiling = tilings.choose_tiling(problem_of(batch, x.rows, x, weight, block_scales), gpu)
     integer = x.dtype == torch.int8
     sums = Scratch(tiling.splits * out.numel(), torch.int32 if integer else torch.float32)
     shared = {

@@ -47,7 +47,7 @@ class Tiling:
 
 def choose_tiling(problem: Problem, gpu: Gpu) -> Tiling:
     """Laid out for an H100, and shrunk to the registers and shared memory of other GPUs."""
-    tiling = _fit(_preferred(problem, gpu), problem, gpu)
+    tiling = fit_tiling(preferred_tiling(problem, gpu), problem, gpu)
     programs = problem.batch * ceil_div(problem.tokens, tiling.tokens) * ceil_div(problem.features, tiling.features)
     resident = gpu.sm_count * (2 if tiling.tokens < 64 else 1)
     splits = clamp(min(resident // programs, problem.depth // MIN_SPLIT), 1, MAX_SPLITS)
@@ -55,7 +55,7 @@ def choose_tiling(problem: Problem, gpu: Gpu) -> Tiling:
     return replace(tiling, splits=1 << splits.bit_length() - 1)
 
 
-def _preferred(problem: Problem, gpu: Gpu) -> Tiling:
+def preferred_tiling(problem: Problem, gpu: Gpu) -> Tiling:
     tokens = clamp(next_power_of_2(problem.tokens), 16, 128)
     # 128 bytes of a row, the widest that shared memory is swizzled over.
     line = 1024 // problem.dot_bits
@@ -79,7 +79,7 @@ def _preferred(problem: Problem, gpu: Gpu) -> Tiling:
     return Tiling(tokens, 128, step, tokens // 16, 5, False)
 
 
-def _fit(tiling: Tiling, problem: Problem, gpu: Gpu) -> Tiling:
+def fit_tiling(tiling: Tiling, problem: Problem, gpu: Gpu) -> Tiling:
     can_shorten = problem.kind != "block_scaled"
     if can_shorten:
         tiling = replace(tiling, step=min(tiling.step, max(next_power_of_2(problem.depth), 64)))

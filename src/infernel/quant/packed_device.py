@@ -315,7 +315,14 @@ def _awq_place(feature: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_nvfp4(matrix: Nvfp4, window: Window, start: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
-    """fp16 holds every product of a code and a block scale exactly."""
+    return load_nvfp4_rows(matrix, window, window.rows, start, STEP)
+
+
+@triton.jit
+def load_nvfp4_rows(
+    matrix: Nvfp4, window: Window, scale_rows: tl.tensor, start: tl.tensor, STEP: tl.constexpr
+) -> tl.tensor:
+    """The block scales are those of `scale_rows`. fp16 holds every product of a code and a block scale exactly."""
     LAYOUT: tl.constexpr = matrix.layout
     ROWS: tl.constexpr = window.rows.shape[0]
     if matrix.codes.dtype.element_ty == tl.int32:
@@ -327,7 +334,7 @@ def load_nvfp4(matrix: Nvfp4, window: Window, start: tl.tensor, STEP: tl.constex
     word = start // 64 + tl.arange(0, STEP // 64)
     origin = matrix.scale_words + tl.cast(window.matrix, tl.int64) * LAYOUT.scale_words_per_matrix
     mask = window.is_row[:, None] & (word * 64 < LAYOUT.depth)[None, :]
-    words = tl.load(origin + scale_word_offsets(window.rows, word, LAYOUT.depth), mask, 0)
+    words = tl.load(origin + scale_word_offsets(scale_rows, word, LAYOUT.depth), mask, 0)
     scales = _split_bytes(words).to(tl.uint8, bitcast=True).reshape(ROWS, STEP // 16)
     if LAYOUT.depth % 64 != 0:
         # The padding may be NaN.

@@ -31,7 +31,7 @@ TOLERANCES = {
 FEATURES, DEPTH = 14336, 4096
 
 
-def _codes(inputs: Inputs, dtype: torch.dtype, *shape: int, whole: bool = True) -> tuple[Tensor, float]:
+def random_codes(inputs: Inputs, dtype: torch.dtype, *shape: int, whole: bool = True) -> tuple[Tensor, float]:
     """Codes and their typical size. Sums of small whole numbers are exact in Hopper's short fp8 accumulator too."""
     if dtype == torch.int8:
         return random_bits(inputs, *shape, dtype=dtype), 74.0
@@ -47,7 +47,7 @@ def scaled_product(
     inputs: Inputs, shape: Shape, dtype: torch.dtype = E4M3, bias: bool = False, whole: bool = True
 ) -> Arguments:
     tokens, features, depth = shape
-    (x, size), (weight, _) = (_codes(inputs, dtype, rows, depth, whole=whole) for rows in (tokens, features))
+    (x, size), (weight, _) = (random_codes(inputs, dtype, rows, depth, whole=whole) for rows in (tokens, features))
     x_scale = inputs.normal(tokens, std=1 / size, dtype=torch.float32)
     weight_scale = inputs.normal(features, std=depth**-0.5 / size, dtype=torch.float32)
     return _with_result(inputs, shape, bias, x=x, weight=weight, x_scale=x_scale, weight_scale=weight_scale)
@@ -55,8 +55,8 @@ def scaled_product(
 
 def _batched_views(inputs: Inputs) -> Arguments:
     return {
-        "x": _codes(inputs, E4M3, 19, 3, 80)[0].transpose(0, 1),
-        "weight": _codes(inputs, torch.float8_e5m2, 3, 80, 72)[0].mT,
+        "x": random_codes(inputs, E4M3, 19, 3, 80)[0].transpose(0, 1),
+        "weight": random_codes(inputs, torch.float8_e5m2, 3, 80, 72)[0].mT,
         "x_scale": inputs.tensor(0.3, torch.float32),
         "weight_scale": inputs.tensor([0.1], torch.float32),
         "out": inputs.poisoned(19, 3, 75).transpose(0, 1)[..., 1:73],
@@ -65,14 +65,14 @@ def _batched_views(inputs: Inputs) -> Arguments:
 
 def block_scaled_product(inputs: Inputs, shape: Shape, bias: bool = False, whole: bool = True) -> Arguments:
     tokens, features, depth = shape
-    x, weight = (_codes(inputs, E4M3, rows, depth, whole=whole)[0] for rows in (tokens, features))
+    x, weight = (random_codes(inputs, E4M3, rows, depth, whole=whole)[0] for rows in (tokens, features))
     blocks = ceil_div(depth, 128)
     x_scales = inputs.normal(blocks, tokens, std=0.5, dtype=torch.float32).T
     weight_scales = inputs.normal(ceil_div(features, 128), blocks, std=0.5 * depth**-0.5, dtype=torch.float32)
     return _with_result(inputs, shape, bias, x=x, weight=weight, x_scales=x_scales, weight_scales=weight_scales)
 
 
-def _nvfp4_scales(inputs: Inputs, rows: int, blocks: int) -> Tensor:
+def nvfp4_scales(inputs: Inputs, rows: int, blocks: int) -> Tensor:
     """With NaN in the padding."""
     scales = swizzle_scales(inputs.normal(rows, blocks, dtype=torch.float32).abs().to(E4M3))
     is_real = swizzle_scales(torch.ones(rows, blocks, device=inputs.device).to(E4M3)).view(torch.uint8) != 0
@@ -83,7 +83,7 @@ def _nvfp4_scales(inputs: Inputs, rows: int, blocks: int) -> Tensor:
 def nvfp4_product(inputs: Inputs, shape: Shape, bias: bool = False) -> Arguments:
     tokens, features, depth = shape
     x, weight = (random_bits(inputs, rows, depth // 2, dtype=torch.uint8) for rows in (tokens, features))
-    x_scales, weight_scales = (_nvfp4_scales(inputs, rows, depth // 16) for rows in (tokens, features))
+    x_scales, weight_scales = (nvfp4_scales(inputs, rows, depth // 16) for rows in (tokens, features))
     scales = {"x_scales": x_scales, "weight_scales": weight_scales}
     alpha = inputs.tensor(0.1 * depth**-0.5, torch.float32)
     return _with_result(inputs, shape, bias, x=x, weight=weight, **scales, alpha=alpha)

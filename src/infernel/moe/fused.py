@@ -1,0 +1,153 @@
+"""A whole layer of experts, from the routed tokens to their weighted sums."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from infernel.activation.gated import ACTIVATIONS
+from infernel.gemm.scaled import BLOCK, MAX_INTEGER_DEPTH
+from infernel.moe import tiling
+from infernel.moe.pair_matmul import PairMatmul
+from infernel.moe.rows import CombineRows
+from infernel.moe.sort import SortByExpert, check_slot_count, most_blocks
+from infernel.moe.weights import ExpertWeights
+from infernel.quant.absmax import E4M3, RANGES, Quantize
+from infernel.runtime.call import Call
+from infernel.runtime.checks import FLOATS, INDICES, check_choice, check_tensor, require, require_tensor
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.op import define_op
+from infernel.runtime.plan import Plan
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+
+
+def fused_moe(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    *,
+    activation: str = "silu",
+    first_expert: int = 0,
+    gate_up_scales: Tensor | None = None,
+    down_scales: Tensor | None = None,
+    gate_up_zeros: Tensor | None = None,
+    down_zeros: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Runs each token through the gated MLPs of its experts, and adds up their results.
+
+        gate, up = halves(gate_up[e] @ x[t])            with e = ids[t, j] - first_expert
+        out[t] = sum(weights[t, j] * (down[e] @ (activation(gate) * up)))
+
+    A choice whose expert is not in `gate_up`, as with the id -1, adds nothing. Sums are in fp32. The activation's
+    result, each expert's result and `out` are rounded to the dtype of `x`.
+
+    The matrices may be in any format of `grouped_matmul`. For 8-bit ones the rows go through `quantize` first, to int8
+    or e4m3: whole, or in groups of 128 for block scales, which need H and I to be multiples of 128.
+
+    Args:
+        x: `[tokens, H]`, fp16, bf16 or fp32.
+        gate_up: `[experts, 2 * I, H]`: the rows of the gate, and then those of `up`.
+        down: `[experts, H, I]`.
+        weights: Floats `[tokens, top_k]`, as from `route_tokens`.
+        ids: Integers of that shape.
+        activation: `"silu"`, `"gelu"` or `"gelu_tanh"`.
+        first_expert: The id of `gate_up[0]`, on a rank that holds only some experts.
+        gate_up_scales: `weight_scales` of `grouped_matmul`, and likewise `down_scales`.
+        gate_up_zeros: Its `weight_zeros`, and likewise `down_zeros`.
+        out: Like `x`, and may be `x`. Allocated if absent.
+    """
+    if out is None:
+        require_tensor("x", x)
+        out = x.new_empty(x.shape)
+    matrices = gate_up, gate_up_scales, gate_up_zeros, down, down_scales, down_zeros
+    _run(x, *matrices, weights, ids, out, activation, first_expert)
+    return out
+
+
+@dataclass
+class FusedMoe(Call):
+    x: Tensor
+    gate_up: Tensor
+    gate_up_scales: Tensor | None
+    gate_up_zeros: Tensor | None
+    down: Tensor
+    down_scales: Tensor | None
+    down_zeros: Tensor | None
+    weights: Tensor
+    ids: Tensor
+    out: Tensor
+    activation: str
+    first_expert: int
+
+    writes = ("out",)
+
+    def matrices(self) -> tuple[ExpertWeights, ExpertWeights]:
+        first = ExpertWeights(self.gate_up, self.gate_up_scales, self.gate_up_zeros)
+        return first, ExpertWeights(self.down, self.down_scales, self.down_zeros)
+
+    def block_size(self) -> int:
+        return tiling.tile_height(self.ids.numel(), len(self.gate_up))
+
+    def check(self) -> None:
+        gate_up, down = self.matrices()
+        for name, matrices in ("gate_up", gate_up), ("down", down):
+            matrices.check(name)
+            check_tensor("x", self.x, FLOATS if matrices.is_eight_bit else matrices.activation_dtypes())
+            sides = [matrices.features // (2 if matrices is gate_up else 1), matrices.depth]
+            fits = not matrices.has_block_scales or not any(side % BLOCK for side in sides)
+            require(fits, name, f"have an H and an I that are multiples of {BLOCK}, with block scales", sides)
+            fits = matrices.values.dtype != torch.int8 or matrices.depth < MAX_INTEGER_DEPTH
+            require(fits, name, f"have fewer than {MAX_INTEGER_DEPTH} columns", matrices.depth)
+        check_tensor("x", self.x, None, ["tokens", gate_up.depth])
+        require(gate_up.features % 2 == 0, "gate_up", "have an even number of features", gate_up.features)
+        wanted = [len(self.gate_up), gate_up.depth, gate_up.features // 2]
+        got = [len(self.down), down.features, down.depth]
+        require(got == wanted, "down", f"have the experts, H and I of gate_up, {wanted}", got)
+        check_tensor("ids", self.ids, INDICES, [len(self.x), "top_k"])
+        check_slot_count(self.ids.numel(), len(self.gate_up), self.block_size())
+        check_tensor("weights", self.weights, FLOATS, self.ids.shape)
+        check_tensor("out", self.out, self.x.dtype, self.x.shape)
+        check_choice("activation", self.activation, ACTIVATIONS)
+
+    def steps(self, allocate: Allocate) -> Iterator[Call]:
+        """The layer as calls of other ops. Rows stay in the order of their pairs, so none is ever only copied."""
+        experts, block_size = len(self.gate_up), self.block_size()
+        blocks = most_blocks(self.ids.numel(), experts, block_size)
+        pairs, block_experts, total = (allocate((size,), torch.int32) for size in (blocks * block_size, blocks, 1))
+        outputs = pairs, None, None, block_experts, total, None, None, None
+        yield SortByExpert(self.ids, *outputs, experts, block_size, self.first_expert, -1, False, False, 0, 0)
+        x = self.x
+        for matrices, activation in zip(self.matrices(), (self.activation, ""), strict=True):
+            x_scales = None
+            if matrices.is_eight_bit:
+                yield (quantizing := _quantizing(x, matrices, allocate))
+                x, x_scales = quantizing.out, quantizing.scales
+            result = allocate((*self.ids.shape, matrices.features // (2 if activation else 1)), self.x.dtype)
+            operands = x, matrices.values, x_scales, matrices.scales, matrices.zeros
+            yield PairMatmul(*operands, result, None, pairs, block_experts, total, block_size, activation)
+            x = result.flatten(0, 1)
+        yield CombineRows(x, None, self.weights, self.ids, self.out, self.first_expert, experts)
+
+    def reference(self, precision: torch.dtype) -> None:
+        for step in self.steps(lambda shape, dtype: self.x.new_empty(shape, dtype=dtype)):
+            step.reference(precision)
+
+    def plan(self, gpu: Gpu) -> Plan:
+        from infernel.moe.fused_kernel import plan
+
+        return plan(self, gpu)
+
+
+def _quantizing(x: Tensor, matrices: ExpertWeights, allocate: Allocate) -> Quantize:
+    dtype = torch.int8 if matrices.values.dtype == torch.int8 else E4M3
+    group_size, groups = (BLOCK, matrices.depth // BLOCK) if matrices.has_block_scales else (None, 1)
+    codes, scales = allocate(x.shape, dtype), allocate((len(x), groups), torch.float32)
+    return Quantize(x, codes, scales, group_size, False, 0.0, *RANGES[dtype], False)
+
+
+_run = define_op("fused_moe", FusedMoe)

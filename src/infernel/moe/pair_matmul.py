@@ -1,0 +1,84 @@
+"""The experts' product on rows that stay in the order of their pairs. Blocks of sorted pairs say which are whose."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from infernel.activation.gated import ACTIVATIONS
+from infernel.moe.grouped import ExpertMatmul
+from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.op import define_op
+from infernel.runtime.plan import Plan
+
+
+@dataclass
+class PairMatmul(ExpertMatmul):
+    """`out` is `[tokens, top_k, width]`. `x` and `x_scales` each have a row for each token, or one for each pair.
+
+    A pair that is in no block in use keeps its row of `out`. One whose block names no expert gets zeros.
+    """
+
+    pair_weights: Tensor | None
+    """`[tokens, top_k]` factors of the result."""
+    pairs: Tensor
+    block_experts: Tensor
+    total: Tensor
+    """The number of slots in use. What the others hold does not matter."""
+    block_size: int
+    activation: str
+    """Unless empty, makes the result `activation(gate) * up`, of the product's two halves before they are rounded."""
+
+    def pair_count(self) -> int:
+        return self.out.shape[:2].numel()
+
+    def block_count(self) -> int:
+        return min(len(self.block_experts), len(self.pairs) // self.block_size)
+
+    def pairs_per_row(self, row_count: int) -> int:
+        return 1 if row_count == self.pair_count() else self.out.shape[1]
+
+    def check(self) -> None:
+        weights = self.weights()
+        weights.check("weight")
+        check_tensor("out", self.out, FLOATS, ["tokens", "top_k", weights.features // (2 if self.activation else 1)])
+        tokens, pairs = len(self.out), self.pair_count()
+        per_token = self.x_scales is not None and self.x_scales.numel() == tokens
+        weights.check_activations(self.x, self.x_scales, tokens if per_token else pairs)
+        require(len(self.x) in (tokens, pairs), "x", f"have {tokens} or {pairs} rows", len(self.x))
+        check_tensor("pair_weights", self.pair_weights, FLOATS, self.out.shape[:2])
+        check_tensor("pairs", self.pairs, INDICES, ["slots"])
+        check_tensor("block_experts", self.block_experts, INDICES, ["blocks"])
+        check_tensor("total", self.total, INDICES, [1])
+        require(self.block_size > 0, "block_size", "be positive", self.block_size)
+
+    def reference(self, precision: torch.dtype) -> None:
+        weights, scales, top_k = self.weights(), self.scale_rows(), self.out.shape[1]
+        slots = torch.arange(self.block_count() * self.block_size, device=self.pairs.device)
+        pairs, blocks = self.pairs[slots], slots // self.block_size
+        is_pair = (blocks * self.block_size < self.total) & (pairs >= 0) & (pairs < self.pair_count())
+        pairs, experts = pairs[is_pair], self.block_experts[blocks[is_pair]]
+        for expert in experts.unique().tolist():
+            own = pairs[experts == expert]
+            place = own // top_k, own % top_k
+            if not 0 <= expert < len(self.weight):
+                self.out[place] = 0
+                continue
+            x = self.x[own // self.pairs_per_row(len(self.x))]
+            x_scales = None if scales is None else scales[own // self.pairs_per_row(len(scales))]
+            total = weights.times(expert, x, x_scales, precision)
+            if self.activation:
+                gate, up = total.tensor_split(2, 1)
+                total = ACTIVATIONS[self.activation](gate) * up
+            if self.pair_weights is not None:
+                total *= self.pair_weights[place][:, None]
+            self.out[place] = total.to(self.out.dtype)
+
+    def plan(self, gpu: Gpu) -> Plan:
+        from infernel.moe.grouped_kernel import plan_pairs
+
+        return plan_pairs(self, gpu)
+
+
+run_pair_matmul = define_op("pair_matmul", PairMatmul)

@@ -1,0 +1,143 @@
+"""Routing: each token's experts, and their weights."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from infernel.moe.pairs import check_expert_count, require_integer
+from infernel.runtime.call import Call
+from infernel.runtime.checks import FLOATS, INDICES, check_choice, check_tensor, require, require_tensor
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.op import define_op
+from infernel.runtime.plan import Plan
+
+
+def route_tokens(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = False,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    shared_experts: int = 0,
+    weights: Tensor | None = None,
+    ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the weights and ids of each token's best experts, best first. Among equals the lower id wins.
+
+        score = softmax(logits) in fp32, or sigmoid(logits) rounded to the dtype of the logits
+        ids = the top_k largest of score + bias, in the top_groups groups whose two largest have the largest sum
+        weights = scale * score[ids], with score[ids] divided by its sum if renormalize
+
+    The two sums that rank are rounded to the dtype that PyTorch would give them, so pass fp32 for fp32 routing.
+    NaN ranks lowest: any row gets distinct ids that are in range.
+
+    Args:
+        logits: `[tokens, experts]`, fp16, bf16 or fp32, with up to 8192 experts.
+        top_k: From 1 to the number of experts in `top_groups` groups.
+        scoring: `"softmax"` or `"sigmoid"`.
+        bias: `[experts]`. It steers the choice, and never reaches a weight.
+        groups: Splits the experts evenly, in order. A group of one expert ranks by that expert.
+        shared_experts: Appends this many columns, with the ids `experts`, `experts + 1`, ... and the weight 1.
+        weights: fp32 `[tokens, top_k + shared_experts]`. Allocated if absent.
+        ids: Integers of that shape. Allocated as int32 if absent.
+    """
+    if weights is None or ids is None:
+        require_tensor("logits", logits)
+        check_counts(top_k, shared_experts)
+        shape = (*logits.shape[:1], top_k + shared_experts)
+        weights = logits.new_empty(shape, dtype=torch.float32) if weights is None else weights
+        ids = logits.new_empty(shape, dtype=torch.int32) if ids is None else ids
+    options = scoring, renormalize, scale, groups, top_groups, shared_experts
+    run_route(logits, bias, weights, ids, None, top_k, *options, 1.0)
+    return weights, ids
+
+
+def check_counts(top_k: int, shared_experts: int) -> None:
+    require_integer("top_k", top_k)
+    require_integer("shared_experts", shared_experts)
+    require(top_k > 0, "top_k", "choose at least one routed expert", top_k)
+    require(shared_experts >= 0, "shared_experts", "be 0 or more", shared_experts)
+
+
+def _best(values: Tensor, count: int) -> Tensor:
+    ranked = values.masked_fill(values.isnan(), -torch.inf)
+    return ranked.sort(dim=-1, descending=True, stable=True).indices[..., :count]
+
+
+@dataclass
+class RouteTokens(Call):
+    logits: Tensor
+    bias: Tensor | None
+    weights: Tensor
+    ids: Tensor
+    places: Tensor | None
+    """Takes each pair's number in column-major order, which SGLang and vLLM also return."""
+    top_k: int
+    scoring: str
+    renormalize: bool
+    scale: float
+    groups: int
+    top_groups: int
+    shared_experts: int
+    shared_weight: float
+
+    writes = ("weights", "ids", "places")
+
+    def check(self) -> None:
+        check_tensor("logits", self.logits, FLOATS, ["tokens", "experts"])
+        tokens, experts = self.logits.shape
+        check_tensor("bias", self.bias, FLOATS, [experts])
+        check_choice("scoring", self.scoring, ("softmax", "sigmoid"))
+        check_counts(self.top_k, self.shared_experts)
+        check_expert_count("logits", experts)
+        require(math.isfinite(self.scale), "scale", "be finite", self.scale)
+        require(self.groups > 0 and experts % self.groups == 0, "groups", f"divide the {experts} experts", self.groups)
+        require(0 < self.top_groups <= self.groups, "top_groups", f"be from 1 to {self.groups}", self.top_groups)
+        candidates = self.top_groups * experts // self.groups
+        require(self.top_k <= candidates, "top_k", f"choose at most {candidates} routed experts", self.top_k)
+        shape = tokens, self.top_k + self.shared_experts
+        check_tensor("weights", self.weights, torch.float32, shape)
+        check_tensor("ids", self.ids, INDICES, shape)
+        check_tensor("places", self.places, INDICES, shape)
+
+    def score_dtype(self) -> torch.dtype:
+        return torch.float32 if self.scoring == "softmax" else self.logits.dtype
+
+    def rank_dtype(self) -> torch.dtype:
+        return self.score_dtype() if self.bias is None else torch.promote_types(self.score_dtype(), self.bias.dtype)
+
+    def reference(self, precision: torch.dtype) -> None:
+        (tokens, experts), wide = self.logits.shape, self.logits.to(precision)
+        scores = (wide.softmax(1) if self.scoring == "softmax" else wide.sigmoid()).float().to(self.score_dtype())
+        ranked = scores if self.bias is None else scores + self.bias
+        if self.top_groups == self.groups:
+            ids = _best(ranked, self.top_k)
+        else:
+            size = experts // self.groups
+            members = ranked.unflatten(1, (self.groups, size))
+            best_two = members.gather(2, _best(members, 2))
+            kept = _best(best_two.sum(2), self.top_groups).sort().values
+            candidates = (kept[..., None] * size + torch.arange(size, device=kept.device)).flatten(1)
+            ids = candidates.gather(1, _best(ranked.gather(1, candidates), self.top_k))
+        weights = scores.gather(1, ids).to(precision)
+        if self.renormalize:
+            weights /= weights.sum(1, keepdim=True)
+        self.weights[:, : self.top_k], self.ids[:, : self.top_k] = weights * self.scale, ids
+        self.weights[:, self.top_k :] = self.shared_weight
+        self.ids[:, self.top_k :] = experts + torch.arange(self.shared_experts, device=ids.device)
+        if self.places is not None:
+            self.places.copy_(torch.arange(self.ids.numel(), device=ids.device).view(self.ids.shape[1], tokens).T)
+
+    def plan(self, gpu: Gpu) -> Plan:
+        from infernel.moe.route_kernel import plan
+
+        return plan(self, gpu)
+
+
+run_route = define_op("route_tokens", RouteTokens)

@@ -1,0 +1,169 @@
+"""The routing kernel."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from infernel.moe.route import RouteTokens
+from infernel.quant.absmax_device import divide
+from infernel.runtime.device import await_inputs
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
+from infernel.runtime.strided import Rows, Vector, load_at, row_pointers, rows_of, vector_of
+
+# One warp takes a row up to this wide, so that its reductions need no barrier.
+SCORES_PER_WARP = 512
+# Up to this many tokens an SM, each has a program of its own.
+FEW_TOKENS_PER_SM = 8
+MAX_ROWS = 4
+# Below the key of every number.
+_OUT = tl.constexpr(-(2**31) + 1)
+_TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+
+
+@dataclass(frozen=True)
+class Router:
+    experts: int
+    top_k: int
+    shared_experts: int
+    softmax: bool
+    renormalize: bool
+    score_type: str
+    rank_type: str
+    top_groups: int
+    groups: int
+    group_size: int
+    group_lanes: int
+    member_lanes: int
+    """A row of a tile is `group_lanes` x `member_lanes`, both powers of two."""
+    choice_lanes: int
+
+
+@triton.jit
+def _round(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    if TYPE == "fp32":
+        return x
+    else:
+        return x.to(tl.float16 if TYPE == "fp16" else tl.bfloat16).to(tl.float32)
+
+
+@triton.jit
+def _key_of(x: tl.tensor) -> tl.tensor:
+    """Integers that rank as the floats do, with NaN lowest. A warp finds the largest in one instruction."""
+    bits = tl.where(x == x, x, float("-inf")).to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def _value_of(key: tl.tensor) -> tl.tensor:
+    size = tl.abs(key).to(tl.float32, bitcast=True)
+    return tl.where(key < 0, -size, size)
+
+
+@triton.jit
+def _first_largest(keys: tl.tensor, index: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    return tl.min(tl.where(keys == tl.max(keys, AXIS, keep_dims=True), index, 2**30), AXIS, keep_dims=True)
+
+
+@triton.jit
+def _keep_best_groups(keys: tl.tensor, ROUTER: tl.constexpr) -> tl.tensor:
+    ROWS: tl.constexpr = keys.shape[0]
+    members = keys.reshape(ROWS, ROUTER.group_lanes, ROUTER.member_lanes)
+    total = _value_of(tl.max(members, 2))
+    if ROUTER.group_size > 1:
+        member = tl.arange(0, ROUTER.member_lanes)[None, None, :]
+        others = tl.where(member == _first_largest(members, member, 2), _OUT, members)
+        total = _round(total + _value_of(tl.max(others, 2)), ROUTER.rank_type)
+    group = tl.arange(0, ROUTER.group_lanes)[None, :]
+    left = tl.where(group < ROUTER.groups, _key_of(total), _OUT)
+    for _ in range(ROUTER.top_groups):
+        left = tl.where(group == _first_largest(left, group, 1), _OUT, left)
+    return tl.where((left == _OUT)[:, :, None], members, _OUT).reshape(ROWS, ROUTER.group_lanes * ROUTER.member_lanes)
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def route_kernel(
+    logits: Rows,
+    bias: Vector,
+    weights: Rows,
+    ids: Rows,
+    places: Rows,
+    token_count: tl.int32,
+    scale: tl.float32,
+    shared_weight: tl.float32,
+    ROUTER: tl.constexpr,
+    ROWS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program routes ROWS tokens, taking one expert at a time. The latency of those reductions limits it."""
+    await_inputs(OVERLAP)
+    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    is_token = (token < token_count)[:, None]
+    lane = tl.arange(0, ROUTER.group_lanes * ROUTER.member_lanes)
+    if ROUTER.group_lanes == 1 or ROUTER.group_size == ROUTER.member_lanes:
+        expert = lane
+        is_expert = lane < ROUTER.experts
+    else:
+        expert = lane // ROUTER.member_lanes * ROUTER.group_size + lane % ROUTER.member_lanes
+        is_expert = (lane % ROUTER.member_lanes < ROUTER.group_size) & (expert < ROUTER.experts)
+    x = tl.load(row_pointers(logits, token, expert), is_token & is_expert[None, :], float("-inf")).to(tl.float32)
+    if ROUTER.softmax:
+        scores = tl.exp(x - tl.max(x, 1, keep_dims=True))
+        scores *= divide(1.0, tl.sum(scores, 1, keep_dims=True))
+    else:
+        scores = _round(divide(1.0, 1 + tl.exp(-x)), ROUTER.score_type)
+    ranked = scores
+    if bias is not None:
+        ranked = _round(scores + load_at(bias, expert, is_expert).to(tl.float32)[None, :], ROUTER.rank_type)
+    keys = tl.where(is_expert[None, :], _key_of(ranked), _OUT)
+    if ROUTER.top_groups < ROUTER.groups:
+        keys = _keep_best_groups(keys, ROUTER)
+
+    choice = tl.arange(0, ROUTER.choice_lanes)
+    chosen = tl.broadcast_to((choice + (ROUTER.experts - ROUTER.top_k))[None, :], (ROWS, ROUTER.choice_lanes))
+    shares = tl.zeros((ROWS, ROUTER.choice_lanes), tl.float32)
+    total = tl.zeros((ROWS, 1), tl.float32)
+    for turn in tl.range(ROUTER.top_k, loop_unroll_factor=min(ROUTER.top_k, 8)):
+        best = _first_largest(keys, lane[None, :], 1)
+        is_best = lane[None, :] == best
+        keys = tl.where(is_best, _OUT, keys)
+        bits = tl.sum(tl.where(is_best, scores.to(tl.int32, bitcast=True), 0), 1, keep_dims=True)
+        share = bits.to(tl.float32, bitcast=True)
+        total += share
+        best = best // ROUTER.member_lanes * ROUTER.group_size + best % ROUTER.member_lanes
+        chosen = tl.where(choice[None, :] == turn, best, chosen)
+        shares = tl.where(choice[None, :] == turn, share, shares)
+    if ROUTER.renormalize:
+        shares = divide(shares, tl.broadcast_to(total, shares.shape))
+    shares = tl.where((choice < ROUTER.top_k)[None, :], shares * scale, shared_weight)
+    mask = is_token & (choice < ROUTER.top_k + ROUTER.shared_experts)[None, :]
+    tl.store(row_pointers(weights, token, choice), shares, mask)
+    tl.store(row_pointers(ids, token, choice), chosen, mask)
+    if places is not None:
+        tl.store(row_pointers(places, token, choice), choice[None, :] * token_count + token[:, None], mask)
+
+
+def plan(call: RouteTokens, gpu: Gpu) -> Plan:
+    tokens, experts = call.logits.shape
+    # Keeping every group is the same as having one.
+    top_groups, groups = (1, 1) if call.top_groups == call.groups else (call.top_groups, call.groups)
+    router = Router(
+        *(experts, call.top_k, call.shared_experts, call.scoring == "softmax", call.renormalize),
+        *(_TYPE_NAMES[call.score_dtype()], _TYPE_NAMES[call.rank_dtype()]),
+        *(top_groups, groups, experts // groups),
+        *map(next_power_of_2, (groups, experts // groups, call.ids.shape[1])),
+    )
+    lanes = router.group_lanes * router.member_lanes
+    rows = 1 if tokens <= FEW_TOKENS_PER_SM * gpu.sm_count else clamp(SCORES_PER_WARP // lanes, 1, MAX_ROWS)
+    arguments = {
+        **{name: rows_of(getattr(call, name)) for name in ("logits", "weights", "ids", "places")},
+        "bias": vector_of(call.bias),
+        "token_count": tokens,
+        "scale": call.scale,
+        "shared_weight": call.shared_weight,
+        "ROUTER": router,
+        "ROWS": rows,
+    }
+    return [Launch(route_kernel, (ceil_div(tokens, rows),), arguments, clamp(lanes // SCORES_PER_WARP, 1, 16))]

@@ -1,0 +1,237 @@
+"""The counting sort's kernels. It uses no atomics on global memory, so the order is the same on every run."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from infernel.moe.pairs_device import choice_pointers, local_expert, pair_pointers
+from infernel.moe.sort import SortByExpert
+from infernel.quant.packing import SWIZZLE_ROWS
+from infernel.runtime.device import await_inputs
+from infernel.runtime.gpu import Gpu
+from infernel.runtime.plan import Launch, Plan, Scratch, ceil_div, clamp, next_power_of_2
+from infernel.runtime.strided import Heads, Vector, heads_of, vector_of
+
+WARPS = 4
+# Pairs that are ranked together, each against all the others.
+CHUNK = 32 * WARPS
+# Pairs that are counted together.
+COUNT_TILE = 512
+# Up to this many pairs every program counts them all, which saves a launch.
+ONE_LAUNCH_PAIRS = 1024
+# Every program adds up the counts of all spans, this many numbers at a time.
+MAX_SPANS = 128
+SUM_TILE = 8192
+# A padding program takes this many experts, and writes this many slots of each at a time.
+PAD_EXPERTS, PAD_SLOTS = tl.constexpr(16), tl.constexpr(64)
+_SCALE_ROWS = tl.constexpr(SWIZZLE_ROWS)
+
+
+@dataclass(frozen=True)
+class Sorting:
+    top_k: int
+    first_expert: int
+    expert_count: int
+    bins: int
+    block_size: int
+    pads: bool
+    clears_blocks: bool
+    as_tokens: bool
+    hidden: int
+    intermediate: int
+    chunk: int
+    count_tile: int
+    sum_rows: int
+
+
+@triton.jit
+def _experts(ids: Heads, pair: tl.tensor, end: tl.tensor, SORT: tl.constexpr) -> tl.tensor:
+    stored = tl.load(pair_pointers(ids, pair, SORT.top_k), pair < end, 0)
+    return tl.where(pair < end, local_expert(stored, SORT.first_expert, SORT.expert_count), -1)
+
+
+@triton.jit
+def _histogram(expert: tl.tensor, counts_it: tl.tensor, SORT: tl.constexpr) -> tl.tensor:
+    return tl.histogram(tl.maximum(expert, 0), SORT.bins, counts_it & (expert >= 0))
+
+
+@triton.jit
+def _store(vector: Vector, index: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(vector.pointer + index.to(tl.int64) * vector.stride, values, mask)
+
+
+@triton.jit(do_not_specialize=["pair_count", "span"])
+def count_kernel(
+    ids: Heads, tallies: tl.tensor, pair_count: tl.int32, span: tl.int32, SORT: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    """One program counts each expert's pairs in one span. Latency limits it."""
+    await_inputs(OVERLAP)
+    begin = tl.program_id(0) * span
+    end = tl.minimum(begin + span, pair_count)
+    counts = tl.zeros((SORT.bins,), tl.int32)
+    for start in range(begin, end, SORT.count_tile):
+        pair = start + tl.arange(0, SORT.count_tile)
+        counts += _histogram(_experts(ids, pair, end, SORT), pair < end, SORT)
+    tl.store(tallies + tl.program_id(0) * SORT.bins + tl.arange(0, SORT.bins), counts)
+
+
+@triton.jit
+def _counts(
+    ids: Heads, tallies: tl.tensor, pair_count: tl.tensor, span_count: tl.tensor, SORT: tl.constexpr
+) -> tl.tuple:
+    """Each expert's pairs: all of them, and those before this program's span."""
+    counts = tl.zeros((SORT.bins,), tl.int32)
+    before = tl.zeros((SORT.bins,), tl.int32)
+    if tallies is None:
+        for start in range(0, pair_count, SORT.count_tile):
+            pair = start + tl.arange(0, SORT.count_tile)
+            expert = _experts(ids, pair, pair_count, SORT)
+            counts += _histogram(expert, pair < pair_count, SORT)
+            if SORT.count_tile > SORT.chunk:
+                before += _histogram(expert, pair < tl.program_id(0) * SORT.chunk, SORT)
+    else:
+        for first in range(0, span_count, SORT.sum_rows):
+            row = (first + tl.arange(0, SORT.sum_rows))[:, None]
+            tile = tl.load(tallies + row * SORT.bins + tl.arange(0, SORT.bins)[None, :], row < span_count, 0)
+            counts += tl.sum(tile, 0)
+            before += tl.sum(tl.where(row < tl.program_id(0), tile, 0), 0)
+    return counts, before
+
+
+@triton.jit
+def _runs(counts: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    """Where each expert's slots start and end."""
+    sizes = (counts + (BLOCK - 1)) // BLOCK * BLOCK
+    ends = tl.cumsum(sizes, 0)
+    return ends - sizes, ends
+
+
+@triton.jit
+def _store_offsets(offsets: Vector, counts: tl.tensor, BLOCK: tl.constexpr, SORT: tl.constexpr) -> None:
+    if offsets is not None:
+        expert = tl.arange(0, SORT.bins)
+        _, ends = _runs(counts, BLOCK)
+        _store(offsets, expert + 1, ends, expert < SORT.expert_count)
+        tl.store(offsets.pointer, 0)
+
+
+@triton.jit
+def _store_shapes(shapes: Heads, counts: tl.tensor, N: tl.constexpr, K: tl.constexpr, SORT: tl.constexpr) -> None:
+    if shapes is not None:
+        expert = tl.arange(0, SORT.bins)
+        tl.store(choice_pointers(shapes, expert, 0), counts, expert < SORT.expert_count)
+        tl.store(choice_pointers(shapes, expert, 1), N, expert < SORT.expert_count)
+        tl.store(choice_pointers(shapes, expert, 2), K, expert < SORT.expert_count)
+
+
+@triton.jit
+def _fill_tail(
+    vector: Vector, begin: tl.tensor, end: tl.tensor, value: tl.tensor, part: tl.tensor, parts: tl.tensor
+) -> None:
+    TILE: tl.constexpr = PAD_EXPERTS * PAD_SLOTS
+    for start in range(begin + part * TILE, end, parts * TILE):
+        index = start + tl.arange(0, TILE)
+        _store(vector, index, value, index < end)
+
+
+@triton.jit(do_not_specialize=["pair_count", "span", "span_count", "slot_count", "block_count", "padding"])
+def place_kernel(
+    ids: Heads,
+    tallies: tl.tensor,
+    pairs: Vector,
+    slots: Heads,
+    offsets: Vector,
+    block_experts: Vector,
+    total: tl.tensor,
+    scale_offsets: Vector,
+    gate_up_shapes: Heads,
+    down_shapes: Heads,
+    pair_count: tl.int32,
+    span: tl.int32,
+    span_count: tl.int32,
+    slot_count: tl.int32,
+    block_count: tl.int32,
+    padding: tl.int32,
+    SORT: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program places the pairs of one span, or, past the spans, pads a few experts' runs. Latency limits it."""
+    await_inputs(OVERLAP)
+    BLOCK: tl.constexpr = SORT.block_size
+    counts, before = _counts(ids, tallies, pair_count, span_count, SORT)
+    starts, ends = _runs(counts, BLOCK)
+    part = tl.program_id(0) - span_count
+    if part < 0:
+        cursors = starts + before
+        begin = tl.program_id(0) * span
+        end = tl.minimum(begin + span, pair_count)
+        lane = tl.arange(0, SORT.chunk)
+        for start in range(begin, end, SORT.chunk):
+            pair = start + lane
+            expert = _experts(ids, pair, end, SORT)
+            # Summed along the first axis, which lies within a thread.
+            is_ahead = (expert[:, None] == expert[None, :]) & (lane[:, None] < lane[None, :])
+            slot = tl.gather(cursors, tl.maximum(expert, 0), 0) + tl.sum(is_ahead.to(tl.int32), 0)
+            _store(pairs, slot, pair // SORT.top_k if SORT.as_tokens else pair, expert >= 0)
+            if slots is not None:
+                tl.store(pair_pointers(slots, pair, SORT.top_k), tl.where(expert >= 0, slot, -1), pair < end)
+            if block_experts is not None:
+                _store(block_experts, slot // BLOCK, expert, (expert >= 0) & (slot % BLOCK == 0))
+            if tallies is not None:
+                cursors += _histogram(expert, pair < end, SORT)
+    else:
+        parts = tl.num_programs(0) - span_count
+        used = tl.max(ends, 0)
+        if SORT.pads:
+            if BLOCK > 1:
+                own = part * PAD_EXPERTS + tl.arange(0, PAD_EXPERTS)
+                inside = tl.minimum(own, SORT.bins - 1)
+                first = tl.gather(starts + counts, inside, 0)
+                last = tl.where(own < SORT.expert_count, tl.gather(ends, inside, 0), 0)
+                for step in range(0, BLOCK - 1, PAD_SLOTS):
+                    spare = first[:, None] + (step + tl.arange(0, PAD_SLOTS))[None, :]
+                    _store(pairs, spare, padding, spare < last[:, None])
+            _fill_tail(pairs, used, slot_count, padding, part, parts)
+        if SORT.clears_blocks:
+            _fill_tail(block_experts, used // BLOCK, block_count, -1, part, parts)
+        # The last has the least to fill.
+        if part == parts - 1:
+            if total is not None:
+                tl.store(total, used)
+            _store_offsets(offsets, counts, BLOCK, SORT)
+            _store_offsets(scale_offsets, counts, _SCALE_ROWS, SORT)
+            _store_shapes(gate_up_shapes, counts, 2 * SORT.intermediate, SORT.hidden, SORT)
+            _store_shapes(down_shapes, counts, SORT.hidden, SORT.intermediate, SORT)
+
+
+def plan(call: SortByExpert, gpu: Gpu) -> Plan:
+    pair_count, bins = call.ids.numel(), max(next_power_of_2(call.expert_count), CHUNK)
+    is_short, pads = pair_count <= ONE_LAUNCH_PAIRS, call.padding is not None
+    span = CHUNK if is_short else CHUNK * ceil_div(pair_count, CHUNK * MAX_SPANS)
+    span_count = ceil_div(pair_count, span)
+    sorting = Sorting(
+        *(max(call.ids.shape[1], 1), call.first_expert, call.expert_count, bins, call.block_size),
+        *(pads, call.clears_blocks and call.block_experts is not None, call.as_tokens, call.hidden, call.intermediate),
+        *(CHUNK, CHUNK if pair_count <= CHUNK else COUNT_TILE, clamp(SUM_TILE // bins, 1, MAX_SPANS)),
+    )
+    shared = {
+        "ids": heads_of(call.ids),
+        "tallies": None if is_short else Scratch(span_count * bins, torch.int32),
+        "pair_count": pair_count,
+        "span": span,
+        "SORT": sorting,
+    }
+    arguments = {
+        **{name: vector_of(getattr(call, name)) for name in ("pairs", "offsets", "block_experts", "scale_offsets")},
+        **{name: heads_of(getattr(call, name)) for name in ("slots", "gate_up_shapes", "down_shapes")},
+        "total": call.total,
+        "span_count": span_count,
+        "slot_count": len(call.pairs),
+        "block_count": 0 if call.block_experts is None else len(call.block_experts),
+        "padding": call.padding or 0,
+    }
+    parts = ceil_div(call.expert_count, PAD_EXPERTS.value) if pads else 1
+    counting = [] if is_short else [Launch(count_kernel, (span_count,), shared, WARPS)]
+    return [*counting, Launch(place_kernel, (span_count + parts,), shared | arguments, WARPS)]

@@ -1,0 +1,126 @@
+"""Finds the expert and the rows of a tile, in segments of sorted rows or in blocks of sorted pairs.
+
+Only the GPU knows how many tiles there are, so a grid has the most that there could be. A *finder*,
+`find(arguments, tile, row_count, HEIGHT)`, returns whether the tile is in use, and a `Window` whose matrix is the
+expert. No row that it gives is outside `row_count`, whatever the tensors hold.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from infernel.moe.pairs_device import local_expert
+from infernel.moe.sort import most_blocks
+from infernel.quant.packing import SWIZZLE_ROWS
+from infernel.quant.tile_device import Window, consecutive
+from infernel.runtime.plan import ceil_div, next_power_of_2
+
+SCALE_ROWS = tl.constexpr(SWIZZLE_ROWS)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """As a plan sees them."""
+
+    find: Any
+    arguments: tuple[Any, ...]
+    row_count: int
+    expert_count: int
+    block_size: int | None = None
+    block_count: int = 0
+
+    def most(self, height: int) -> int:
+        if self.block_size is None:
+            return most_blocks(self.row_count, self.expert_count, height)
+        return self.block_count * ceil_div(self.block_size, height)
+
+
+@dataclass(frozen=True)
+class SegmentLayout:
+    expert_count: int
+    lanes: int
+    offsets_stride: int
+    counts_stride: int
+
+
+class Segments(NamedTuple):
+    offsets: Any
+    counts: Any
+    layout: Any
+
+
+@dataclass(frozen=True)
+class BlockLayout:
+    expert_count: int
+    size: int
+    pairs_stride: int
+    experts_stride: int
+
+
+class Blocks(NamedTuple):
+    pairs: Any
+    experts: Any
+    total: Any
+    layout: Any
+
+
+def segment_tiles(offsets: Tensor, counts: Tensor | None, row_count: int, expert_count: int) -> Tiles:
+    strides = offsets.stride(0), 0 if counts is None else counts.stride(0)
+    layout = SegmentLayout(expert_count, next_power_of_2(expert_count), *strides)
+    return Tiles(find_in_segments, Segments(offsets, counts, layout), row_count, expert_count)
+
+
+def block_tiles(
+    pairs: Tensor, experts: Tensor, total: Tensor, pair_count: int, expert_count: int, size: int, count: int
+) -> Tiles:
+    layout = BlockLayout(expert_count, size, pairs.stride(0), experts.stride(0))
+    return Tiles(find_in_blocks, Blocks(pairs, experts, total, layout), pair_count, expert_count, size, count)
+
+
+@triton.jit
+def _bounded(row: tl.tensor, row_count: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(row, 0), row_count).to(tl.int32)
+
+
+@triton.jit
+def locate(segments: Segments, tile: tl.tensor, row_count: tl.tensor, HEIGHT: tl.constexpr) -> tl.tuple:
+    """A tile's window, its first row's place in its segment, and the rows of NVFP4 scales before that segment."""
+    LAYOUT: tl.constexpr = segments.layout
+    lane = tl.arange(0, LAYOUT.lanes)
+    is_expert = lane < LAYOUT.expert_count
+    starts = tl.load(segments.offsets + lane * LAYOUT.offsets_stride, is_expert, 0).to(tl.int64)
+    if segments.counts is None:
+        ends = tl.load(segments.offsets + (lane + 1) * LAYOUT.offsets_stride, is_expert, 0).to(tl.int64)
+    else:
+        ends = starts + tl.load(segments.counts + lane * LAYOUT.counts_stride, is_expert, 0)
+    starts, ends = _bounded(starts, row_count), _bounded(ends, row_count)
+    counts = tl.maximum(ends - starts, 0)
+    tiles = tl.cdiv(counts, HEIGHT)
+    is_before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(is_before.to(tl.int32))
+    place = (tile - tl.sum(tl.where(is_before, tiles, 0))) * HEIGHT
+    start, end = tl.sum(tl.where(lane == expert, starts, 0)), tl.sum(tl.where(lane == expert, ends, 0))
+    scale_rows = tl.sum(tl.where(is_before, tl.cdiv(counts, SCALE_ROWS), 0)) * SCALE_ROWS
+    return consecutive(expert, start + place, end, HEIGHT), place, scale_rows
+
+
+@triton.jit
+def find_in_segments(segments: Segments, tile: tl.tensor, row_count: tl.tensor, HEIGHT: tl.constexpr) -> tl.tuple:
+    window, _, _ = locate(segments, tile, row_count, HEIGHT)
+    return window.matrix < segments.layout.expert_count, window
+
+
+@triton.jit
+def find_in_blocks(blocks: Blocks, tile: tl.tensor, row_count: tl.tensor, HEIGHT: tl.constexpr) -> tl.tuple:
+    """The rows are pairs, and the expert may be -1. No load waits for another."""
+    LAYOUT: tl.constexpr = blocks.layout
+    TILES_PER_BLOCK: tl.constexpr = (LAYOUT.size + HEIGHT - 1) // HEIGHT
+    block = (tile // TILES_PER_BLOCK).to(tl.int64)
+    lane = tile % TILES_PER_BLOCK * HEIGHT + tl.arange(0, HEIGHT)
+    pair = tl.load(blocks.pairs + (block * LAYOUT.size + lane) * LAYOUT.pairs_stride, lane < LAYOUT.size, -1)
+    expert = local_expert(tl.load(blocks.experts + block * LAYOUT.experts_stride), 0, LAYOUT.expert_count)
+    is_used = block * LAYOUT.size < tl.load(blocks.total)
+    return is_used, Window(expert, pair.to(tl.int32), (pair >= 0) & (pair < row_count), tile)

@@ -1,0 +1,107 @@
+"""The formats of the experts' stacked weights, and the product with one of them in PyTorch."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from infernel.gemm.common import check_vector, product, scaled
+from infernel.gemm.scaled import BLOCK, BlockScaledMatmul, check_integer_depth
+from infernel.gemm.weight_only import HALVES, GptqMatmul
+from infernel.moe.pairs import check_expert_count
+from infernel.quant.awq import check_groups
+from infernel.runtime.checks import FLOATS, FP8, check_tensor, require
+from infernel.runtime.plan import ceil_div
+
+EIGHT_BIT = (torch.int8, *FP8)
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    """One matrix for each expert, in one of the formats that `grouped_matmul` lists."""
+
+    values: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+
+    @property
+    def is_packed(self) -> bool:
+        return self.values.dtype == torch.int32
+
+    @property
+    def is_eight_bit(self) -> bool:
+        return self.values.dtype in EIGHT_BIT
+
+    @property
+    def has_block_scales(self) -> bool:
+        """`quantize` gives a scale for each row the shape `[experts, N, 1]`, which blocks never have."""
+        scales = self.scales
+        is_stack = scales is not None and scales.ndim == 3 and scales.shape[1:] != (self.features, 1)
+        return self.values.dtype in FP8 and is_stack
+
+    @property
+    def features(self) -> int:
+        return self.values.shape[2 if self.is_packed else 1]
+
+    @property
+    def depth(self) -> int:
+        return 8 * self.values.shape[1] if self.is_packed else self.values.shape[2]
+
+    def check(self, name: str) -> None:
+        """Errors call the three tensors `name`, `name_scales` and `name_zeros`."""
+        values, scales_name, zeros_name = self.values, f"{name}_scales", f"{name}_zeros"
+        check_tensor(name, values, (*FLOATS, *EIGHT_BIT, torch.int32))
+        check_tensor(name, values, None, ["experts", "K / 8", "N"] if self.is_packed else ["experts", "N", "K"])
+        check_expert_count(name, len(values))
+        require(self.depth, name, "have a K of at least 1", list(values.shape))
+        _check_presence(scales_name, self.scales, values.dtype not in FLOATS, values.dtype)
+        _check_presence(zeros_name, self.zeros, self.is_packed, values.dtype)
+        if self.scales is None:
+            return
+        experts, features = len(values), self.features
+        if self.is_packed:
+            require(features % 8 == 0, name, "have an N that is a multiple of 8", features)
+            check_tensor(scales_name, self.scales, HALVES, [experts, "groups", features])
+            check_groups(scales_name, self.scales[0], self.depth)
+            check_tensor(zeros_name, self.zeros, torch.int32, [experts, self.scales.shape[1], features // 8])
+        elif self.has_block_scales:
+            blocks = ceil_div(features, BLOCK), ceil_div(self.depth, BLOCK)
+            check_tensor(scales_name, self.scales, torch.float32, [experts, *blocks])
+        else:
+            check_tensor(scales_name, self.scales, FLOATS, [experts, features, 1][: max(self.scales.ndim, 2)])
+
+    def activation_dtypes(self) -> tuple[torch.dtype, ...]:
+        """Those that it can be multiplied with."""
+        if self.is_packed and self.scales is not None:
+            return (self.scales.dtype,)
+        return FP8 if self.values.dtype in FP8 else (self.values.dtype,)
+
+    def check_activations(self, x: Tensor, x_scales: Tensor | None, scale_count: int | None = None) -> None:
+        check_tensor("x", x, self.activation_dtypes(), ["M", self.depth])
+        if x.dtype == torch.int8:
+            check_integer_depth(x)
+        _check_presence("x_scales", x_scales, self.is_eight_bit, self.values.dtype)
+        if self.has_block_scales:
+            check_tensor("x_scales", x_scales, torch.float32, [len(x), ceil_div(self.depth, BLOCK)])
+        else:
+            check_vector("x_scales", x_scales, len(x) if scale_count is None else scale_count)
+
+    def times(self, expert: int, x: Tensor, x_scales: Tensor | None, precision: torch.dtype) -> Tensor:
+        """`x @ weight[expert].T`, in `precision`."""
+        weight = self.values[expert]
+        if self.scales is None:
+            return product(x, weight, precision)
+        scales, total = self.scales[expert], x.new_empty(len(x), self.features, dtype=precision)
+        if self.zeros is not None:
+            GptqMatmul(x, weight, scales, self.zeros[expert], None, None, None, total, 4, True, 0).reference(precision)
+            return total
+        assert x_scales is not None
+        if not self.has_block_scales:
+            return scaled(product(x, weight, precision), x_scales, scales)
+        BlockScaledMatmul(x, weight, x_scales, scales, None, total).reference(precision)
+        return total
+
+
+def _check_presence(name: str, tensor: Tensor | None, is_needed: bool, dtype: torch.dtype) -> None:
+    expectation = f"be {'a tensor' if is_needed else 'None'} for weights of {dtype}"
+    require((tensor is not None) == is_needed, name, expectation, "None" if tensor is None else "a tensor")

@@ -1,0 +1,66 @@
+"""Other libraries' routers, sorts and grouped products, called with the native ops' arguments."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infernel.testing import peers
+
+Work = Callable[[], Any]
+
+
+def sglang_softmax(logits: Tensor, weights: Tensor, ids: Tensor, **_: Any) -> Work:
+    return partial(peers.sglang().topk_softmax, weights, ids, logits)
+
+
+def vllm_softmax(logits: Tensor, weights: Tensor, ids: Tensor, **_: Any) -> Work:
+    return partial(peers.vllm()._moe_C.topk_softmax, weights, ids, torch.empty_like(ids), logits, False, None)
+
+
+def sglang_gate(logits: Tensor, bias: Tensor, groups: int, top_groups: int, top_k: int, **_: Any) -> Work:
+    return partial(peers.sglang().moe_fused_gate, logits, bias, groups, top_groups, top_k)
+
+
+def vllm_gate(logits: Tensor, bias: Tensor, groups: int, top_groups: int, top_k: int, **_: Any) -> Work:
+    """The last argument asks for a sigmoid."""
+    return partial(peers.vllm()._moe_C.grouped_topk, logits, groups, top_groups, top_k, True, 1.0, bias, 1)
+
+
+def alignment_buffers(ids: Tensor, expert_count: int, block_size: int) -> list[Tensor]:
+    """For the sorted pairs, the blocks' experts and the number of slots in use."""
+    blocks = ids.numel() // block_size + expert_count + 2
+    return [ids.new_zeros(size, dtype=torch.int32) for size in (blocks * block_size, blocks, 1)]
+
+
+def vllm_alignment(ids: Tensor, expert_count: int, block_size: int) -> Work:
+    buffers = alignment_buffers(ids, expert_count, block_size)
+    return partial(peers.vllm()._moe_C.moe_align_block_size, ids, expert_count, block_size, *buffers, None)
+
+
+def sglang_alignment(ids: Tensor, expert_count: int, block_size: int) -> Work:
+    """It counts the id -1 as one more expert."""
+    buffers = *alignment_buffers(ids, expert_count, block_size), ids.new_zeros(expert_count + 2, dtype=torch.int32)
+    return partial(peers.sglang().moe_align_block_size, ids, expert_count + 1, block_size, *buffers, True)
+
+
+def sglang_gather(x: Tensor, index: Tensor, out: Tensor) -> Work:
+    return partial(peers.sglang_ops().shuffle_rows.default, x, index, out)
+
+
+def sglang_combine(x: Tensor, slots: Tensor, weights: Tensor, out: Tensor) -> Work:
+    return partial(peers.sglang().apply_shuffle_mul_sum, x, out, slots.flatten(), weights.flatten().to(x.dtype))
+
+
+def torch_grouped(x: Tensor, weight: Tensor, offsets: Tensor, out: Tensor) -> Work:
+    return partial(torch._grouped_mm, x, weight.mT, offsets[1:].clone())
+
+
+def deep_gemm(x: Tensor, weight: Tensor, offsets: Tensor, x_scales: Tensor, weight_scales: Tensor, out: Tensor) -> Work:
+    """It needs each expert to have a multiple of 128 rows."""
+    product = importlib.import_module("vllm.third_party.deep_gemm").m_grouped_fp8_gemm_nt_contiguous
+    experts = torch.arange(len(weight), device=x.device, dtype=torch.int32).repeat_interleave(offsets.diff())
+    return partial(product, (x, x_scales.abs()), (weight, weight_scales.abs()), out, experts)

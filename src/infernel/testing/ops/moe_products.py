@@ -1,0 +1,264 @@
+"""Samples and benchmarks of the experts' products, and of the whole layer. Their results have a size of about 1."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infernel import fused_moe, grouped_matmul, grouped_nvfp4_matmul, grouped_quantize_nvfp4
+from infernel.moe.nvfp4 import scales_shape
+from infernel.quant.absmax import E4M3
+from infernel.runtime.plan import ceil_div
+from infernel.testing.entry import EXACT, Arguments, Benchmark, Entry, Peer, Sample, Tolerance
+from infernel.testing.inputs import Inputs
+from infernel.testing.ops import moe_peers
+from infernel.testing.ops.gemm import TOLERANCES, nvfp4_scales, random_codes
+from infernel.testing.ops.moe_routing import random_ids
+from infernel.testing.ops.quantizers import BF16, FP16, FP32, random_bits
+
+# An expert's result is rounded before it is weighted, so a last place of that may differ besides the sum's own.
+LAYER_TOLERANCES = {
+    torch.float16: Tolerance(2**-10, 2**-10),
+    torch.bfloat16: Tolerance(2**-7, 2**-7),
+    torch.float32: TOLERANCES[torch.float32],
+}
+WEIGHT_BITS = {"float": 16, "int8": 8, "fp8": 8, "fp8 blocks": 8, "4 bits": 4}
+CODE_TYPES = {"int8": torch.int8, "fp8": E4M3, "fp8 blocks": E4M3}
+# Experts, H and I.
+QWEN3 = (128, 2048, 768)
+
+
+def expert_weights(
+    inputs: Inputs, name: str, kind: str, experts: int, features: int, depth: int, whole: bool = True
+) -> Arguments:
+    """Each weight has a size of about `depth ** -0.5`."""
+    size = depth**-0.5
+    if kind == "float":
+        return {name: inputs.normal(experts, features, depth, std=size)}
+    if kind == "4 bits":
+        groups = depth // (128 if depth % 128 == 0 else 32)
+        return {
+            name: random_bits(inputs, experts, depth // 8, features),
+            f"{name}_scales": inputs.normal(experts, groups, features, std=size / 6.5),
+            f"{name}_zeros": random_bits(inputs, experts, groups, features // 8),
+        }
+    codes, typical = random_codes(inputs, CODE_TYPES[kind], experts, features, depth, whole=whole)
+    shape = (ceil_div(features, 128), ceil_div(depth, 128)) if kind == "fp8 blocks" else (features,)
+    return {name: codes, f"{name}_scales": inputs.normal(experts, *shape, std=size / typical, dtype=torch.float32)}
+
+
+def _offsets(inputs: Inputs, counts: Sequence[int], spare: int) -> tuple[Tensor, int]:
+    """And the number of rows, of which `spare` at each end belong to no expert."""
+    return inputs.tensor([*accumulate(counts, initial=spare)]), sum(counts) + 2 * spare
+
+
+def grouped_product(
+    inputs: Inputs, kind: str, counts: Sequence[int], features: int, depth: int, spare: int = 2, whole: bool = True
+) -> Arguments:
+    offsets, rows = _offsets(inputs, counts, spare)
+    if kind in CODE_TYPES:
+        x, typical = random_codes(inputs, CODE_TYPES[kind], rows, depth, whole=whole)
+        shape = (ceil_div(depth, 128), rows) if kind == "fp8 blocks" else (1, rows)
+        activations = {"x": x, "x_scales": inputs.normal(*shape, std=1 / typical, dtype=torch.float32).T}
+    else:
+        activations = {"x": inputs.normal(rows, depth)}
+    weight = expert_weights(inputs, "weight", kind, len(counts), features, depth, whole)
+    return {**activations, **weight, "offsets": offsets, "out": inputs.poisoned(rows, features)}
+
+
+def _grouped_views(inputs: Inputs) -> Arguments:
+    return {
+        "x": inputs.normal(45, 21).T,
+        "weight": inputs.normal(45, 3, 19, std=0.15).permute(1, 2, 0),
+        "offsets": inputs.tensor([-5, 0, 2, 0, 20, 0, 2**40], torch.int64)[::2],
+        "out": inputs.poisoned(21, 22)[:, 1:20],
+    }
+
+
+def nvfp4_rows(inputs: Inputs, counts: Sequence[int], width: int, spare: int = 2) -> Arguments:
+    offsets, rows = _offsets(inputs, counts, spare)
+    return {
+        "x": inputs.normal(rows, width),
+        "global_scales": inputs.normal(len(counts), dtype=torch.float32).exp() * 200,
+        "offsets": offsets,
+        "out": inputs.poisoned(rows, width // 2, dtype=torch.uint8),
+        "scales": inputs.poisoned(*scales_shape(rows, len(counts), width), dtype=E4M3),
+    }
+
+
+def nvfp4_product(inputs: Inputs, counts: Sequence[int], features: int, depth: int, spare: int = 2) -> Arguments:
+    offsets, rows = _offsets(inputs, counts, spare)
+    x_scales = inputs.poisoned(*scales_shape(rows, len(counts), depth), dtype=torch.uint8)
+    used = torch.cat([nvfp4_scales(inputs, count, depth // 16).view(torch.uint8) for count in counts])
+    x_scales[: len(used)] = used
+    weight_scales = torch.stack([nvfp4_scales(inputs, features, depth // 16).view(torch.uint8) for _ in counts])
+    return {
+        "x": random_bits(inputs, rows, depth // 2, dtype=torch.uint8),
+        "weight": random_bits(inputs, len(counts), features, depth // 2, dtype=torch.uint8),
+        "x_scales": x_scales.view(E4M3),
+        "weight_scales": weight_scales.view(E4M3),
+        "alphas": inputs.normal(len(counts), std=0.1 * depth**-0.5, dtype=torch.float32),
+        "offsets": offsets,
+        "out": inputs.poisoned(rows, features),
+    }
+
+
+def layer(inputs: Inputs, kind: str, tokens: int, top_k: int, sizes: Sequence[int], **options: Any) -> Arguments:
+    experts, hidden, width = sizes
+    x = inputs.normal(tokens, hidden)
+    if CODE_TYPES.get(kind) == E4M3:
+        # Codes that are small multiples of 64, whose sums are exact in Hopper's short fp8 accumulator too.
+        x.mul_(4).round_().clamp_(-7, 7).div_(4)[:, ::128] = 1.75
+    return {
+        "x": x,
+        **expert_weights(inputs, "gate_up", kind, experts, 2 * width, hidden),
+        **expert_weights(inputs, "down", kind, experts, hidden, width),
+        "weights": inputs.normal(tokens, top_k, dtype=torch.float32).softmax(1) / 2,
+        "ids": random_ids(inputs, tokens, top_k, experts),
+        "out": inputs.poisoned(tokens, hidden),
+        **options,
+    }
+
+
+def _local_experts(inputs: Inputs) -> Arguments:
+    arguments = layer(inputs, "float", 9, 3, (3, 51, 23), first_expert=2, activation="gelu_tanh")
+    x, ids = inputs.normal(51, 9).T, random_ids(inputs, 9, 3, 7).long()
+    x[4], ids[4], ids[6, 0] = torch.nan, -1, -1
+    return arguments | {"x": x, "ids": ids, "out": x}
+
+
+def _one_expert(inputs: Inputs) -> Arguments:
+    return layer(inputs, "float", 40, 1, (6, 64, 32), ids=inputs.tensor([[4]] * 40))
+
+
+def _grouped_benchmarks(label: str, kind: str, shares: Sequence[int], peers: Mapping[str, Peer]) -> list[Benchmark]:
+    experts, features, depth = 32, 4096, 7168
+    x_bytes = 1 if kind in CODE_TYPES else 2
+    return [
+        Benchmark(
+            f"{label}, {experts} experts x {rows} rows x {features} x {depth}",
+            partial(
+                grouped_product,
+                kind=kind,
+                counts=[rows] * experts,
+                features=features,
+                depth=depth,
+                spare=0,
+                whole=False,
+            ),
+            experts * (features * depth * WEIGHT_BITS[kind] // 8 + rows * (depth * x_bytes + 2 * features)),
+            # 8-bit products run at twice the 16-bit peak, which is the only one that the floor knows.
+            experts * rows * features * depth * x_bytes,
+            peers,
+        )
+        for rows in shares
+    ]
+
+
+def _benchmark_ids(tokens: int) -> Tensor:
+    """The same on every run, since the floor counts the experts that they touch."""
+    return random_ids(Inputs("cpu", torch.float32), tokens, 8, QWEN3[0])
+
+
+def _qwen3_layer(inputs: Inputs, kind: str, tokens: int) -> Arguments:
+    return layer(inputs, kind, tokens, 8, QWEN3, ids=_benchmark_ids(tokens).to(inputs.device))
+
+
+def _layer_benchmark(label: str, kind: str, tokens: int) -> Benchmark:
+    _, hidden, width = QWEN3
+    per_expert, touched = 3 * hidden * width, len(_benchmark_ids(tokens).unique())
+    return Benchmark(
+        f"Qwen3-30B-A3B, {label}, {tokens} tokens",
+        partial(_qwen3_layer, kind=kind, tokens=tokens),
+        touched * per_expert * WEIGHT_BITS[kind] // 8 + 4 * tokens * hidden,
+        8 * tokens * per_expert * (1 if kind in CODE_TYPES else 2),
+    )
+
+
+def _grouped(kind: str, counts: Sequence[int], features: int, depth: int) -> partial[Arguments]:
+    return partial(grouped_product, kind=kind, counts=counts, features=features, depth=depth)
+
+
+def _layer(kind: str, tokens: int, top_k: int, sizes: Sequence[int], **options: Any) -> partial[Arguments]:
+    return partial(layer, kind=kind, tokens=tokens, top_k=top_k, sizes=sizes, **options)
+
+
+ENTRIES = [
+    Entry(
+        "moe",
+        grouped_matmul,
+        TOLERANCES,
+        samples=[
+            Sample("empty experts", _grouped("float", (0, 19, 0, 1, 3, 0), 72, 200)),
+            Sample("tall tiles", _grouped("float", (140, 0, 190), 264, 136), BF16, every_target=True),
+            Sample("int8", _grouped("int8", (5, 40), 70, 272), FP16),
+            Sample("fp8, all rows on one expert", _grouped("fp8", (0, 0, 70), 40, 144), BF16),
+            Sample("fp8 blocks, few rows", _grouped("fp8 blocks", (3, 0, 17), 200, 320), FP16),
+            Sample("fp8 blocks, tall tiles", _grouped("fp8 blocks", (150, 30), 264, 192), BF16),
+            Sample("4 bits", _grouped("4 bits", (2, 0, 21), 72, 160), FP16),
+            Sample("views, and offsets out of range", _grouped_views, FP32),
+            Sample("no rows", partial(_grouped("float", (0, 0), 16, 32), spare=0)),
+        ],
+        benchmarks=[
+            *_grouped_benchmarks("bf16", "float", (128, 512), {"torch._grouped_mm": moe_peers.torch_grouped}),
+            *_grouped_benchmarks("fp8 blocks", "fp8 blocks", (128, 512), {"DeepGEMM": moe_peers.deep_gemm}),
+            *_grouped_benchmarks("int8", "int8", (128,), {}),
+        ],
+    ),
+    Entry(
+        "moe",
+        grouped_quantize_nvfp4,
+        EXACT,
+        samples=[
+            Sample("an expert of two tiles", partial(nvfp4_rows, counts=(3, 0, 130, 1), width=80)),
+            Sample("wide", partial(nvfp4_rows, counts=(0, 5), width=528)),
+        ],
+        benchmarks=[
+            Benchmark(
+                "32 experts x 128 rows x 7168",
+                partial(nvfp4_rows, counts=[128] * 32, width=7168, spare=0),
+                int(32 * 128 * 7168 * (2 + 4.5 / 8)),
+            )
+        ],
+    ),
+    Entry(
+        "moe",
+        grouped_nvfp4_matmul,
+        TOLERANCES,
+        samples=[
+            Sample("NaN in the padding", partial(nvfp4_product, counts=(3, 0, 18), features=150, depth=336), BF16),
+            Sample("an expert of two tiles", partial(nvfp4_product, counts=(130, 9), features=40, depth=64), FP32),
+        ],
+        benchmarks=[
+            Benchmark(
+                "32 experts x 8 rows x 4096 x 7168",
+                partial(nvfp4_product, counts=[8] * 32, features=4096, depth=7168, spare=0),
+                int(32 * ((4096 + 8) * 7168 * 4.5 / 8 + 2 * 8 * 4096)),
+            )
+        ],
+    ),
+    Entry(
+        "moe",
+        fused_moe,
+        LAYER_TOLERANCES,
+        samples=[
+            Sample("empty experts", _layer("float", 3, 2, (9, 136, 40))),
+            Sample("tall tiles", _layer("float", 140, 2, (2, 72, 136), activation="gelu"), BF16),
+            Sample("local experts, ids -1, in place", _local_experts, FP32),
+            Sample("all tokens on one expert", _one_expert, FP16),
+            Sample("int8", _layer("int8", 5, 2, (3, 80, 48)), BF16),
+            Sample("fp8", _layer("fp8", 30, 2, (2, 64, 48)), BF16),
+            Sample("fp8 blocks", _layer("fp8 blocks", 3, 2, (3, 256, 256)), BF16, every_target=True),
+            Sample("fp8 blocks, tall tiles", _layer("fp8 blocks", 50, 2, (2, 128, 128)), BF16),
+            Sample("4 bits", _layer("4 bits", 4, 2, (3, 128, 96)), FP16),
+            Sample("no tokens", _layer("float", 0, 2, (4, 32, 16))),
+        ],
+        benchmarks=[
+            *(_layer_benchmark("bf16", "float", tokens) for tokens in (1, 16, 64, 4096)),
+            *(_layer_benchmark(kind, kind, 16) for kind in ("fp8 blocks", "int8", "4 bits")),
+        ],
+    ),
+]
