@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 12 --dist worksteal
 READY := $(VENV)/.installed
 
-.PHONY: demo test cross-compile lint docs
+.PHONY: demo test test-slow cross-compile lint docs
 
 demo: $(READY)
 	$(BIN)/infernel generate "What is a GPU kernel? Answer in two sentences."
 
 test: $(READY)
-	$(PYTEST) -m "not cross_compile"
+	$(PYTEST) -m "not cross_compile and not slow"
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -m slow
 
 cross-compile: $(READY)
 	$(PYTEST) -m cross_compile

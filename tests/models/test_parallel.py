@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from ranks import LOOPBACK, run_checks
-from tiny_models import save_with_tokenizer, tiny_model
+from tiny_models import CONFIGS, save_with_tokenizer, tiny_model
 
 from infernel.comm.communicator import Communicator
 from infernel.models import DEFAULT_MODEL, ModelError, load_model
@@ -36,7 +36,7 @@ def decode(decoder):
 def every_architecture(rank):
     with Communicator(rank.group, CPU) as communicator:
         assert len(set(rank.gather(common_seed(communicator)) + rank.gather(common_seed(communicator)))) == 2
-        for model_type in "llama", "mistral", "qwen2", "qwen3", "gemma2":
+        for model_type in CONFIGS:
             model = tiny_model(model_type, intermediate_size=81)
             expected = decode(decoder_from(model, CPU))
             shard_model(model, rank.rank, rank.size)

@@ -28,6 +28,23 @@ CONFIGS = {
         "attn_logit_softcapping": 2.0,
         "final_logit_softcapping": 3.0,
     },
+    "mixtral": {"sliding_window": 9, "intermediate_size": 24, "num_local_experts": 3, "num_experts_per_tok": 2},
+    "qwen3_moe": {
+        "moe_intermediate_size": 24,
+        "num_experts": 5,
+        "num_experts_per_tok": 3,
+        "norm_topk_prob": False,
+        "mlp_only_layers": [0],
+    },
+    "granitemoe": {
+        "intermediate_size": 16,
+        "num_local_experts": 3,
+        "num_experts_per_tok": 2,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 2.0,
+    },
 }
 
 

@@ -1,13 +1,15 @@
 """Reads a Transformers model into a `Decoder`, and refuses any that the decoder would run wrongly."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from infernel.models.decoder import Attention, Decoder, GatedMlp, Layer, Norm
+from infernel.models.decoder import Attention, Decoder, GatedMlp, Layer, MixtureOfExperts, Norm
 from infernel.models.linear import Transform, linear
-from infernel.models.quantize import QUANTIZERS
+from infernel.models.quantize import QUANTIZERS, quantize_experts
 from infernel.runtime.checks import check_choice
 
 ARCHITECTURES = {
@@ -16,6 +18,9 @@ ARCHITECTURES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "gemma2": "Gemma2ForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "granitemoe": "GraniteMoeForCausalLM",
 }
 _ACTIVATIONS = {
     "silu": "silu",
@@ -59,10 +64,15 @@ def _activation_name(config: Any) -> str:
     return config.hidden_activation if config.model_type == "gemma2" else config.hidden_act
 
 
+def mlp_of(layer: Any) -> Any:
+    """A Transformers layer's MLP, or the mixture of experts in its place."""
+    return layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
+
+
 def decoder_from(model: Any, device: torch.device, *, quantize: str | None = None) -> Decoder:
     """Projections that share an input are joined. Other weights are shared with `model` if it is on `device`.
 
-    `quantize` is `"fp8"`, `"int8"` or `"int4"`, and applies to the layers' projections, one at a time.
+    `quantize` is `"fp8"`, `"int8"` or `"int4"`, and applies to the layers' projections and experts, but not to routers.
     """
     if quantize is not None:
         check_choice("quantize", quantize, QUANTIZERS)
@@ -73,7 +83,8 @@ def decoder_from(model: Any, device: torch.device, *, quantize: str | None = Non
 class _Reader:
     def __init__(self, config: Any, device: torch.device, quantize: str | None) -> None:
         self.config, self.device, self.quantize = config, device, quantize
-        self.is_gemma = config.model_type == "gemma2"
+        self.is_gemma, self.is_granite = config.model_type == "gemma2", config.model_type == "granitemoe"
+        self.block_gain = config.residual_multiplier if self.is_granite else 1.0
 
     def joined(self, *tensors: Tensor) -> Tensor:
         moved = [tensor.detach().to(self.device) for tensor in tensors]
@@ -86,8 +97,13 @@ class _Reader:
     def linear(self, *modules: Any) -> Transform:
         if self.quantize is None:
             return linear(*self.parameters(*modules))
-        try:
+        with self.quantizing():
             return QUANTIZERS[self.quantize](*self.parameters(*modules))
+
+    @contextmanager
+    def quantizing(self) -> Iterator[None]:
+        try:
+            yield
         except ValueError as error:
             raise ModelError(f"cannot quantize this model to {self.quantize}: a projection's {error}") from error
 
@@ -96,8 +112,8 @@ class _Reader:
 
     def attention(self, module: Any) -> Attention:
         has_norms = hasattr(module, "q_norm")
-        # Mistral has one window for all layers; the others record it in each layer that has one.
-        windowed = self.config if self.config.model_type == "mistral" else module
+        # Mistral's models have one window for all layers; the others record it in each layer that has one.
+        windowed = self.config if self.config.model_type in ("mistral", "mixtral") else module
         return Attention(
             qkv=self.linear(module.q_proj, module.k_proj, module.v_proj),
             output=self.linear(module.o_proj),
@@ -108,15 +124,37 @@ class _Reader:
             softcap=getattr(module, "attn_logit_softcapping", None),
             query_norm=self.norm(module.q_norm) if has_norms else None,
             key_norm=self.norm(module.k_norm) if has_norms else None,
+            gain=self.block_gain,
         )
 
-    def mlp(self, module: Any) -> GatedMlp:
+    def experts(self, name: str, parameter: Tensor) -> dict[str, Tensor]:
+        if self.quantize is None:
+            return {name: self.joined(parameter)}
+        with self.quantizing():
+            return quantize_experts(name, self.joined(parameter), self.quantize)
+
+    def mixture(self, module: Any, activation: str) -> MixtureOfExperts:
+        router = module.router if self.is_granite else module.gate
+        experts = self.experts("gate_up", module.experts.gate_up_proj) | self.experts("down", module.experts.down_proj)
+        return MixtureOfExperts(
+            router=linear(self.joined(router.weight)),
+            experts=experts,
+            top_k=self.config.num_experts_per_tok,
+            renormalize=self.config.model_type != "qwen3_moe" or self.config.norm_topk_prob,
+            activation=activation,
+            gain=self.block_gain,
+            dtype=experts["down_scales"].dtype if self.quantize == "int4" else None,
+        )
+
+    def mlp(self, module: Any) -> Transform:
         activation = _ACTIVATIONS[_activation_name(self.config)]
+        if hasattr(module, "experts"):
+            return self.mixture(module, activation)
         return GatedMlp(self.linear(module.gate_proj, module.up_proj), self.linear(module.down_proj), activation)
 
     def layer(self, module: Any) -> Layer:
         before, between = self.norm(module.input_layernorm), self.norm(module.post_attention_layernorm)
-        attention, mlp = self.attention(module.self_attn), self.mlp(module.mlp)
+        attention, mlp = self.attention(module.self_attn), self.mlp(mlp_of(module))
         if not self.is_gemma:
             return Layer(before, attention, between, mlp)
         before_mlp, after_mlp = (
@@ -129,8 +167,10 @@ class _Reader:
         body = model.model
         embedding = self.joined(body.embed_tokens.weight)
         tied = model.lm_head.weight is body.embed_tokens.weight
-        # Gemma was trained with this factor rounded to the weights' dtype.
-        gain = torch.tensor(self.config.hidden_size**0.5, dtype=embedding.dtype).item()
+        gain = self.config.embedding_multiplier if self.is_granite else None
+        if self.is_gemma:
+            # It was trained with this factor rounded to the weights' dtype.
+            gain = torch.tensor(self.config.hidden_size**0.5, dtype=embedding.dtype).item()
         return Decoder(
             embedding=embedding,
             layers=[self.layer(layer) for layer in body.layers],
@@ -140,8 +180,9 @@ class _Reader:
             rope_frequencies=self.joined(body.rotary_emb.inv_freq).float(),
             max_positions=_max_positions(self.config),
             rope_gain=body.rotary_emb.attention_scaling,
-            embedding_gain=gain if self.is_gemma else None,
+            embedding_gain=gain,
             logit_softcap=self.config.final_logit_softcapping if self.is_gemma else None,
+            logit_divisor=self.config.logits_scaling if self.is_granite else None,
         )
 
 

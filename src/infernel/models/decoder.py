@@ -1,12 +1,13 @@
 """A decoder-only transformer as plain weights, and its forward pass over a paged cache."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from infernel import gated_activation, paged_attention, rms_norm, rope_and_write_cache
+from infernel import fused_moe, gated_activation, paged_attention, rms_norm, rope_and_write_cache, route_tokens
 from infernel.models.kv_cache import Batch, KvCache
 from infernel.models.linear import Transform
 
@@ -33,6 +34,24 @@ class GatedMlp:
 
 
 @dataclass
+class MixtureOfExperts:
+    router: Transform
+    experts: dict[str, Any]
+    """The matrices, with their scales and zeros, by the names that `fused_moe` gives them."""
+    top_k: int
+    renormalize: bool
+    activation: str = "silu"
+    gain: float = 1.0
+    dtype: torch.dtype | None = None
+    """What the experts need `x` in, if that is not the model's dtype."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weights, ids = route_tokens(self.router(x), self.top_k, renormalize=self.renormalize, scale=self.gain)
+        rows = x.to(self.dtype or x.dtype)
+        return fused_moe(rows, weights=weights, ids=ids, activation=self.activation, **self.experts).to(x.dtype)
+
+
+@dataclass
 class Attention:
     qkv: Transform
     output: Transform
@@ -43,6 +62,7 @@ class Attention:
     softcap: float | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    gain: float = 1.0
 
     def __call__(self, x: Tensor, batch: Batch, cos_sin: Tensor, key_cache: Tensor, value_cache: Tensor) -> Tensor:
         counts = [self.heads, self.kv_heads, self.kv_heads]
@@ -58,7 +78,8 @@ class Attention:
             softcap=self.softcap,
             tree_mask=batch.tree_mask,
         )
-        return self.output(mixed.flatten(1))
+        result = self.output(mixed.flatten(1))
+        return result if self.gain == 1 else result.mul_(self.gain)
 
 
 @dataclass
@@ -83,6 +104,7 @@ class Decoder:
     rope_gain: float = 1.0
     embedding_gain: float | None = None
     logit_softcap: float | None = None
+    logit_divisor: float | None = None
 
     @property
     def device(self) -> torch.device:
@@ -113,4 +135,6 @@ class Decoder:
         if rows is not None:
             x, residual = x[rows], residual[rows]
         logits = self.lm_head(self.final_norm(x, residual))
+        if self.logit_divisor:
+            logits /= self.logit_divisor
         return logits.div_(self.logit_softcap).tanh_().mul_(self.logit_softcap) if self.logit_softcap else logits

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from infernel.comm.communicator import Communicator
-from infernel.models.checkpoint import ModelError
+from infernel.models.checkpoint import ModelError, check_config, mlp_of
 from infernel.models.decoder import Decoder
 from infernel.models.linear import Transform
 
@@ -33,29 +33,37 @@ def shard_model(model: Any, rank: int, world_size: int) -> None:
     Embeddings, norms and the output head stay whole, so every rank computes the same logits.
     """
     config, layers = model.config, model.model.layers
+    check_config(config)
     check_sharding(config, world_size)
-    if not all(hasattr(layer, "mlp") and hasattr(layer.mlp, "down_proj") for layer in layers):
-        raise ModelError(f"{type(model).__name__} cannot be split over ranks: only dense MLPs can")
 
-    def part(parameter: Tensor, dim: int) -> torch.nn.Parameter:
-        piece = parameter.detach().tensor_split(world_size, dim)[rank]
+    def part(parameter: Tensor, dim: int) -> Tensor:
         # A view would keep the whole weight alive.
-        return torch.nn.Parameter(piece.clone(memory_format=torch.contiguous_format), requires_grad=False)
+        return parameter.detach().tensor_split(world_size, dim)[rank].clone(memory_format=torch.contiguous_format)
 
+    frozen = partial(torch.nn.Parameter, requires_grad=False)
     for layer in layers:
-        attention, mlp = layer.self_attn, layer.mlp
-        for module in attention.q_proj, attention.k_proj, attention.v_proj, mlp.gate_proj, mlp.up_proj:
-            module.weight = part(module.weight, 0)
-            module.bias = None if module.bias is None else part(module.bias, 0)
+        attention, mlp = layer.self_attn, mlp_of(layer)
+        by_outputs, by_inputs = [attention.q_proj, attention.k_proj, attention.v_proj], [attention.o_proj]
+        if hasattr(mlp, "experts"):
+            # Each rank keeps a slice of every expert, so all have the same work whatever the routing.
+            experts = mlp.experts
+            experts.gate_up_proj = frozen(part(experts.gate_up_proj.unflatten(1, (2, -1)), 2).flatten(1, 2))
+            experts.down_proj = frozen(part(experts.down_proj, 2))
+        else:
+            by_outputs += [mlp.gate_proj, mlp.up_proj]
+            by_inputs.append(mlp.down_proj)
+        for module in by_outputs:
+            module.weight = frozen(part(module.weight, 0))
+            module.bias = None if module.bias is None else frozen(part(module.bias, 0))
             module.out_features = len(module.weight)
-        for module in attention.o_proj, mlp.down_proj:
-            module.weight = part(module.weight, 1)
+        for module in by_inputs:
+            module.weight = frozen(part(module.weight, 1))
             # The sum over the ranks must hold the bias once.
             module.bias = None if rank else module.bias
             module.in_features = module.weight.shape[1]
     config.num_attention_heads //= world_size
     config.num_key_value_heads //= world_size
-    config.intermediate_size = layers[0].mlp.down_proj.in_features
+    config.intermediate_size = len(part(torch.empty(config.intermediate_size), 0))
 
 
 def _summed(communicator: Communicator, transform: Transform, x: Tensor) -> Tensor:

@@ -29,8 +29,8 @@ def eight_bit_linear(weight: Tensor, bias: Tensor | None = None, *, dtype: torch
     return project
 
 
-def four_bit_linear(weight: Tensor, bias: Tensor | None = None) -> Transform:
-    """Each group of the weight has a scale and a zero point. The activations stay in 16 bits: bf16, if they had 32."""
+def _four_bits(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each group has a scale and a zero point. The scales have 16 bits: bf16, if the weight had 32."""
     features, depth = weight.shape
     require(features % 8 == 0 and depth % 8 == 0, "weight", "have sides that are multiples of 8", list(weight.shape))
     dtype = torch.bfloat16 if weight.dtype == torch.float32 else weight.dtype
@@ -39,8 +39,22 @@ def four_bit_linear(weight: Tensor, bias: Tensor | None = None) -> Transform:
     scales = ((high - low) / 15).clamp_(min=2**-24).to(dtype).contiguous()
     zeros = (-low / scales).round_().clamp_(0, 15)
     codes = (groups / scales[:, None]).round_().add_(zeros[:, None]).clamp_(0, 15).flatten(0, 1)
-    packed = pack_gptq(codes.byte(), shuffled=True), scales, pack_gptq(zeros.byte().T).T.contiguous()
-    return lambda x: gptq_matmul(x.to(dtype), *packed, bias, shuffled=True, zero_offset=0).to(x.dtype)
+    return pack_gptq(codes.byte(), shuffled=True), scales, pack_gptq(zeros.byte().T).T.contiguous()
+
+
+def four_bit_linear(weight: Tensor, bias: Tensor | None = None) -> Transform:
+    """The activations take the scales' dtype."""
+    packed = _four_bits(weight)
+    return lambda x: gptq_matmul(x.to(packed[1].dtype), *packed, bias, shuffled=True, zero_offset=0).to(x.dtype)
+
+
+def quantize_experts(name: str, weights: Tensor, mode: str) -> dict[str, Tensor]:
+    """Stacked weights, rounded as `QUANTIZERS[mode]` rounds one, by the names that `fused_moe` gives their parts."""
+    if mode == "int4":
+        parts = tuple(map(torch.stack, zip(*map(_four_bits, weights), strict=True)))
+    else:
+        parts = quantize(weights, E4M3 if mode == "fp8" else torch.int8)
+    return dict(zip((name, f"{name}_scales", f"{name}_zeros"), parts, strict=False))
 
 
 QUANTIZERS: dict[str, Callable[[Tensor, Tensor | None], Transform]] = {

@@ -10,6 +10,7 @@ from infernel.activation.gated import ACTIVATIONS
 from infernel.gemm.scaled import BLOCK, MAX_INTEGER_DEPTH
 from infernel.moe import tiling
 from infernel.moe.pair_matmul import PairMatmul
+from infernel.moe.pairs import check_first_expert
 from infernel.moe.rows import CombineRows
 from infernel.moe.sort import SortByExpert, check_slot_count, most_blocks
 from infernel.moe.weights import ExpertWeights
@@ -113,6 +114,7 @@ class FusedMoe(Call):
         check_tensor("weights", self.weights, FLOATS, self.ids.shape)
         check_tensor("out", self.out, self.x.dtype, self.x.shape)
         check_choice("activation", self.activation, ACTIVATIONS)
+        check_first_expert(self.first_expert)
 
     def steps(self, allocate: Allocate) -> Iterator[Call]:
         """The layer as calls of other ops. Rows stay in the order of their pairs, so none is ever only copied."""

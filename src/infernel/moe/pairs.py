@@ -21,6 +21,10 @@ def check_expert_count(name: str, count: int) -> None:
     require(0 < count <= MAX_EXPERTS, name, f"give from 1 to {MAX_EXPERTS} experts", count)
 
 
+def check_first_expert(first_expert: int) -> None:
+    require(0 <= first_expert < 2**30, "first_expert", "be 0 or more, and below 2^30", first_expert)
+
+
 def local_experts(ids: Tensor, first_expert: int, expert_count: int) -> Tensor:
     """Each id's place among the local experts, or -1."""
     local = ids.long() - first_expert

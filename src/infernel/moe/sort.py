@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from infernel.moe.pairs import check_expert_count, local_experts, require_integer
+from infernel.moe.pairs import check_expert_count, check_first_expert, local_experts, require_integer
 from infernel.quant.packing import SWIZZLE_ROWS
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
@@ -107,6 +107,7 @@ class SortByExpert(Call):
     def check(self) -> None:
         check_tensor("ids", self.ids, _IDS, ["tokens", "top_k"])
         _check_sizes(self.expert_count, self.block_size)
+        check_first_expert(self.first_expert)
         blocks = most_blocks(self.ids.numel(), self.expert_count, self.block_size)
         check_slot_count(self.ids.numel(), self.expert_count, self.block_size)
         for name, least in ("pairs", blocks * self.block_size), ("block_experts", blocks):

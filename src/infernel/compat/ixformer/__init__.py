@@ -7,6 +7,7 @@ from infernel.compat.ixformer.kv_cache import *
 from infernel.compat.ixformer.llama_mlp import *
 from infernel.compat.ixformer.mla import *
 from infernel.compat.ixformer.mla_cache import *
+from infernel.compat.ixformer.moe import *
 from infernel.compat.ixformer.paged_decode import *
 from infernel.compat.ixformer.paged_decode import vllm_paged_attention_ixformer as vllm_paged_attention_ixformer
 from infernel.compat.ixformer.paged_decode import vllm_paged_attention_ixinfer as vllm_paged_attention_ixinfer

@@ -9,6 +9,7 @@ from infernel.compat.sgl_kernel.elementwise import *
 from infernel.compat.sgl_kernel.gemm import *
 from infernel.compat.sgl_kernel.grammar import *
 from infernel.compat.sgl_kernel.kvcacheio import *
+from infernel.compat.sgl_kernel.moe import *
 from infernel.compat.sgl_kernel.sampling import *
 from infernel.compat.sgl_kernel.speculative import *
 from infernel.compat.sgl_kernel.top_k import *

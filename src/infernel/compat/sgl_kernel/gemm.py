@@ -1,5 +1,8 @@
 """`sgl_kernel.gemm`: the quantizers and the quantized matrix products."""
 
+import os
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,6 +11,9 @@ from infernel.compat.sgl_kernel._ops import RAW
 from infernel.gemm.nvfp4 import nvfp4_matmul
 from infernel.gemm.qserve import qserve_matmul
 from infernel.gemm.scaled import block_scaled_matmul, scaled_matmul
+from infernel.moe import nvfp4 as grouped_nvfp4
+from infernel.moe.pairs import require_integer
+from infernel.moe.rows import gather_rows
 from infernel.quant.absmax import E4M3, quantize
 from infernel.quant.awq import dequantize_awq
 from infernel.quant.nvfp4 import quantize_nvfp4
@@ -23,11 +29,13 @@ __all__ = [
     "int8_scaled_mm",
     "qserve_w4a8_per_chn_gemm",
     "qserve_w4a8_per_group_gemm",
+    "scaled_fp4_experts_quant",
     "scaled_fp4_quant",
     "sgl_per_tensor_quant_fp8",
     "sgl_per_token_group_quant_fp8",
     "sgl_per_token_group_quant_int8",
     "sgl_per_token_quant_fp8",
+    "shuffle_rows",
 ]
 
 _QUANTIZE = "Tensor input, Tensor(a!) output_q, Tensor(b!) output_s"
@@ -135,9 +143,75 @@ def scaled_fp4_quant(input: Tensor, input_global_scale: Tensor) -> tuple[Tensor,
 @RAW.define("scaled_fp4_quant(Tensor(a!) output, Tensor input, Tensor(b!) output_scale, Tensor input_scale) -> ()")
 @own_names
 def _scaled_fp4_quant(output: Tensor, input: Tensor, output_scale: Tensor, input_scale: Tensor) -> None:
+    quantize_nvfp4(input, input_scale, out=output, scales=_as_block_scales(output_scale))
+
+
+def _as_block_scales(output_scale: Tensor) -> Tensor:
     check_tensor("output_scale", output_scale, (torch.int32, torch.uint8, torch.int8, E4M3))
     require(output_scale.is_contiguous(), "output_scale", "be contiguous", f"strides {output_scale.stride()}")
-    quantize_nvfp4(input, input_scale, out=output, scales=output_scale.view(E4M3))
+    return output_scale.view(E4M3)
+
+
+@own_names
+def scaled_fp4_experts_quant(
+    input_tensor: Tensor,
+    input_global_scale: Tensor,
+    expert_offsets: Tensor,
+    blockscale_offsets: Tensor,
+    topk: int,
+    expert_map: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`grouped_quantize_nvfp4`. `expert_map` is the row of the input that each sorted row takes."""
+    sources = input_tensor if expert_map is None else expert_map
+    _require_tensors(input_tensor=input_tensor, input_global_scale=input_global_scale, expert_map=sources)
+    require_integer("topk", topk)
+    check_tensor("input_tensor", input_tensor, None, ["rows", "K"])
+    rows, width = len(input_tensor) if expert_map is None else expert_map.numel(), input_tensor.shape[1]
+    needed, columns = grouped_nvfp4.scales_shape(rows, input_global_scale.numel(), width)
+    usual = int(os.environ.get("MODELOPT_MAX_TOKENS_PER_EXPERT", 65536)) * topk
+    codes = input_tensor.new_empty((rows, width // 2), dtype=torch.uint8)
+    scales = input_tensor.new_empty((max(usual, needed), columns), dtype=E4M3)
+    offsets = expert_offsets, blockscale_offsets
+    grouped_nvfp4.run_quantize(input_tensor, expert_map, input_global_scale, *offsets, codes, scales)
+    return codes, scales
+
+
+@RAW.define(
+    "scaled_fp4_experts_quant(Tensor(a!) output, Tensor(b!) output_scale, Tensor input, Tensor input_global_scale, "
+    "Tensor input_offset_by_experts, Tensor output_scale_offset_by_experts) -> ()"
+)
+@own_names
+def _scaled_fp4_experts_quant(
+    output: Tensor,
+    output_scale: Tensor,
+    input: Tensor,
+    input_global_scale: Tensor,
+    input_offset_by_experts: Tensor,
+    output_scale_offset_by_experts: Tensor,
+) -> None:
+    offsets = input_offset_by_experts, output_scale_offset_by_experts
+    grouped_nvfp4.run_quantize(input, None, input_global_scale, *offsets, output, _as_block_scales(output_scale))
+
+
+@own_names
+def shuffle_rows(input_tensor: Tensor, dst2src_map: Tensor, output_tensor_shape: Sequence[int]) -> Tensor:
+    """`gather_rows` into a new tensor of this shape. The map may have spare entries."""
+    require_tensor("input_tensor", input_tensor)
+    fits = len(output_tensor_shape) == 2 and input_tensor.shape[-1:] == (output_tensor_shape[1],)
+    require(fits, "output_tensor_shape", "have two sizes, the second being the input's width", output_tensor_shape)
+    output = input_tensor.new_empty(output_tensor_shape)
+    _shuffle_rows(input_tensor, dst2src_map, output)
+    return output
+
+
+@RAW.define("shuffle_rows(Tensor input, Tensor dst2src_map, Tensor(a!) output) -> ()")
+@own_names
+def _shuffle_rows(input: Tensor, dst2src_map: Tensor, output: Tensor) -> None:
+    require_tensor("dst2src_map", dst2src_map)
+    check_tensor("output", output, None, ["rows", "width"])
+    fits = dst2src_map.ndim == 1 and len(dst2src_map) >= len(output)
+    require(fits, "dst2src_map", f"be a vector of at least {len(output)} elements", list(dst2src_map.shape))
+    gather_rows(input, dst2src_map[: len(output)], out=output)
 
 
 def _fake_weight(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from infernel.testing.inputs import Inputs
 from infernel.testing.ops import moe_peers
 from infernel.testing.ops.quantizers import BF16, FP32
 
-DEEPSEEK = {"scoring": "sigmoid", "renormalize": True, "groups": 8, "top_groups": 4}
+DEEPSEEK: Arguments = {"scoring": "sigmoid", "renormalize": True, "groups": 8, "top_groups": 4}
 TOKENS = (16, 8192)
 
 

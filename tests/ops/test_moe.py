@@ -1,0 +1,196 @@
+"""The mixture-of-experts ops against oracles that share no code with them."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import pytest
+import torch
+from plain_moe import plain_moe, row_errors
+
+import infernel
+from infernel import fused_moe, grouped_matmul, packing, route_tokens, sort_by_expert
+from infernel.runtime.call import tensors_in
+from infernel.runtime.gpu import INTERPRETER
+from infernel.testing.inputs import Inputs
+from infernel.testing.ops.moe_products import expert_weights, grouped_product, layer
+from infernel.testing.ops.moe_routing import random_ids
+
+
+def test_grouped_routing_matches_transformers_deepseek_v3(device):
+    deepseek = pytest.importorskip("transformers.models.deepseek_v3.modeling_deepseek_v3")
+    sizes = {"n_routed_experts": 48, "hidden_size": 48, "n_group": 6, "topk_group": 2, "num_experts_per_tok": 5}
+    router = deepseek.DeepseekV3TopkRouter(deepseek.DeepseekV3Config(**sizes)).requires_grad_(False)
+    inputs = Inputs("cpu", torch.float32)
+    logits, bias = inputs.normal(9, 48), inputs.normal(48, std=0.1)
+    router.weight.copy_(torch.eye(48))
+    router.e_score_correction_bias.copy_(bias)
+    _, weights, ids = router(logits)
+    options = {"scoring": "sigmoid", "renormalize": True, "scale": 2.5, "groups": 6, "top_groups": 2}
+    our_weights, our_ids = route_tokens(logits.to(device), 5, bias=bias.to(device), **options)
+    expected = torch.zeros(9, 48).scatter(1, ids, weights)
+    torch.testing.assert_close(torch.zeros(9, 48).scatter(1, our_ids.cpu().long(), our_weights.cpu()), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"scoring": "sigmoid", "groups": 4, "top_groups": 2}])
+def test_ties_and_nan_go_to_the_lowest_ids(options, device):
+    logits = torch.tensor([[0.25], [torch.nan], [-torch.inf]], device=device).expand(3, 384)
+    assert route_tokens(logits, 8, **options)[1].tolist() == [list(range(8))] * 3
+
+
+def test_the_sums_that_rank_are_rounded_to_the_promoted_dtype(device):
+    """In bf16, 0.5 + 0.001 is 0.5."""
+    logits, bias = torch.zeros(1, 2, dtype=torch.bfloat16, device=device), torch.tensor([0, 0.001], device=device)
+    assert [route_tokens(logits, 1, scoring="sigmoid", bias=item)[1].item() for item in (bias.bfloat16(), bias)] == [
+        0,
+        1,
+    ]
+
+
+@pytest.mark.parametrize(("tokens", "experts", "block_size"), [(40, 257, 5), (700, 6, 64)])
+def test_sorting_is_stable(tokens, experts, block_size, device, monkeypatch):
+    # So few spans that a program places several chunks, as it does for many tokens.
+    monkeypatch.setattr(pytest.importorskip("infernel.moe.sort_kernel"), "MAX_SPANS", 3)
+    ids = random_ids(Inputs(device, torch.float32), tokens, 2, experts + 1) - 1
+    flat, pairs, offsets = ids.flatten().tolist(), [], [0]
+    for expert in range(experts):
+        pairs += [pair for pair, chosen in enumerate(flat) if chosen == expert]
+        pairs += [-1] * (-len(pairs) % block_size)
+        offsets.append(len(pairs))
+    order = sort_by_expert(ids, experts, block_size)
+    spare = len(order.pairs) - len(pairs)
+    assert order.pairs.tolist() == pairs + [-1] * spare
+    assert order.offsets.tolist() == offsets
+    assert order.slots.flatten().tolist() == [pairs.index(pair) if flat[pair] >= 0 else -1 for pair in range(len(flat))]
+    assert order.block_experts.tolist() == [flat[pair] for pair in pairs[::block_size]] + [-1] * (spare // block_size)
+
+
+def decoded(arguments, name):
+    """An expert's matrices as plain `[experts, N, K]`."""
+    values, scales, zeros = (arguments.get(name + suffix) for suffix in ("", "_scales", "_zeros"))
+    if zeros is not None:
+        codes = torch.stack([packing.unpack_gptq(words, shuffled=True).T for words in values]).float()
+        points = torch.stack([packing.unpack_gptq(words.T) for words in zeros]).float()
+        size = codes.shape[2] // scales.shape[1]
+        return (codes - points.repeat_interleave(size, 2)) * scales.mT.repeat_interleave(size, 2)
+    if scales is None or scales.ndim == 2:
+        return values.float() * (1 if scales is None else scales[..., None])
+    return values.float() * scales.repeat_interleave(128, 1).repeat_interleave(128, 2)
+
+
+# Twice the error of rounding the activations, which is all that is lost against the decoded weights.
+ERRORS = {"float": 0.001, "4 bits": 0.002, "int8": 0.04, "fp8": 0.1, "fp8 blocks": 0.1}
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_a_layer_matches_its_decoded_weights(kind, device):
+    arguments = layer(Inputs(device, torch.float16), kind, 4, 2, (3, 256, 128))
+    arguments["ids"][1] = -1
+    matrices = decoded(arguments, "gate_up"), decoded(arguments, "down")
+    expected = plain_moe(arguments["x"], *matrices, arguments["weights"], arguments["ids"])
+    assert row_errors(fused_moe(**arguments), expected).max() < ERRORS[kind]
+
+
+def test_the_ranks_layers_add_up_to_the_whole_even_with_all_tokens_on_one_expert(device):
+    inputs = Inputs(device, torch.float32)
+    x, gate_up, down, weights, ids, _ = layer(inputs, "float", 37, 2, (5, 24, 16)).values()
+    ids[:, 0] = 3
+    parts = [fused_moe(x, gate_up[a:b], down[a:b], weights, ids, first_expert=a) for a, b in ((0, 3), (3, 5))]
+    assert row_errors(sum(parts), plain_moe(x, gate_up, down, weights, ids)).max() < 2e-6
+
+
+def test_sorting_gathering_and_combining_make_a_layer(device):
+    x, gate_up, down, weights, ids, _ = layer(Inputs(device, torch.float32), "float", 7, 3, (9, 24, 16)).values()
+    ids[2, 1] = -1
+    order = sort_by_expert(ids, 9)
+    rows = infernel.gather_rows(x, order.pairs // 3)
+    rows = grouped_matmul(infernel.gated_activation(grouped_matmul(rows, gate_up, order.offsets)), down, order.offsets)
+    expected = plain_moe(x, gate_up, down, weights, ids)
+    assert row_errors(infernel.combine_rows(rows, order.slots, weights), expected).max() < 2e-6
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("4 bits", torch.float16), ("int8", torch.bfloat16)])
+def test_the_results_default_dtype(kind, dtype):
+    arguments = grouped_product(Inputs("cpu", torch.float16), kind, (1, 2), 8, 32, spare=0)
+    result = grouped_matmul(**arguments | {"out": None})
+    assert (result.shape, result.dtype) == ((3, 8), dtype)
+
+
+@dataclass(eq=False)
+class ScratchMeter:
+    sizes: list[int] = field(default_factory=list)
+
+    def prepare(self, call):
+        launcher = pytest.importorskip("infernel.runtime.launcher")
+        planned = launcher.OrdinaryLauncher(call.plan(INTERPRETER), tensors_in(vars(call).values()), INTERPRETER, None)
+        self.sizes.append(sum(item.numel * item.dtype.itemsize for item in planned.scratch))
+        return lambda *_: None
+
+
+@pytest.mark.parametrize("experts", [8, 512])
+@pytest.mark.parametrize("tokens", [1, 100, 8192])
+def test_scratch_is_a_row_of_each_product_for_each_pair(tokens, experts):
+    pytest.importorskip("triton")
+    with infernel.use_backend(meter := ScratchMeter()):
+        fused_moe(**layer(Inputs("meta", torch.bfloat16), "float", tokens, 8, (experts, 2048, 768)))
+    assert 1 <= meter.sizes[0] / (tokens * 8 * 2 * (2048 + 768)) < 1.02
+
+
+CPU = Inputs("cpu", torch.float16)
+LAYER = partial(fused_moe, **layer(CPU, "float", 3, 2, (4, 32, 32)))
+PRODUCT = partial(grouped_matmul, **grouped_product(CPU, "int8", (1, 2), 8, 32))
+ROUTE = partial(route_tokens, CPU.normal(3, 8), top_k=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "changes"),
+    [
+        ("top_k", ROUTE, {"top_k": 9}),
+        ("top_k", ROUTE, {"top_k": 1.5}),
+        ("top_k", ROUTE, {"top_k": 3, "groups": 4}),
+        ("top_groups", ROUTE, {"groups": 2, "top_groups": 3}),
+        ("scoring", ROUTE, {"scoring": "tanh"}),
+        ("scale", ROUTE, {"scale": torch.nan}),
+        ("block_size", sort_by_expert, {"ids": CPU.tensor([[1]]), "expert_count": 2, "block_size": 0}),
+        ("expert_count", sort_by_expert, {"ids": CPU.tensor([[1]]), "expert_count": 8193}),
+        ("offsets", PRODUCT, {"offsets": CPU.tensor([0, 1])}),
+        ("x_scales", PRODUCT, {"x_scales": None}),
+        ("weight_scales", PRODUCT, {"weight_scales": CPU.normal(2, 7)}),
+        ("weight_zeros", PRODUCT, {"weight_zeros": CPU.tensor([0])}),
+        ("x", LAYER, {"x": CPU.normal(3, 32, dtype=torch.bfloat16)}),
+        ("down", LAYER, {"down": CPU.normal(4, 32, 16)}),
+        ("down_scales", LAYER, {"down_scales": CPU.normal(4, 32)}),
+        ("gate_up_zeros", LAYER, expert_weights(CPU, "gate_up", "4 bits", 4, 64, 32) | {"gate_up_zeros": None}),
+        ("gate_up", LAYER, expert_weights(CPU, "gate_up", "fp8 blocks", 4, 64, 32)),
+        ("activation", LAYER, {"activation": ""}),
+        ("first_expert", LAYER, {"first_expert": -1}),
+    ],
+)
+def test_a_bad_argument_is_named(name, function, changes):
+    with pytest.raises((TypeError, ValueError), match=f"^{name} must"):
+        function(**changes)
+
+
+@pytest.mark.gpu
+def test_a_production_sized_sort_is_pytorchs_stable_sort():
+    ids = random_ids(Inputs("cuda", torch.float32), 70_000, 8, 256)
+    assert torch.equal(sort_by_expert(ids, 256).pairs.long(), ids.flatten().argsort(stable=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ERRORS)
+@pytest.mark.parametrize("tokens", [16, 70_000])
+def test_a_layer_that_fills_the_gpu(kind, tokens):
+    """Only many tokens take the widest tiles."""
+    arguments = layer(Inputs("cuda", torch.float16), kind, tokens, 4, (16, 512, 256))
+    rows = torch.linspace(0, tokens - 1, 16).long()
+    x, weights, ids = (arguments[name][rows] for name in ("x", "weights", "ids"))
+    expected = plain_moe(x, decoded(arguments, "gate_up"), decoded(arguments, "down"), weights, ids)
+    assert row_errors(fused_moe(**arguments)[rows], expected).max() < ERRORS[kind]
+
+
+@pytest.mark.gpu
+def test_an_expert_past_2_to_the_31_elements():
+    weight = torch.empty(130, 4096, 4096, dtype=torch.bfloat16, device="cuda")
+    x, offsets = torch.randn(5, 4096, device="cuda").bfloat16(), torch.tensor([0] * 130 + [5], device="cuda")
+    alone = weight[-1:].normal_().clone()
+    assert torch.equal(grouped_matmul(x, weight, offsets), grouped_matmul(x, alone, offsets[-2:]))
