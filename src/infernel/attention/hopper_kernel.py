@@ -9,7 +9,17 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from infernel.attention import jobs_device as job
 from infernel.attention.jobs_device import ROWS
-from infernel.attention.jobs_kernel import END, FIRST_PAIR, FIRST_ROW, LAST_PAIR, SEQUENCE, START, TAG, plan_jobs
+from infernel.attention.jobs_kernel import (
+    END,
+    FIELDS,
+    FIRST_PAIR,
+    FIRST_ROW,
+    LAST_PAIR,
+    SEQUENCE,
+    START,
+    TAG,
+    plan_jobs,
+)
 from infernel.attention.paged import PagedAttention
 from infernel.cache.layout_device import Geometry
 from infernel.runtime.device import LOG2_E, await_inputs
@@ -22,6 +32,7 @@ from infernel.runtime.ring_device import (
     copy_rows,
     make_ring,
     make_tiles,
+    make_vectors,
     product_layout,
     release,
     send_copies,
@@ -121,7 +132,7 @@ def _start_scores(query: gl.shared_memory_descriptor, keys: gl.shared_memory_des
 def _as_words(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """Rounded, and two to an int32: 16-bit values would be unpacked and packed again on their way round a loop."""
     low, high = gl.split(weights.reshape(ROWS, weights.shape[1] // 2, 2))
-    ROUND: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $2;" if DTYPE == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $1, $2;"
+    ROUND: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $2;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $1, $2;"
     return gl.inline_asm_elementwise(ROUND, "=r,r,r", [high, low], gl.int32, is_pure=True, pack=1)
 
 
@@ -242,7 +253,10 @@ def prefill_kernel(
     queries = make_ring(make_tiles(DTYPE, (4, ROWS, S.key_columns)), 2)
     keys = make_ring(make_tiles(DTYPE, (L.stages, S.keys, S.key_columns)), L.stages)
     values = make_ring(make_tiles(DTYPE, (L.stages, S.keys, S.value_columns)), L.stages)
-    shared, targets = (queries, keys, values, job.make_notes(2)), (out, out_stride, lse_stride, scratch)
+    shared, targets = (
+        (queries, keys, values, make_vectors(gl.int32, (2, FIELDS))),
+        (out, out_stride, lse_stride, scratch),
+    )
     sources = query, query_stride, key_cache, value_cache, block_table, table_row_stride
     await_inputs(OVERLAP)
     gl.warp_specialize(

@@ -18,11 +18,6 @@ ROWS = gl.constexpr(64)
 
 
 @gluon.jit
-def make_notes(STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(gl.int32, (STAGES, FIELDS), gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-
-@gluon.jit
 def first_job(jobs: gl.tensor, last_job: gl.tensor) -> gl.tensor:
     return jobs + gl.minimum(gl.program_id(0), last_job) * FIELDS
 
@@ -81,7 +76,7 @@ def load_blocks(
 
 @gluon.jit
 def cached_rows(cache: gl.tensor, block: gl.tensor, step: gl.tensor, end: gl.tensor, G: gl.constexpr) -> gl.tuple:
-    """A pointer to each of a step's rows, and whether to read it: past `end` it may hold NaN, which 0 does not cancel."""
+    """A pointer to each of a step's rows, and whether to read it: past `end` it may hold NaN, which survives a 0."""
     KEYS: gl.constexpr = block.shape[0]
     key = gl.arange(0, KEYS, block.type.layout)
     slot = (key if KEYS % G.page_size == 0 else step * KEYS + key) % G.page_size

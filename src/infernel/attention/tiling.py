@@ -1,15 +1,13 @@
 """Launch choices for paged attention."""
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
 from infernel.attention.paged import PagedAttention
 from infernel.cache.layout import by_slot, cache_shape
 from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import ceil_div, next_power_of_2
+from infernel.runtime.plan import ceil_div, in_aligned_rows, next_power_of_2
 
 # The smallest side that `tl.dot` takes.
 MIN_DOT = 16
@@ -91,14 +89,7 @@ def _suits_hopper_kernel(call: PagedAttention) -> bool:
         and call.logit_scale > 0
         and size in (64, 128)
         and all(tensor.shape[-1] == size for tensor in (call.key_cache, call.value_cache))
-        and in_aligned_rows(call.query, call.key_cache, call.value_cache, call.out)
-    )
-
-
-def in_aligned_rows(*tensors: Tensor) -> bool:
-    """Whether all are 16-bit, with dense rows that start at multiples of 16 bytes."""
-    return all(
-        x.itemsize == 2 and x.stride(-1) == 1 and math.gcd(8, x.data_ptr() // 2, *x.stride()[:-1]) == 8 for x in tensors
+        and in_aligned_rows(2, call.query, call.key_cache, call.value_cache, call.out)
     )
 
 

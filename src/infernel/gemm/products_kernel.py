@@ -11,6 +11,8 @@ from infernel.quant.tile_device import dense_operand
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Plan
 
+HOPPER = True
+
 
 def plan_scaled(call: ScaledMatmul, gpu: Gpu) -> Plan:
     epilogue = epilogue_of(x_scale=call.x_scale, weight_scale=call.weight_scale, bias=call.bias)
@@ -18,6 +20,11 @@ def plan_scaled(call: ScaledMatmul, gpu: Gpu) -> Plan:
 
 
 def plan_block_scaled(call: BlockScaledMatmul, gpu: Gpu) -> Plan:
+    if HOPPER and gpu.is_hopper:
+        from infernel.gemm import hopper_kernel
+
+        if hopper_kernel.suits(call, gpu):
+            return hopper_kernel.plan(call, gpu)
     x, weight = dense_operand(call.x, gpu), dense_operand(call.weight, gpu)
     scales = block_scales_of(call.x_scales, call.weight_scales)
     return plan_product(x, weight, epilogue_of(bias=call.bias), call.out, gpu, scales)

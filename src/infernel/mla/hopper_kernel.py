@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from infernel.attention import jobs_device as job
 from infernel.attention.jobs_device import ROWS
-from infernel.attention.jobs_kernel import END, FIRST_PAIR, FIRST_ROW, LAST_PAIR, SEQUENCE, START, plan_jobs
+from infernel.attention.jobs_kernel import END, FIELDS, FIRST_PAIR, FIRST_ROW, LAST_PAIR, SEQUENCE, START, plan_jobs
 from infernel.mla.attention import MlaAttention
 from infernel.runtime.device import LOG2_E, await_inputs
 from infernel.runtime.gpu import Gpu
@@ -24,6 +24,7 @@ from infernel.runtime.ring_device import (
     copy_rows,
     make_ring,
     make_tiles,
+    make_vectors,
     product_layout,
     release,
     send,
@@ -207,9 +208,9 @@ def wide_mla_kernel(
     DTYPE: gl.constexpr = query.dtype.element_ty
     queries = make_ring((make_tiles(DTYPE, (2, ROWS, HALF)), make_tiles(DTYPE, (1, ROWS, S.key_columns))), 1)
     key_tiles = make_tiles(DTYPE, (2 * STAGES, S.keys, HALF)), make_tiles(DTYPE, (STAGES, S.keys, S.key_columns))
-    factors = gl.allocate_shared_memory(gl.float32, (1, ROWS), gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    factors = make_vectors(gl.float32, (1, ROWS))
     messages = make_ring((make_tiles(DTYPE, (1, ROWS, S.keys)), factors), 1, WRITERS=1, READERS=1)
-    shared = queries, make_ring(key_tiles, STAGES), messages, job.make_notes(1)
+    shared = queries, make_ring(key_tiles, STAGES), messages, make_vectors(gl.int32, (1, FIELDS))
     sources = query, query_stride, rope_query, rope_query_stride, cache, rope_cache, block_table, table_row_stride
     targets, job_list = (out, out_stride, lse_stride, scratch), (jobs, tickets, last_job)
     await_inputs(OVERLAP)

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from infernel.attention.tiling import MIN_DOT, Tiling, in_aligned_rows
+from infernel.attention.tiling import MIN_DOT, Tiling
 from infernel.mla.attention import MlaAttention
 from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import ceil_div, clamp, next_power_of_2
+from infernel.runtime.plan import ceil_div, clamp, in_aligned_rows, next_power_of_2
 
 HOPPER = Tiling(64, 64, 4, 2, 1, 128, gluon=True)
 HOPPER_MIN_ROWS = 64
@@ -43,7 +43,7 @@ def _suits_hopper_kernel(call: MlaAttention) -> bool:
         (call.query.shape[2], call.rope_query.shape[2]) == (512, 64)
         and call.softcap is None
         and call.scale > 0
-        and in_aligned_rows(call.query, call.rope_query, call.out, *caches)
+        and in_aligned_rows(2, call.query, call.rope_query, call.out, *caches)
     )
 
 

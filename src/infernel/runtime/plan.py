@@ -5,6 +5,7 @@ call that looks alike. Its kernel arguments are the call's own tensors (not view
 `Reinterpreted`, numbers, frozen dataclasses (which are compiled in), and tuples of these.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +54,15 @@ def next_power_of_2(value: int) -> int:
 
 def clamp(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))
+
+
+def in_aligned_rows(itemsize: int, *tensors: Tensor) -> bool:
+    """Whether all have elements of that size, in dense rows that start at multiples of 16 bytes."""
+    return all(
+        (x.itemsize, x.stride(-1)) == (itemsize, 1)
+        and math.gcd(16, x.data_ptr(), *(stride * itemsize for stride in x.stride()[:-1])) == 16
+        for x in tensors
+    )
 
 
 def scalar_argument(scalar: Tensor | float) -> tuple[Tensor | None, float]:

@@ -7,22 +7,34 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-"""A warpgroup's hold on a 16-bit tile, with eight threads to 128 bytes of a row."""
-
 copy_async = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
 
 
 @gluon.constexpr_function
-def product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    """Of a warpgroup's 64 rows of a 16-bit product."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def lines_layout(bits: int) -> gl.BlockedLayout:
+    """A warpgroup's hold on a tile, with eight threads to 128 bytes of a row."""
+    return gl.BlockedLayout([1, 128 // bits], [4, 8], [4, 1], [1, 0])
+
+
+LINES = gl.constexpr(lines_layout(16))
+
+
+@gluon.constexpr_function
+def product_layout(columns: int, operand_bits: int = 16) -> gl.NVMMADistributedLayout:
+    """Of a warpgroup's 64 rows of a product."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // operand_bits])
 
 
 @gluon.jit
 def make_tiles(DTYPE: gl.constexpr, SHAPE: gl.constexpr) -> gl.shared_memory_descriptor:
-    """`[count, rows, columns]` of a 16-bit type, as the tensor cores read them."""
-    return gl.allocate_shared_memory(DTYPE, SHAPE, gl.NVMMASharedLayout(128, 16, 2))
+    """`[count, rows, columns]`, as the tensor cores read them."""
+    return gl.allocate_shared_memory(DTYPE, SHAPE, gl.NVMMASharedLayout(128, DTYPE.primitive_bitwidth, 2))
+
+
+@gluon.jit
+def make_vectors(DTYPE: gl.constexpr, SHAPE: gl.constexpr) -> gl.shared_memory_descriptor:
+    """`[count, length]`."""
+    return gl.allocate_shared_memory(DTYPE, SHAPE, gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
@@ -47,10 +59,10 @@ def await_empty(ring: gl.tuple, count: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def copy_rows(tile: gl.shared_memory_descriptor, rows: gl.tensor, used: gl.tensor) -> None:
+def copy_rows(tile: gl.shared_memory_descriptor, rows: gl.tensor, used: gl.tensor = None) -> None:
     """Starts copying from a pointer to each row. Rows that are not `used` become zeros."""
-    column = gl.arange(0, tile.shape[1], gl.SliceLayout(0, LINES))
-    copy_async(tile, rows[:, None] + column[None, :], used[:, None], cache_modifier=".cg")
+    column = gl.arange(0, tile.shape[1], gl.SliceLayout(0, rows.type.layout.parent))
+    copy_async(tile, rows[:, None] + column[None, :], None if used is None else used[:, None], cache_modifier=".cg")
 
 
 @gluon.jit
