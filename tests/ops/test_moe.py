@@ -9,10 +9,14 @@ from plain_moe import plain_moe, row_errors
 
 import infernel
 from infernel import fused_moe, grouped_matmul, packing, route_tokens, sort_by_expert
+from infernel.gemm.tiling import preferred_tiling
 from infernel.runtime.call import tensors_in
-from infernel.runtime.gpu import INTERPRETER
+from infernel.runtime.gpu import INTERPRETER, Gpu
+from infernel.testing.compare import check_sample
+from infernel.testing.entry import Entry, Sample
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops.moe_products import expert_weights, grouped_product, layer
+from infernel.testing.ops.gemm import TOLERANCES
+from infernel.testing.ops.moe_products import LAYER_TOLERANCES, expert_weights, grouped_product, layer
 from infernel.testing.ops.moe_routing import random_ids
 
 
@@ -49,7 +53,7 @@ def test_the_sums_that_rank_are_rounded_to_the_promoted_dtype(device):
 @pytest.mark.parametrize(("tokens", "experts", "block_size"), [(40, 257, 5), (700, 6, 64)])
 def test_sorting_is_stable(tokens, experts, block_size, device, monkeypatch):
     # So few spans that a program places several chunks, as it does for many tokens.
-    monkeypatch.setattr(pytest.importorskip("infernel.moe.sort_kernel"), "MAX_SPANS", 3)
+    monkeypatch.setattr(pytest.importorskip("infernel.moe.sort_kernel"), "MAX_SPANS", 2)
     ids = random_ids(Inputs(device, torch.float32), tokens, 2, experts + 1) - 1
     flat, pairs, offsets = ids.flatten().tolist(), [], [0]
     for expert in range(experts):
@@ -88,6 +92,31 @@ def test_a_layer_matches_its_decoded_weights(kind, device):
     matrices = decoded(arguments, "gate_up"), decoded(arguments, "down")
     expected = plain_moe(arguments["x"], *matrices, arguments["weights"], arguments["ids"])
     assert row_errors(fused_moe(**arguments), expected).max() < ERRORS[kind]
+
+
+@pytest.mark.parametrize(
+    ("function", "make", "tolerances"),
+    [
+        (
+            grouped_matmul,
+            partial(grouped_product, kind="fp8 blocks", counts=(130, 20), features=392, depth=256),
+            TOLERANCES,
+        ),
+        (fused_moe, partial(layer, kind="fp8 blocks", tokens=60, top_k=1, sizes=(1, 384, 256)), LAYER_TOLERANCES),
+        (fused_moe, partial(layer, kind="float", tokens=60, top_k=1, sizes=(1, 72, 136)), LAYER_TOLERANCES),
+    ],
+)
+def test_the_tiles_that_only_large_problems_get(function, make, tolerances, kernel_device, monkeypatch):
+    chosen = []
+
+    def as_on_a_tiny_h100(problem, gpu):
+        chosen.append(preferred_tiling(problem, Gpu("sm_90", 1, gpu.shared_memory)))
+        return chosen[-1]
+
+    monkeypatch.setattr("infernel.moe.tiling.preferred_tiling", as_on_a_tiny_h100)
+    entry, sample = Entry("moe", function, tolerances, [], []), Sample("large", make)
+    assert check_sample(entry, sample, torch.bfloat16, kernel_device, "triton")[0] <= 1
+    assert {tiling.features for tiling in chosen} == {256}
 
 
 def test_the_ranks_layers_add_up_to_the_whole_even_with_all_tokens_on_one_expert(device):
