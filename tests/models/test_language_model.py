@@ -4,6 +4,8 @@ import transformers
 from tiny_models import save_with_tokenizer, tiny_model
 
 from infernel.models import DEFAULT_MODEL, ModelError, load_model
+from infernel.models.checkpoint import decoder_from
+from infernel.models.decode_loop import DecodeLoop, prefill
 
 PROMPTS = [
     "Hi!",
@@ -58,3 +60,14 @@ def test_a_checkpoint_with_missing_weights_is_refused(tmp_path):
     model.config.num_hidden_layers = 3
     with pytest.raises(ModelError, match=r"lacks weights, such as model\.layers\.2"):
         load_model(save_with_tokenizer(model, tmp_path))
+
+
+def test_a_full_cache_refuses_another_token():
+    decoder = decoder_from(tiny_model("llama"), torch.device("cpu"))
+    cache = decoder.allocate_cache([16, 40])
+    with pytest.raises(ValueError, match="sequence 0 needs 17 tokens, and has 16"):
+        prefill(decoder, cache, [[1] * 17, [2]])
+    loop = DecodeLoop(decoder, cache, [15, 1], prefill(decoder, cache, [[1] * 15, [2]]))
+    loop.step()
+    with pytest.raises(ValueError, match="the cache is full"):
+        loop.step()

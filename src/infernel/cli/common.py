@@ -16,9 +16,13 @@ T = TypeVar("T")
 Families = Annotated[list[str] | None, typer.Argument(help="Op families. All by default.", metavar="[FAMILY]...")]
 
 
-def fail(message: str) -> NoReturn:
-    typer.echo(f"infernel: {message}", err=True)
-    raise typer.Exit(1)
+def say(message: str) -> None:
+    typer.echo(f"infernel: {' '.join(message.splitlines())}", err=True)
+
+
+def fail(message: str, status: int = 1) -> NoReturn:
+    say(message)
+    raise typer.Exit(status)
 
 
 def choose_families(chosen: list[str] | None, known: Iterable[str]) -> list[str]:

@@ -64,12 +64,16 @@ class DecodeLoop:
         self.logits = logits
         self.tokens = logits.new_empty(len(lengths), dtype=torch.int64)
         self._lengths = torch.tensor(lengths, device=decoder.device)
+        self._room = min(capacity - length for capacity, length in zip(cache.capacities, lengths, strict=True))
         self._sequences = torch.arange(len(lengths), device=decoder.device)
         self._graph: torch.cuda.CUDAGraph | None = None
         self._choose_tokens()
 
     def step(self) -> None:
         """Appends `tokens`, then replaces `logits` and `tokens` with the next ones."""
+        if self._room <= 0:
+            raise ValueError("the cache is full: a sequence has no room for another token")
+        self._room -= 1
         if self._graph is not None:
             return self._graph.replay()
         # The first step runs eagerly, which compiles its kernels.

@@ -29,7 +29,7 @@ class KvCache:
         self, capacities: list[int], layers: int, heads: int, head_size: int, dtype: torch.dtype, cos_sin: Tensor
     ) -> None:
         """`cos_sin` is rope's table for the positions that the cache can hold, on the cache's device."""
-        self.cos_sin, self.device = cos_sin, cos_sin.device
+        self.capacities, self.cos_sin, self.device = capacities, cos_sin, cos_sin.device
         pages = torch.tensor([ceil_div(capacity, PAGE_SIZE) for capacity in capacities])
         owned = torch.arange(int(pages.max())) < pages[:, None]
         table = owned.flatten().cumsum(0).view_as(owned) - 1
@@ -37,18 +37,24 @@ class KvCache:
         shape = 2, int(pages.sum()), PAGE_SIZE, heads, head_size
         self.layers = [torch.empty(shape, dtype=dtype, device=self.device).unbind() for _ in range(layers)]
 
+    def check_room(self, lengths: list[int]) -> None:
+        for sequence, (length, capacity) in enumerate(zip(lengths, self.capacities, strict=True)):
+            if length > capacity:
+                raise ValueError(f"the cache is full: sequence {sequence} needs {length} tokens, and has {capacity}")
+
     def slots(self, sequences: Tensor, positions: Tensor) -> Tensor:
         return self.block_table[sequences, positions // PAGE_SIZE].long() * PAGE_SIZE + positions % PAGE_SIZE
 
     def batch(self, new_tokens: list[list[int]], cached: list[int]) -> Batch:
         """Appends `new_tokens[s]`, of any length, to the `cached[s]` tokens of each sequence."""
+        lengths = [start + len(new) for new, start in zip(new_tokens, cached, strict=True)]
+        self.check_room(lengths)
         entries = [
             (token, sequence, start + offset)
             for sequence, (tokens, start) in enumerate(zip(new_tokens, cached, strict=True))
             for offset, token in enumerate(tokens)
         ]
         tokens, sequences, positions = torch.tensor(entries, device=self.device).T.contiguous()
-        lengths = [start + len(new) for new, start in zip(new_tokens, cached, strict=True)]
         starts = [0, *accumulate(map(len, new_tokens))]
         seq_lens, query_starts = (torch.tensor(x, dtype=torch.int32, device=self.device) for x in (lengths, starts))
         return Batch(tokens, positions, self.slots(sequences, positions), self.block_table, seq_lens, query_starts)

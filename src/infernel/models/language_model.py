@@ -1,6 +1,7 @@
 """Text in, text out."""
 
 import os
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -64,8 +65,9 @@ class LanguageModel:
         """
         require(max_new_tokens > 0, "max_new_tokens", "be positive", max_new_tokens)
         sampling = _choose_sampling(temperature, top_k, top_p, min_p, seed)
-        prompt_ids = [self.encode(prompt, chat) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
-        require(prompt_ids, "prompts", "hold at least one prompt", "none")
+        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        check_prompts(prompts)
+        prompt_ids = [self.encode(prompt, chat) for prompt in prompts]
         limits = [min(max_new_tokens, self.decoder.max_positions - len(ids)) for ids in prompt_ids]
         texts = [""] * len(prompt_ids)
         token_ids: list[list[int]] = [[] for _ in prompt_ids]
@@ -90,12 +92,17 @@ class LanguageModel:
     def encode(self, prompt: str, chat: bool = True) -> list[int]:
         if chat and self.tokenizer.chat_template:
             message = [{"role": "user", "content": prompt}]
-            text = self.tokenizer.apply_chat_template(message, add_generation_prompt=True, tokenize=False)
+            try:
+                text = self.tokenizer.apply_chat_template(message, add_generation_prompt=True, tokenize=False)
+            except Exception as error:  # A template can raise anything.
+                raise ModelError(f"the model's chat template fails: {_first_line(error)}") from error
             ids = self.tokenizer.encode(text, add_special_tokens=False)
         else:
             ids = self.tokenizer.encode(prompt)
-        if not prompt or not ids:
-            raise ModelError("a prompt is empty")
+        if not ids:
+            raise ModelError("the model's tokenizer finds no token in a prompt; are its files missing?")
+        if max(ids) >= len(self.decoder.embedding):
+            raise ModelError(f"a prompt has token {max(ids)}, and the model knows only {len(self.decoder.embedding)}")
         if len(ids) >= self.decoder.max_positions:
             raise ModelError(
                 f"a prompt has {len(ids)} tokens, and the model's context holds {self.decoder.max_positions}"
@@ -111,12 +118,32 @@ class LanguageModel:
     @torch.inference_mode()
     def _steps(self, prompt_ids: list[list[int]], count: int, sampling: Sampling) -> Iterator[list[int]]:
         lengths = [len(ids) for ids in prompt_ids]
-        cache = self.decoder.allocate_cache([length + count for length in lengths])
+        try:
+            cache = self.decoder.allocate_cache([length + count for length in lengths])
+        except RuntimeError as error:
+            # A CPU's allocator has no exception class of its own.
+            if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+                raise
+            raise ModelError(
+                f"a cache of {sum(lengths) + count * len(lengths)} tokens does not fit the memory of "
+                f"{self.decoder.device}; use fewer or shorter prompts, or fewer new tokens"
+            ) from error
         loop = DecodeLoop(self.decoder, cache, lengths, prefill(self.decoder, cache, prompt_ids), sampling)
         yield loop.tokens.tolist()
         for _ in range(count - 1):
             loop.step()
             yield loop.tokens.tolist()
+
+
+def check_prompts(prompts: Sequence[str]) -> None:
+    """What can be told without a model."""
+    require(prompts, "prompts", "hold at least one prompt", "none")
+    for number, prompt in enumerate(prompts, 1):
+        if not prompt.strip():
+            raise ModelError(f"prompt {number} is empty")
+        # Python passes on the bytes of an argument that it could not decode as lone surrogates.
+        if re.search("[\ud800-\udfff]", prompt):
+            raise ModelError(f"prompt {number} is not valid Unicode; set the terminal's encoding to UTF-8")
 
 
 def _choose_sampling(
@@ -131,6 +158,20 @@ def _choose_sampling(
     if seed is None:
         seed = secrets.randbits(63) if temperature else 0
     return Sampling(temperature, top_k or -1, 1.0 if top_p is None else top_p, min_p or 0.0, seed)
+
+
+def _first_line(error: Exception) -> str:
+    """With the list that it opens, if it does."""
+    first, _, rest = str(error).strip().partition("\n")
+    return " ".join([*first.split(), *rest.split()]) if first.rstrip().endswith(":") else first or repr(error)
+
+
+def _check_folder(model: str) -> None:
+    """Transformers would take a missing folder for a malformed model id."""
+    if os.path.isfile(model):
+        raise OSError("it is a file; name the folder that holds config.json")
+    if not os.path.isdir(model) and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        raise OSError("there is no such folder")
 
 
 def load_model(
@@ -158,19 +199,32 @@ def load_model(
         import transformers
     except ImportError:
         raise ModelError('running a model needs the models extra: pip install "transformers>=5.17"') from None
+    part = "model"
     try:
+        _check_folder(os.fspath(model))
         # Read as plain data first, so that an architecture which Transformers lacks is still refused by name.
         plain, _ = transformers.PreTrainedConfig.get_config_dict(model)
         if not plain:
             raise OSError("it has no config.json")
         check_architecture(plain.get("model_type"), plain.get("architectures"))
         check_config(transformers.AutoConfig.from_pretrained(model, trust_remote_code=False))
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
         loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
+            model,
+            dtype=dtype or "auto",
+            trust_remote_code=False,
+            attn_implementation="eager",  # It never runs, but the config could name a kernel to download.
+            ignore_mismatched_sizes=True,  # They are refused below, by name.
+            output_loading_info=True,
         )
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot load the model {model}: {str(error).strip().splitlines()[0]}") from error
+        part = "tokenizer of"
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    except ModelError:
+        raise
+    except Exception as error:  # Each library that reads a damaged file has exceptions of its own.
+        raise ModelError(f"cannot load the {part} {model}: {_first_line(error)}") from error
+    if report["mismatched_keys"]:
+        name, stored, expected = min(report["mismatched_keys"])
+        raise ModelError(f"{name} in {model} has shape {list(stored)}, and config.json implies {list(expected)}")
     if report["missing_keys"]:
         raise ModelError(f"the checkpoint {model} lacks weights, such as {min(report['missing_keys'])}")
     stop = loaded.generation_config.eos_token_id
