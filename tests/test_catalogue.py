@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from catalogue_cases import assert_identical, cases, every_op, in_rotation
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import infernel
@@ -14,39 +15,17 @@ from infernel.runtime.backend import TritonBackend
 from infernel.runtime.gpu import INTERPRETER, describe_gpu
 from infernel.runtime.plan import Scratch
 from infernel.testing.catalogue import CATALOGUE
-from infernel.testing.compare import check_sample, run_sample, touched_memory, worst_error
+from infernel.testing.compare import check_sample, run_sample, touched_memory
 from infernel.testing.inputs import Inputs
 
-
-def cases(dtypes_of):
-    """Parametrizes a test by each sample, in the dtypes that `dtypes_of(index, sample)` picks."""
-    chosen = [
-        pytest.param(entry, sample, dtype, id=f"{entry.name}-{sample.name}-{str(dtype)[6:]}")
-        for entry in CATALOGUE
-        for index, sample in enumerate(entry.samples)
-        for dtype in dtypes_of(index, sample)
-    ]
-    return pytest.mark.parametrize(("entry", "sample", "dtype"), chosen)
-
-
-def in_rotation(index, sample):
-    return [sample.dtypes[index % len(sample.dtypes)]]
-
-
 every_case = cases(lambda index, sample: sample.dtypes)
-every_op = cases(lambda index, sample: sample.dtypes[:1] if index == 0 else [])
 # The interpreter is slow, so there each sample takes only one of its dtypes.
 every_kernel_case = every_case if torch.cuda.is_available() else cases(in_rotation)
 
 
-def assert_identical(actual, expected):
-    error, where = worst_error(actual, expected, {})
-    assert error == 0, f"{where} differs"
-
-
 def test_lists_every_public_op():
     functions = {name for name in infernel.__all__ if inspect.isfunction(getattr(infernel, name))}
-    assert {entry.name for entry in CATALOGUE} == functions - {"cache_view", "use_backend"}
+    assert {entry.name for entry in CATALOGUE} == functions - {"cache_view", "set_mode", "use_backend"}
 
 
 def assert_within_tolerance(entry, sample, dtype, device, backend):

@@ -30,6 +30,7 @@ from infernel.quant.per_tensor import quantize_per_tensor
 from infernel.rope.gather import gather_cos_sin
 from infernel.rope.rotary import apply_rope, rope_and_write_cache
 from infernel.runtime.backend import use_backend
+from infernel.runtime.mode import set_mode
 from infernel.sampling.bitmask import apply_token_bitmask
 from infernel.sampling.renormalize import renormalize_probs
 from infernel.sampling.sample import sample, sample_probs
@@ -79,6 +80,7 @@ __all__ = [
     "sample",
     "sample_probs",
     "scaled_matmul",
+    "set_mode",
     "sparse_attention",
     "use_backend",
     "verify_tree_greedy",

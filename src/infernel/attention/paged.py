@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from infernel.cache.bounds import attended_bounds
 from infernel.cache.layout import cache_shape, check_caches
+from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
@@ -194,6 +196,10 @@ class PagedAttention(Call):
             require(valid, "sparsity", "have a positive block_size and stride, and no negative count or rank", pattern)
             alone = self.query_starts is None and self.key_starts is None and self.window is None and not self.reach
             require(alone, "sparsity", "be None with query_starts, key_starts, a window or a lookahead", pattern)
+
+    def bounds(self) -> Bounds:
+        table = self.block_table, *cache_shape(self.key_cache)[:2]
+        return attended_bounds(self.seq_lens, self.query_starts, len(self.query), *table, self.key_starts, self.window)
 
     def reference(self, precision: torch.dtype) -> None:
         from infernel.attention.paged_reference import attend

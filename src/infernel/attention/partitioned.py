@@ -8,6 +8,7 @@ from torch import Tensor
 
 from infernel.attention.paged import BlockSparsity, PagedAttention
 from infernel.attention.paged_reference import score
+from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import check_scale, check_tensor, require
 from infernel.runtime.gpu import Gpu
@@ -86,6 +87,10 @@ class PartitionedAttention(Call):
         for name in "max_logits", "exp_sums", "partial_out":
             tensor = getattr(self, name)
             require(tensor.is_contiguous(), name, "be contiguous", f"strides {tensor.stride()}")
+
+    def bounds(self) -> Bounds:
+        yield Bound("seq_lens", self.seq_lens, 0, self.max_logits.shape[2] * PARTITION_SIZE, "the partitions' keys")
+        yield from self.whole().bounds()
 
     def reference(self, precision: torch.dtype) -> None:
         lowest = torch.finfo(torch.float32).min

@@ -11,6 +11,7 @@ from torch import Tensor
 from infernel.attention.paged import MAX_HEAD_SIZE
 from infernel.attention.paged_reference import MAX_ELEMENTS
 from infernel.attention.sparse_index import BLOCK_SIZE, SparseIndex, check_index
+from infernel.runtime.bounds import Bound, Bounds, ascending
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
@@ -84,6 +85,7 @@ class SparseAttention(Call):
     lse: Tensor | None
 
     writes = ("out", "lse")
+    unbounded = ("block_starts", "columns")
 
     @property
     def index(self) -> SparseIndex:
@@ -120,6 +122,16 @@ class SparseAttention(Call):
         check_tensor("out", self.out, dtype, [*self.query.shape[:-1], self.value.shape[-1]])
         check_tensor("lse", self.lse, torch.float32, self.query.shape[:-1])
         require(self.softcap is None or self.softcap > 0, "softcap", "be positive or None", self.softcap)
+
+    def bounds(self) -> Bounds:
+        yield from ascending("query_starts", self.query_starts, len(self.query), "query")
+        yield from ascending("key_starts", self.key_starts, len(self.key), "key")
+        keys = self.key.shape[1] if self.key_starts is None else self.key_starts.diff()
+        yield Bound("seq_lens", self.seq_lens, 0, keys, "the sequence's keys")
+        queries = self.query.shape[1] if self.query_starts is None else self.query_starts.diff().view(-1, 1, 1)
+        is_row = torch.arange(self.block_counts.shape[2], device=self.query.device) * BLOCK_SIZE < queries
+        yield Bound("block_counts", self.block_counts, 0, self.block_starts.shape[3], "the list's room", is_row)
+        yield Bound("column_counts", self.column_counts, 0, self.columns.shape[3], "the list's room", is_row)
 
     def reference(self, precision: torch.dtype) -> None:
         heads, rows = self.block_counts.shape[1:]

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
@@ -15,6 +16,7 @@ from infernel.runtime.plan import Plan, ceil_div
 
 # Queries to a row of the lists, and keys to a block. It is part of the format.
 BLOCK_SIZE = 64
+MAX_POSITION = 2**31 - 1
 
 
 class SparseIndex(NamedTuple):
@@ -118,6 +120,17 @@ class VerticalSlashIndex(Call):
         check_tensor("slash_counts", self.slash_counts, INDICES, [heads])
         shape: list[int | str] = [sequences, heads, _row_count(self.max_queries, self.block_size)]
         check_index(self.index, shape, self.slashes.shape[2], max_verticals)
+
+    def bounds(self) -> Bounds:
+        yield Bound("query_lens", self.query_lens, 0, self.max_queries, "max_queries")
+        yield Bound("seq_lens", self.seq_lens, 0, MAX_POSITION, "a length")
+        yield Bound("vertical_counts", self.vertical_counts, 0, self.verticals.shape[2], "the list's room")
+        yield Bound("slash_counts", self.slash_counts, 0, self.slashes.shape[2], "the list's room")
+        after = F.pad(self.verticals.long() + 1, (1, 0), value=-MAX_POSITION)[..., :-1]
+        used = _is_listed(self.verticals, self.vertical_counts)
+        yield Bound("verticals", self.verticals, after, None, "they are distinct and ascend", used)
+        before = F.pad(self.slashes, (1, 0), value=MAX_POSITION)[..., :-1]
+        yield Bound("slashes", self.slashes, 0, before, "they descend", _is_listed(self.slashes, self.slash_counts))
 
     def reference(self, precision: torch.dtype) -> None:
         size, lengths = self.block_size, self.seq_lens.long().view(-1, 1, 1)

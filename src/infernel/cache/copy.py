@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
-from infernel.runtime.op import define_op
+from infernel.runtime.mode import current_mode
+from infernel.runtime.op import check_values, define_op
 from infernel.runtime.plan import Plan
 
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -52,6 +54,8 @@ def copy_blocks(
         return _run(_send(source_ids, device), _send(destination_ids, device), sources, destinations, max_programs)
     call = CopyBlocks(source_ids, destination_ids, sources, destinations, max_programs)
     call.check()
+    if current_mode().check:
+        check_values("copy_blocks", call)
     call.reference(torch.float32)
 
 
@@ -86,6 +90,14 @@ class CopyBlocks(Call):
             require(source.ndim, f"sources[{index}]", "have shape [blocks, ...]", "a scalar")
             require(source.itemsize in WORDS, f"sources[{index}]", "have elements of 8 bytes or fewer", source.dtype)
             check_tensor(f"destinations[{index}]", destination, source.dtype, ["blocks", *source.shape[1:]])
+
+    def bounds(self) -> Bounds:
+        for side, ids, tensors in (
+            ("source", self.source_ids, self.sources),
+            ("destination", self.destination_ids, self.destinations),
+        ):
+            last = min(map(len, tensors)) - 1 if tensors else None
+            yield Bound(f"{side}_ids", ids, None, last, f"a block of every {side}, or negative for padding")
 
     def reference(self, precision: torch.dtype) -> None:
         read, written = self.source_ids, self.destination_ids.to(self.source_ids.device)

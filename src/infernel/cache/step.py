@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require
 from infernel.runtime.gpu import Gpu
@@ -52,6 +53,7 @@ class AdvanceStep(Call):
     page_size: int
 
     writes = ("tokens", "positions", "seq_lens", "slots")
+    unbounded = ("block_table",)  # It is only copied from, and the cache is not known here.
 
     def check(self) -> None:
         check_tensor("seq_lens", self.seq_lens, INDICES, ["sequences"])
@@ -62,6 +64,11 @@ class AdvanceStep(Call):
         check_tensor("sampled", self.sampled, INDICES, ["live_sequences"])
         require(len(self.sampled) <= count, "sampled", f"have up to {count} tokens", len(self.sampled))
         require(self.page_size > 0, "page_size", "be positive", self.page_size)
+
+    def bounds(self) -> Bounds:
+        yield Bound("sampled", self.sampled, 0, None, "a token id")
+        last = self.block_table.shape[1] * self.page_size - 1
+        yield Bound("seq_lens", self.seq_lens[: len(self.sampled)], 0, last, "the block table needs room for one more")
 
     def reference(self, precision: torch.dtype) -> None:
         live = len(self.sampled)

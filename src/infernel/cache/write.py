@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from infernel.cache.bounds import slot_bounds, table_bounds
 from infernel.cache.layout import by_slot, cache_shape, check_caches
 from infernel.quant.fp8 import encode_fp8
+from infernel.runtime.bounds import Bound, Bounds, ascending
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, FP8, INDICES, check_tensor, require
 from infernel.runtime.gpu import Gpu
@@ -121,6 +123,20 @@ class WriteCache(Call):
             self.block_table[sequence[known], position // page_size].long() * page_size + position % page_size
         )
         return slots
+
+    def bounds(self) -> Bounds:
+        yield from slot_bounds(self.slots, self.capacity())
+        if self.seq_lens is None:
+            return
+        limit, lengths = self.position_limit(), self.seq_lens.long()
+        most = None if limit == self.max_length else limit
+        yield Bound("seq_lens", lengths, 0, most, "the block table has room for no more")
+        if self.prompt_starts is not None:
+            yield from ascending("prompt_starts", self.prompt_starts, min(len(self.key), len(self.value)), "key")
+            yield Bound("seq_lens", lengths, 0, self.prompt_starts.diff(), "its rows, by prompt_starts")
+        start = lengths - 1 if self.prompt_starts is None else torch.zeros_like(lengths)
+        pages = cache_shape(self.key_cache)[:2]
+        yield from table_bounds(self.block_table, start, lengths.clamp(max=limit), *pages, may_pad=True)
 
     def reference(self, precision: torch.dtype) -> None:
         page_size = cache_shape(self.key_cache).page_size

@@ -8,6 +8,7 @@ from torch import Tensor
 from infernel.gemm.common import check_vector, product, with_bias
 from infernel.quant.awq import check_awq, check_groups, decode_groups
 from infernel.quant.packing import check_bits, unpack_awq, unpack_gptq
+from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
@@ -104,6 +105,7 @@ class GptqMatmul(Call):
     zero_offset: int
 
     writes = ("out",)
+    unbounded = ("weight", "zeros")
 
     def check(self) -> None:
         check_bits(self.bits)
@@ -121,6 +123,10 @@ class GptqMatmul(Call):
         check_tensor("permutation", self.permutation, INDICES, [depth])
         check_tensor("groups", self.groups, INDICES, [depth])
         _check_activations(self.x, depth, self.scales, self.bias, self.out)
+
+    def bounds(self) -> Bounds:
+        yield Bound("permutation", self.permutation, 0, self.x.shape[1] - 1, "a column of x")
+        yield Bound("groups", self.groups, 0, len(self.scales) - 1, "a row of scales")
 
     def reference(self, precision: torch.dtype) -> None:
         x, scales = self.x, self.scales
@@ -154,6 +160,7 @@ class AwqMatmul(Call):
     out: Tensor
 
     writes = ("out",)
+    unbounded = ("weight", "zeros")
 
     def check(self) -> None:
         check_awq(self.weight, self.scales, self.zeros)

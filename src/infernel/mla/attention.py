@@ -9,7 +9,9 @@ from torch import Tensor
 
 from infernel.attention.paged import UNBOUNDED
 from infernel.attention.paged_reference import MAX_ELEMENTS
+from infernel.cache.bounds import attended_bounds
 from infernel.mla.cache import WriteMlaCache, check_cache, check_int8_scales, decode_rows, look_up, read_slots
+from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, FP8, INDICES, check_scale, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
@@ -129,6 +131,10 @@ class MlaAttention(Call):
         check_tensor("out", self.out, FLOATS if is_int8 else dtype, self.query.shape)
         check_tensor("lse", self.lse, torch.float32, [tokens, heads])
         require(self.softcap is None or self.softcap > 0, "softcap", "be positive or None", self.softcap)
+
+    def bounds(self) -> Bounds:
+        blocks, page_size, _ = self.cache.shape
+        return attended_bounds(self.seq_lens, self.query_starts, len(self.query), self.block_table, blocks, page_size)
 
     def reference(self, precision: torch.dtype) -> None:
         _, heads, latent_size = self.query.shape

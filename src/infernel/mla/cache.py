@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from infernel.cache.bounds import slot_bounds, table_bounds
 from infernel.quant.fp8 import decode_fp8, encode_fp8
+from infernel.runtime.bounds import Bound, Bounds, ascending
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, FP8, INDICES, check_scale, check_tensor, require
 from infernel.runtime.gpu import Gpu
@@ -133,6 +135,9 @@ class WriteMlaCache(Call):
         check_int8_scales("latent_scales", self.latent_scales, is_int8, [tokens])
         check_int8_scales("rope_scales", self.rope_scales, is_int8, [tokens])
 
+    def bounds(self) -> Bounds:
+        return slot_bounds(self.slots, self.cache.shape[:2].numel())
+
     def reference(self, precision: torch.dtype) -> None:
         blocks, page_size, _ = self.cache.shape
         stored = ((self.slots >= 0) & (self.slots < blocks * page_size)).nonzero().view(-1)
@@ -182,6 +187,15 @@ class GatherMlaCache(Call):
         check_int8_scales("slot_scales", self.slot_scales, is_int8, [*self.cache.shape[:2], 2])
         is_split = self.latent_size is not None and 0 <= self.latent_size <= width
         require(is_split or not is_int8, "latent_size", f"be from 0 to {width} to decode int8", self.latent_size)
+
+    def bounds(self) -> Bounds:
+        yield from ascending("row_starts", self.row_starts, len(self.out), "out")
+        (blocks, page_size, _), counts = self.cache.shape, self.row_starts.long().diff()
+        room, reason = self.block_table.shape[1] * page_size, "the block table has room for no more"
+        yield Bound("row_starts", self.row_starts, 0, self.row_starts.long().roll(1) + room, reason)
+        yield Bound("key_starts", self.key_starts, 0, room - counts, reason, counts > 0)
+        start = torch.zeros_like(counts) if self.key_starts is None else self.key_starts
+        yield from table_bounds(self.block_table, start, start + counts, blocks, page_size)
 
     def reference(self, precision: torch.dtype) -> None:
         starts, row = self.row_starts.long().contiguous(), torch.arange(len(self.out), device=self.out.device)

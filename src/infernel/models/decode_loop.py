@@ -7,6 +7,7 @@ from torch import Tensor
 
 from infernel.models.decoder import Decoder
 from infernel.models.kv_cache import Batch, KvCache
+from infernel.runtime.mode import current_mode
 from infernel.sampling.sample import sample
 
 # Bounds the activations' memory, whatever the prompts' lengths.
@@ -78,7 +79,8 @@ class DecodeLoop:
             return self._graph.replay()
         # The first step runs eagerly, which compiles its kernels.
         self._advance()
-        if self.decoder.device.type == "cuda":
+        # A replay would go unchecked.
+        if self.decoder.device.type == "cuda" and not current_mode().check:
             self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.device(self.decoder.device), torch.cuda.graph(self._graph, stream=torch.cuda.Stream()):
                 self._advance()

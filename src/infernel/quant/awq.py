@@ -56,6 +56,7 @@ class DequantizeAwq(Call):
     out: Tensor
 
     writes = ("out",)
+    unbounded = ("weight", "zeros")
 
     def check(self) -> None:
         check_awq(self.weight, self.scales, self.zeros)

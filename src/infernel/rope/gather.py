@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
 from infernel.runtime.gpu import Gpu
@@ -53,6 +54,12 @@ class GatherCosSin(Call):
         require(
             self.prompts or len(self.cos) >= count, "cos", f"have a row for each of {count} sequences", len(self.cos)
         )
+
+    def bounds(self) -> Bounds:
+        yield Bound("seq_lens", self.seq_lens, 0, len(self.cos_table), "the tables' rows")
+        if self.prompts:
+            room = len(self.cos) - self.seq_lens.cumsum(0) + self.seq_lens
+            yield Bound("seq_lens", self.seq_lens, 0, room, "the rows that are left of cos")
 
     def reference(self, precision: torch.dtype) -> None:
         lengths = self.seq_lens.long()

@@ -1,11 +1,12 @@
 """Rope, alone and fused with the cache write."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from infernel.cache.write import WriteCache
+from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
 from infernel.runtime.gpu import Gpu
@@ -157,6 +158,16 @@ class Rope(Call):
             rows = rows + (shift * self.long_start if shift.dtype == torch.bool else shift)
         return rows if self.offsets is None else rows + self.offsets
 
+    def bounds(self) -> Bounds:
+        last, reason = len(self.cos_sin) - 1, "with the position, a row of cos_sin"
+        yield Bound("positions", self.positions, 0, last, "a row of cos_sin")
+        if self.positions is not None and self.long_offset is not None and self.long_offset.dtype in INDICES:
+            yield Bound("long_offset", self.long_offset.reshape(-1), -self.positions, last - self.positions, reason)
+        rows = replace(self, offsets=None)._table_rows().long()
+        if self.positions is not None:
+            yield Bound("positions", self.positions, 0, last - rows + self.positions, "a row of the long table")
+        yield Bound("offsets", self.offsets, -rows, last - rows, reason)
+
     def reference(self, precision: torch.dtype) -> None:
         rows = self._table_rows()
         tables = [self.cos_sin] if self.sin is None else [self.cos_sin, self.sin]
@@ -215,6 +226,10 @@ class RopeAndWriteCache(Call):
             step.check()
         check_tensor("slots", self.slots, INDICES, self.query.shape[:1])
         check_tensor("seq_lens", self.seq_lens, INDICES, self.query.shape[:1])
+
+    def bounds(self) -> Bounds:
+        for step in self.steps(self.key):
+            yield from step.bounds()
 
     def reference(self, precision: torch.dtype) -> None:
         for step in self.steps(self.key.clone()):

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from infernel.runtime.bounds import Bounds
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Plan
 
@@ -24,10 +25,16 @@ class Call(ABC):
     writes: ClassVar[tuple[str, ...]]
     may_be_on_host: ClassVar[tuple[str, ...]] = ()
     """Tensors that may be in pinned host memory while the others are on a GPU."""
+    unbounded: ClassVar[tuple[str, ...]] = ()
+    """int32 and int64 inputs that `bounds` leaves out, since any value is right: packed codes, seeds and the like."""
 
     @abstractmethod
     def check(self) -> None:
         """Raises for a bad shape, dtype or scalar. It runs once for all calls that look alike, so reads no data."""
+
+    def bounds(self) -> Bounds:
+        """The ranges of the call's indices and lengths. Checked mode asks on every call, after `check` has passed."""
+        return iter(())
 
     @abstractmethod
     def reference(self, precision: torch.dtype) -> None:

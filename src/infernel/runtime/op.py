@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from itertools import compress
 from math import gcd
 from typing import Any, NamedTuple
@@ -11,8 +12,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from infernel.runtime.backend import Backend, Runner, backend_for, forced_backend
+from infernel.runtime.bounds import check_bounds
 from infernel.runtime.call import Call
 from infernel.runtime.fingerprint import ALIGNMENT, TENSOR_TYPES, Test, fingerprint, likeness_tests
+from infernel.runtime.mode import current_mode, on_change
 from infernel.runtime.schema import Schema, to_dispatcher
 
 _LIBRARY = torch.library.Library("infernel", "FRAGMENT")
@@ -31,6 +34,9 @@ class _Prepared(NamedTuple):
     is_tensor: list[bool]
 
 
+_NO_CALL: tuple[Any, ...] = (None,) * len(_Prepared._fields)
+
+
 def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
     """Registers `torch.ops.infernel.<name>`, and returns a function that takes the fields of `kind` by position.
 
@@ -39,7 +45,7 @@ def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
     schema = Schema(kind)
     is_split = schema.is_split
     prepared: dict[Any, _Prepared] = {}
-    latest: tuple[Any, ...] = (None,) * len(_Prepared._fields)
+    latest = _NO_CALL
 
     def run(*arguments: Any) -> None:
         if is_compiling():
@@ -74,14 +80,33 @@ def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
         call.check()
         call.check_memory()
         runner = backend_for(call.device()).prepare(call)
+        if current_mode().check:
+            runner = partial(check_and_run, runner)
         tests = likeness_tests(arguments) if gcd(ALIGNMENT, *pointers) == ALIGNMENT else None
         return _Prepared(runner, forced_backend.get(), tests, [isinstance(value, Tensor) for value in arguments])
+
+    def check_and_run(runner: Runner, arguments: tuple[Any, ...], pointers: list[Any]) -> None:
+        check_values(name, schema.bind(arguments))
+        runner(arguments, pointers)
+
+    def forget() -> None:
+        nonlocal latest
+        prepared.clear()
+        latest = _NO_CALL
 
     def implement(*flat: Any) -> None:
         look_up_and_run(tuple(map(_plain, schema.from_dispatcher(flat))))
 
     registered = register(_LIBRARY, f"{name}{schema}", implement)
+    on_change.append(forget)
     return run
+
+
+def check_values(name: str, call: Call) -> None:
+    """Checked mode's part of a call. No value can be read while a graph is captured."""
+    device = call.device()
+    if not (device.type == "meta" or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())):
+        check_bounds(name, call.bounds())
 
 
 def register(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor
 from infernel.runtime.gpu import Gpu
@@ -39,11 +40,16 @@ class ApplyTokenBitmask(Call):
     rows: Tensor | None
 
     writes = ("logits",)
+    unbounded = ("bitmask",)
 
     def check(self) -> None:
         check_tensor("logits", self.logits, FLOATS, ("rows", "vocabulary"))
         check_tensor("bitmask", self.bitmask, torch.int32, (len(self.logits) if self.rows is None else "rows", "words"))
         check_tensor("rows", self.rows, INDICES, ("count",))
+
+    def bounds(self) -> Bounds:
+        last = min(len(self.logits), len(self.bitmask)) - 1
+        yield Bound("rows", self.rows, None, last, "a row of logits and of bitmask, or negative for padding")
 
     def reference(self, precision: torch.dtype) -> None:
         count = min(len(self.logits), len(self.bitmask))

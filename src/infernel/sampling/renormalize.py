@@ -43,6 +43,7 @@ class RenormalizeProbs(Call):
     top_p: Tensor | float
 
     writes = ("out",)
+    unbounded = ("top_k",)
 
     def check(self) -> None:
         check_rows("probs", self.probs)

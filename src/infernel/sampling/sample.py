@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
@@ -115,6 +116,8 @@ class Draws(Call):
     seed: int
     offset: Tensor | None
 
+    unbounded = ("top_k", "seeds", "offset", "bitmask")
+
     def check_draws(self, count: int) -> None:
         check_tensor("out", self.out, INDICES, (count,))
         check_setting("top_k", self.top_k, count, whole=True)
@@ -193,6 +196,9 @@ class SampleProbs(Draws):
         check_tensor("rows", self.rows, INDICES, ("draws",))
         self.check_draws(len(self.values if self.rows is None else self.rows))
         require(len(self.values) or not len(self.out), "probs", "have a row to draw from", "none")
+
+    def bounds(self) -> Bounds:
+        yield Bound("rows", self.rows, None, len(self.values) - 1, "a row of probs, or negative for padding")
 
     def reference(self, precision: torch.dtype) -> None:
         probs = self.values.to(precision)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from infernel.runtime.bounds import Bound, Bounds, ascending
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require
 from infernel.runtime.gpu import Gpu
@@ -41,6 +42,11 @@ class PackBits(Call):
         require(len(self.starts), "starts", "have at least one element", "none")
         check_tensor("out_starts", self.out_starts, INDICES, (len(self.starts) - 1,))
         check_tensor("out", self.out, torch.uint8, ("bytes",))
+
+    def bounds(self) -> Bounds:
+        yield from ascending("starts", self.starts, len(self.flags), "flags")
+        sizes = (self.starts.diff() + 7) // 8
+        yield Bound("out_starts", self.out_starts, 0, len(self.out) - sizes, "its bytes must fit into out", sizes > 0)
 
     def reference(self, precision: torch.dtype) -> None:
         starts = self.starts.long().clamp(0, len(self.flags))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
@@ -79,6 +80,7 @@ class BuildTree(Call):
     next_sibling: Tensor
 
     writes = DraftTree._fields
+    unbounded = ("parents",)  # They are only compared.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -104,6 +106,14 @@ class BuildTree(Call):
         matches = (wanted[:, :, None] == self.selected[:, None, :]) & ((block > 0) & (block < blocks))[:, :, None]
         choices = torch.cat([(block == 0)[:, :, None], matches], 2)
         return torch.nn.functional.pad(_first_true(choices), (1, 0), value=-1)
+
+    def bounds(self) -> Bounds:
+        yield Bound("selected", self.selected, 0, max(self.parents.shape[1], 1) * self.topk - 1, "a candidate")
+        yield Bound("seq_lens", self.seq_lens, 0, None, "a length")
+        if self.mask.ndim == 1:
+            nodes = self.shape[1]
+            room = len(self.mask) // nodes - (self.seq_lens.long() + nodes).cumsum(0) + self.seq_lens
+            yield Bound("seq_lens", self.seq_lens, 0, room, "the flat mask has room for no more")
 
     def reference(self, precision: torch.dtype) -> None:
         requests, nodes = self.shape

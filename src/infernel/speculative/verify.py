@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
@@ -131,6 +132,11 @@ class TreeWalk(Call):
         require(self.path.shape[1], "path", "have a column for the root", "none")
         check_tensor("accepted", self.accepted, INDICES, (requests,))
 
+    def bounds(self) -> Bounds:
+        yield Bound("node_index", self.node_index, 0, len(self.tokens) - 1, "a place in tokens")
+        for name in "first_child", "next_sibling":
+            yield Bound(name, getattr(self, name), -1, self.candidates.shape[1] - 1, "a node, or -1")
+
     def walk(self, test: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]) -> Tensor:
         """Returns the last nodes. `test` takes some requests, their nodes, children's tokens and children tried."""
         requests, nodes = self.candidates.shape
@@ -161,10 +167,15 @@ class VerifyTreeGreedy(TreeWalk):
     target_tokens: Tensor
 
     writes = Verdict._fields
+    unbounded = ("candidates", "target_tokens")  # They are only compared and copied.
 
     def check(self) -> None:
         super().check()
         check_tensor("target_tokens", self.target_tokens, INDICES, self.candidates.shape)
+
+    def bounds(self) -> Bounds:
+        yield Bound("node_index", self.node_index, 0, self.target_tokens.numel() - 1, "a place in target_tokens")
+        yield from super().bounds()
 
     def reference(self, precision: torch.dtype) -> None:
         fits = (self.node_index >= 0) & (self.node_index < self.target_tokens.numel())
@@ -200,6 +211,10 @@ class VerifyTreeSampling(TreeWalk):
         check_tensor("final_uniforms", self.final_uniforms, torch.float32, self.candidates.shape[:1])
         for name in "threshold_single", "threshold_sum":
             require(0 <= getattr(self, name) <= 1, name, "be from 0 to 1", getattr(self, name))
+
+    def bounds(self) -> Bounds:
+        yield from super().bounds()
+        yield Bound("candidates", self.candidates, None, self.target_probs.shape[2] - 1, "a token of the vocabulary")
 
     def reference(self, precision: torch.dtype) -> None:
         totals = torch.zeros_like(self.final_uniforms)
