@@ -1,12 +1,17 @@
 """What the generic tests over the catalogue share."""
 
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from infernel import use_backend
 from infernel.testing.catalogue import CATALOGUE
 from infernel.testing.compare import worst_error
+
+BEST_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def cases(dtypes_of):
@@ -46,4 +51,24 @@ def calls_of(work):
     """The distinct `Call`s that `work` makes. None of them runs."""
     with use_backend(recorder := _Recorder()):
         work()
+    return recorder.calls
+
+
+class _RecordOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "infernel":
+            self.calls.append((op, args))
+            return None
+        return op(*args, **kwargs or {})
+
+
+def dispatched_by(work):
+    """The PyTorch ops that a trace of `work` holds, each with its arguments. None of them runs."""
+    with patch("infernel.runtime.op.is_compiling", lambda: True), _RecordOps() as recorder:
+        work()
+    assert recorder.calls
     return recorder.calls

@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue_cases import assert_identical, cases, every_op, in_rotation
-from torch.utils._python_dispatch import TorchDispatchMode
+from batches import BATCHES
+from catalogue_cases import assert_identical, cases, dispatched_by, every_op, in_rotation
 
 import infernel
 from infernel.runtime.backend import TritonBackend
@@ -26,6 +26,10 @@ every_kernel_case = every_case if torch.cuda.is_available() else cases(in_rotati
 def test_lists_every_public_op():
     functions = {name for name in infernel.__all__ if inspect.isfunction(getattr(infernel, name))}
     assert {entry.name for entry in CATALOGUE} == functions - {"cache_view", "set_mode", "use_backend"}
+
+
+def test_every_op_has_a_batch():
+    assert {batch.entry.name for batch in BATCHES} == {entry.name for entry in CATALOGUE}
 
 
 def assert_within_tolerance(entry, sample, dtype, device, backend):
@@ -62,26 +66,9 @@ def test_a_bad_tensor_is_named_and_nothing_is_written(entry, sample, dtype):
             assert_identical(touched_memory(arguments, None), expected)
 
 
-class RecordOps(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "infernel":
-            self.calls.append((op, args))
-            return None
-        return op(*args, **kwargs or {})
-
-
 @every_op
-def test_declares_what_it_writes(entry, sample, dtype, monkeypatch):
-    arguments = sample.make(Inputs("cpu", dtype))
-    with monkeypatch.context() as patch, RecordOps() as recorder:
-        patch.setattr("infernel.runtime.op.is_compiling", lambda: True)
-        entry.function(**arguments)
-    assert recorder.calls
-    for op, args in recorder.calls:
+def test_declares_what_it_writes(entry, sample, dtype):
+    for op, args in dispatched_by(partial(entry.function, **sample.make(Inputs("cpu", dtype)))):
         before = [[item.clone() for item in tensors_of(value)] for value in args]
         op(*args)
         declared = {
@@ -98,16 +85,6 @@ def test_declares_what_it_writes(entry, sample, dtype, monkeypatch):
 
 def tensors_of(value):
     return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, torch.Tensor)]
-
-
-@every_op
-def test_traces_as_one_graph(entry, sample, dtype):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    eager, traced = (sample.make(Inputs(device, dtype)) for _ in range(2))
-    expected = touched_memory(eager, entry.function(**eager))
-    torch.compiler.reset()
-    result = torch.compile(entry.function, fullgraph=True, backend="aot_eager")(**traced)
-    assert_identical(touched_memory(traced, result), expected)
 
 
 @dataclass(eq=False)
@@ -134,20 +111,6 @@ def test_the_cached_launch_gives_the_ordinary_launchs_bits(entry, sample, dtype)
     cached = run_sample(entry, sample, Inputs("cuda", dtype), "triton")
     assert_identical(cached, run_sample(entry, sample, Inputs("cuda", dtype), OrdinaryLaunches()))
     del kept
-
-
-@pytest.mark.gpu
-@every_op
-def test_a_graph_replays_on_new_values(entry, sample, dtype):
-    captured, fresh = (sample.make(Inputs("cuda", dtype, seed)) for seed in (1, 2))
-    entry.function(**captured)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = entry.function(**captured)
-    for name, storage in touched_memory(fresh, None).items():
-        touched_memory(captured, None)[name].copy_(storage)
-    graph.replay()
-    assert_identical(touched_memory(captured, result), touched_memory(fresh, entry.function(**fresh)))
 
 
 @pytest.mark.gpu

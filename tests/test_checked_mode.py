@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue_cases import assert_identical, calls_of, every_entry
+from catalogue_cases import BEST_DEVICE, assert_identical, calls_of, every_entry
 from tiny_models import CONFIGS, tiny_model
 
 import infernel
@@ -150,7 +150,7 @@ def test_compiled_code_is_checked_too():
 
 @pytest.mark.parametrize("model_type", CONFIGS)
 def test_a_model_passes(model_type):
-    decoder = decoder_from(tiny_model(model_type), torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    decoder = decoder_from(tiny_model(model_type), torch.device(BEST_DEVICE))
     cache = decoder.allocate_cache([48, 16])
     with infernel.set_mode(check=True):
         loop = DecodeLoop(decoder, cache, [45, 2], prefill(decoder, cache, [[1] * 45, [2, 3]], 20), Sampling())

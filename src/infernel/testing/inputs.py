@@ -20,7 +20,7 @@ class Inputs:
         self, device: torch.device | str, dtype: torch.dtype, seed: int = 0, *, portable: bool = False
     ) -> None:
         """`portable` draws on the CPU, so that the values are the same on every device."""
-        self.device, self.dtype = torch.device(device), dtype
+        self.device, self.dtype, self.seed = torch.device(device), dtype, seed
         self._source = torch.device("cpu") if portable or self.device.type == "meta" else self.device
         self._generator = torch.Generator(self._source).manual_seed(seed)
 

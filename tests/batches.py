@@ -1,0 +1,213 @@
+"""A call of each op for any number of requests, for the tests of what must hold as a batch changes.
+
+Another seed gives other values and other lengths, in tensors of the same shapes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import pytest
+import torch
+
+import infernel
+from infernel.testing.catalogue import find_entry
+from infernel.testing.entry import Arguments
+from infernel.testing.inputs import Inputs
+from infernel.testing.ops import gemm, speculative
+from infernel.testing.ops.attention import paged_batch, partitioned_batch
+from infernel.testing.ops.attention_states import lightning_step, two_results
+from infernel.testing.ops.cache import E4M3, cache_write
+from infernel.testing.ops.mla import mla_batch, new_rows, rows_to_gather
+from infernel.testing.ops.quantizers import awq_weight
+from infernel.testing.ops.sampling import random_bitmask, random_probs
+from infernel.testing.ops.sparse_attention import lines, sparse_batch
+
+SIXTEEN_BITS = torch.bfloat16, torch.float16
+FP32 = (torch.float32,)
+
+
+@dataclass(frozen=True)
+class Batch:
+    function: Callable
+    make: Callable[[Inputs, int], Arguments]
+    dtypes: tuple[torch.dtype, ...] = (*SIXTEEN_BITS, *FP32)
+    by_row: bool = True
+    """Whether a request is one row of each tensor that grows, and can be cut out as such."""
+    variant: str = ""
+
+    @property
+    def entry(self):
+        return find_entry(self.function.__name__)
+
+    def arguments(self, device, count, seed=0):
+        return self.make(Inputs(device, self.dtypes[0], seed), count)
+
+
+def lengths(inputs, count, cycle=(150, 3, 41)):
+    """The last is the longest at seed 0, and the seed rotates them."""
+    values = [cycle[index % len(cycle)] for index in reversed(range(count))]
+    return values[inputs.seed % count :] + values[: inputs.seed % count]
+
+
+def _norm(inputs, count):
+    return {"x": inputs.normal(count, 1000), "weight": inputs.normal(1000), "residual": inputs.normal(count, 1000)}
+
+
+def _rows(inputs, count, **options):
+    return {"x": inputs.normal(count, 640), **options}
+
+
+def _per_tensor(inputs, count):
+    return _rows(inputs, count, scale=inputs.tensor([0.01], torch.float32), update_scale=False)
+
+
+def _nvfp4(inputs, count):
+    return _rows(inputs, count, global_scale=inputs.tensor(37.3, torch.float32))
+
+
+def _rope(inputs, count):
+    heads = {"query": inputs.normal(count, 6, 64), "key": inputs.normal(count, 2, 64)}
+    return heads | {"cos_sin": inputs.normal(151, 64, std=0.5), "positions": inputs.tensor(lengths(inputs, count))}
+
+
+def _write(inputs, count):
+    return cache_write(inputs, count, (count + 1, 4, 2, 64), hostile=False)
+
+
+def _gather_cos_sin(inputs, count):
+    tables = {name: inputs.normal(150, 36) for name in ("cos_table", "sin_table")}
+    results = {name: inputs.poisoned(count, 36) for name in ("cos", "sin")}
+    return tables | results | {"seq_lens": inputs.tensor(lengths(inputs, count)), "prompts": False}
+
+
+def _step(inputs, count):
+    return {
+        **{name: inputs.permutation(count) for name in ("sampled", "tokens", "positions", "slots")},
+        "seq_lens": inputs.tensor(lengths(inputs, count)),
+        "block_table": inputs.permutation(10 * count, torch.int32).view(count, 10),
+        "page_size": 16,
+    }
+
+
+def _copy(inputs, count):
+    pools = {side: [inputs.normal(count + 1, 4, 24)] for side in ("sources", "destinations")}
+    return pools | {name: inputs.permutation(count + 1)[:count] for name in ("source_ids", "destination_ids")}
+
+
+def _attention(make, inputs, count, **options):
+    return make(inputs, lengths(inputs, count), hostile=False, **options)
+
+
+def _prefill(inputs, count):
+    return _attention(paged_batch, inputs, count, queries=lengths(inputs, count, (9, 3, 1)), heads=(4, 1))
+
+
+def _sparse(inputs, count):
+    arguments = sparse_batch(inputs, [70] * count, [5] * count, heads=(2, 1), sizes=(16, 16), listed=(1, 9))
+    return arguments | {"seq_lens": inputs.tensor(lengths(inputs, count, (70, 9, 41)))}
+
+
+def _lines(inputs, count):
+    return lines(inputs, lengths(inputs, count), [3] * count, 2, (9, 4, 1))
+
+
+def _draws(inputs, count):
+    return {"top_k": 40, "top_p": 0.9, "seed": inputs.permutation(count), "offset": inputs.permutation(count)}
+
+
+def _logits(inputs, count):
+    logprobs = inputs.poisoned(count, dtype=torch.float32)
+    return {"logits": inputs.normal(count, 4100, std=3), "logprobs": logprobs, **_draws(inputs, count)}
+
+
+def _probs(inputs, count):
+    return {"probs": random_probs(inputs, count, 4100), "top_k": 40, "top_p": 0.9}
+
+
+def _masked(inputs, count):
+    return {"logits": inputs.normal(count, 500), "bitmask": random_bitmask(inputs, count, 16)}
+
+
+def _product(make, **options):
+    """Deep enough for K to be split."""
+    return lambda inputs, count: make(inputs, (count, 64, 1024), **options)
+
+
+def _trees(make, **options):
+    return lambda inputs, count: make(inputs, count, speculative.USUAL, **options)
+
+
+BATCHES = [
+    Batch(infernel.rms_norm, _norm),
+    Batch(infernel.gated_activation, _rows),
+    Batch(infernel.apply_rope, _rope),
+    Batch(infernel.rope_and_write_cache, lambda inputs, count: _rope(inputs, count) | _write(inputs, count)),
+    Batch(infernel.gather_cos_sin, _gather_cos_sin),
+    Batch(infernel.write_cache, _write),
+    Batch(infernel.advance_step, _step),
+    Batch(infernel.copy_blocks, _copy),
+    Batch(infernel.paged_attention, partial(_attention, paged_batch, heads=(4, 1))),
+    Batch(infernel.paged_attention, _prefill, by_row=False, variant="prefill"),
+    Batch(infernel.partitioned_attention, partial(_attention, partitioned_batch, heads=(4, 1))),
+    Batch(infernel.merge_attention, lambda inputs, count: two_results(inputs, (count, 3, 48))),
+    Batch(infernel.lightning_attention, lambda inputs, count: lightning_step(inputs, (count, 2, 32, 48))),
+    Batch(infernel.mla_attention, partial(_attention, mla_batch, heads=6, sizes=(64, 32))),
+    Batch(infernel.write_mla_cache, partial(new_rows, sizes=(64, 32), padded=False)),
+    Batch(infernel.gather_mla_cache, partial(_attention, rows_to_gather, sizes=(64, 32)), by_row=False),
+    Batch(infernel.sparse_attention, _sparse),
+    Batch(infernel.vertical_slash_index, _lines),
+    Batch(infernel.convert_fp8, partial(_rows, dtype=E4M3)),
+    Batch(infernel.quantize, partial(_rows, dtype=E4M3, group_size=128)),
+    Batch(infernel.quantize_per_tensor, _per_tensor),
+    Batch(infernel.quantize_nvfp4, _nvfp4, by_row=False),
+    Batch(infernel.rms_norm_and_quantize, _norm),
+    Batch(infernel.gated_activation_and_quantize, _rows),
+    Batch(infernel.dequantize_awq, lambda inputs, count: awq_weight(inputs, 64, 72, 32), by_row=False),
+    Batch(infernel.scaled_matmul, _product(gemm.scaled_product, bias=True)),
+    Batch(infernel.block_scaled_matmul, _product(gemm.block_scaled_product)),
+    Batch(infernel.nvfp4_matmul, _product(gemm.nvfp4_product), by_row=False),
+    Batch(infernel.gptq_matmul, _product(gemm.gptq_product, shuffled=True), SIXTEEN_BITS),
+    Batch(infernel.awq_matmul, _product(gemm.awq_product), SIXTEEN_BITS),
+    Batch(infernel.qserve_matmul, _product(gemm.qserve_product), SIXTEEN_BITS),
+    Batch(infernel.sample, _logits, FP32),
+    Batch(infernel.sample_probs, lambda inputs, count: _probs(inputs, count) | _draws(inputs, count), FP32),
+    Batch(infernel.renormalize_probs, _probs, FP32),
+    Batch(infernel.apply_token_bitmask, _masked),
+    Batch(infernel.build_tree, _trees(speculative.tree_to_build), FP32, by_row=False),
+    Batch(infernel.verify_tree_greedy, _trees(speculative.greedy_walk), FP32, by_row=False),
+    Batch(infernel.verify_tree_sampling, _trees(speculative.sampled_walk, width=300), FP32, by_row=False),
+    Batch(
+        infernel.pack_bits, lambda inputs, count: speculative.segments(inputs, lengths(inputs, count)), by_row=False
+    ),
+]
+
+
+def batches(wanted=lambda batch: True):
+    """Parametrizes a test by each batch that is wanted."""
+    chosen = [*filter(wanted, BATCHES)]
+    return pytest.mark.parametrize("batch", chosen, ids=[f"{b.function.__name__} {b.variant}".strip() for b in chosen])
+
+
+def map_tensors(function, arguments):
+    """New arguments, also inside lists and tuples. A tensor that is passed twice stays one."""
+    done = {}
+
+    def visit(value):
+        if isinstance(value, list) or hasattr(value, "_make"):
+            return getattr(value, "_make", list)(map(visit, value))
+        if isinstance(value, torch.Tensor) and id(value) not in done:
+            done[id(value)] = function(value)
+        return done.get(id(value), value)
+
+    return {name: visit(value) for name, value in arguments.items()}
+
+
+def tensors_by_name(arguments, result=None):
+    """The tensors themselves, where `touched_memory` gives their storage."""
+    return {
+        f"{name}[{index}]": item
+        for name, value in (arguments | {"result": result}).items()
+        for index, item in enumerate(value if isinstance(value, list | tuple) else [value])
+        if isinstance(item, torch.Tensor)
+    }
