@@ -177,9 +177,7 @@ BATCHES = [
     Batch(infernel.build_tree, _trees(speculative.tree_to_build), FP32, by_row=False),
     Batch(infernel.verify_tree_greedy, _trees(speculative.greedy_walk), FP32, by_row=False),
     Batch(infernel.verify_tree_sampling, _trees(speculative.sampled_walk, width=300), FP32, by_row=False),
-    Batch(
-        infernel.pack_bits, lambda inputs, count: speculative.segments(inputs, lengths(inputs, count)), by_row=False
-    ),
+    Batch(infernel.pack_bits, lambda inputs, count: speculative.segments(inputs, lengths(inputs, count)), by_row=False),
 ]
 
 

@@ -25,7 +25,7 @@ every_kernel_case = every_case if torch.cuda.is_available() else cases(in_rotati
 
 def test_lists_every_public_op():
     functions = {name for name in infernel.__all__ if inspect.isfunction(getattr(infernel, name))}
-    assert {entry.name for entry in CATALOGUE} == functions - {"cache_view", "set_mode", "use_backend"}
+    assert {entry.name for entry in CATALOGUE} == functions - {"cache_view", "set_mode", "use_backend", "warm_up"}
 
 
 def test_every_op_has_a_batch():

@@ -31,6 +31,7 @@ from infernel.rope.gather import gather_cos_sin
 from infernel.rope.rotary import apply_rope, rope_and_write_cache
 from infernel.runtime.backend import use_backend
 from infernel.runtime.mode import set_mode
+from infernel.runtime.warm_up import warm_up
 from infernel.sampling.bitmask import apply_token_bitmask
 from infernel.sampling.renormalize import renormalize_probs
 from infernel.sampling.sample import sample, sample_probs
@@ -86,6 +87,7 @@ __all__ = [
     "verify_tree_greedy",
     "verify_tree_sampling",
     "vertical_slash_index",
+    "warm_up",
     "write_cache",
     "write_mla_cache",
 ]

@@ -78,14 +78,15 @@ class DecodeLoop:
         if self._graph is not None:
             return self._graph.replay()
         # The first step runs eagerly, which compiles its kernels.
-        self._advance()
+        self.advance()
         # A replay would go unchecked.
         if self.decoder.device.type == "cuda" and not current_mode().check:
             self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.device(self.decoder.device), torch.cuda.graph(self._graph, stream=torch.cuda.Stream()):
-                self._advance()
+                self.advance()
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
+        """A step's work, with no graph and no check of the room."""
         slots = self.cache.slots(self._sequences, self._lengths)
         batch = Batch(self.tokens, self._lengths, slots, self.cache.block_table, self._lengths + 1, None)
         self.logits.copy_(self.decoder(batch, self.cache))

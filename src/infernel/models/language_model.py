@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ from infernel.models.checkpoint import ModelError, check_architecture, check_con
 from infernel.models.decode_loop import DecodeLoop, Sampling, prefill
 from infernel.models.decoder import Decoder
 from infernel.models.parallel import shard_model, sum_outputs
+from infernel.models.rehearsal import rehearse
 from infernel.runtime.backend import describe_backend
 from infernel.runtime.checks import FLOATS, require
+from infernel.runtime.warm_up import warm_up
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -88,6 +91,15 @@ class LanguageModel:
                 break
         (start, before), (end, total) = marks[2 if len(marks) > 3 else 0], marks[-1]
         return Generation(texts, token_ids, (total - before) / (end - start), describe_backend(self.decoder.device))
+
+    def warm_up(self, max_batch: int = 256) -> int:
+        """Compiles every kernel that `generate` can need in the current modes, and returns how many that took.
+
+        Args:
+            max_batch: The most prompts of one call. They may have any lengths and sampling options.
+        """
+        require(max_batch > 0, "max_batch", "be positive", max_batch)
+        return warm_up(partial(rehearse, self.decoder, max_batch))
 
     def encode(self, prompt: str, chat: bool = True) -> list[int]:
         if chat and self.tokenizer.chat_template:

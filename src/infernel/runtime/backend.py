@@ -15,6 +15,10 @@ Runner = Callable[[tuple[Any, ...], list[Any]], None]
 """Takes a call's arguments, and the addresses of the tensors among them."""
 
 
+def run_nothing(arguments: tuple[Any, ...], pointers: list[Any]) -> None:
+    """The runner of a call that is only compiled."""
+
+
 class Backend(Protocol):
     def prepare(self, call: Call) -> Runner:
         """What runs this checked call and every one that looks like it. It must keep none of the tensors."""
@@ -37,18 +41,22 @@ class TorchBackend:
 @dataclass(frozen=True)
 class TritonBackend:
     gpu: Gpu | None = None
-    """Plan as if for this GPU, to reach the paths that others take."""
+    """Plan as if for this GPU, to reach the paths that others take. `meta` tensors are only compiled for."""
 
     def prepare(self, call: Call) -> Runner:
-        import triton
-
         from infernel.runtime.launcher import make_launcher
 
-        device = call.device()
-        if device.type != "cuda" and not triton.knobs.runtime.interpret:
-            raise RuntimeError(f"the Triton kernels need GPU tensors or TRITON_INTERPRET=1, got tensors on {device}")
-        gpu = self.gpu or (INTERPRETER if triton.knobs.runtime.interpret else describe_gpu(device))
+        gpu = self.gpu_for(device := call.device())
         return make_launcher(call.plan(gpu), tensors_in(vars(call).values()), gpu, device)
+
+    def gpu_for(self, device: torch.device) -> Gpu:
+        import triton
+
+        if triton.knobs.runtime.interpret:
+            return self.gpu or INTERPRETER
+        if device.type != "cuda" and not (device.type == "meta" and self.gpu):
+            raise RuntimeError(f"the Triton kernels need GPU tensors or TRITON_INTERPRET=1, got tensors on {device}")
+        return self.gpu or describe_gpu(device)
 
 
 BACKENDS: dict[str, Backend] = {

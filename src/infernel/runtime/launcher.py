@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -9,9 +10,12 @@ import torch
 import triton
 from torch import Tensor
 
+from infernel.runtime.backend import run_nothing
 from infernel.runtime.call import tensors_in
+from infernel.runtime.compiling import Refusal, compile_with, load_kernel
 from infernel.runtime.constants import as_constant, check_nesting
 from infernel.runtime.gpu import Gpu
+from infernel.runtime.mode import current_mode
 from infernel.runtime.plan import Launch, Plan, Reinterpreted, Scratch
 
 # The releases whose private launcher signature has been tested. Others take the ordinary launch.
@@ -84,6 +88,15 @@ class OrdinaryLauncher:
                 for kernel, grid, arguments, options in self.launches
             ]
 
+    def load(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """The kernels, compiled and ready to launch."""
+        build = partial(self.run, tensors, compile_only=True)
+        names = [kernel.__name__ for kernel, *_ in self.launches]
+        kernels = compile_with(Refusal(names), build) if current_mode().strict else build()
+        for kernel in kernels:
+            load_kernel(kernel, self.device)
+        return kernels
+
     def __call__(self, arguments: tuple[Any, ...], pointers: list[Any]) -> None:
         self.run(tensors_in(arguments))
 
@@ -102,11 +115,10 @@ class DirectLauncher(OrdinaryLauncher):
         self.current_stream = triton.runtime.driver.active.get_current_stream
         stream = _Slot(len(tensors) + len(self.scratch))
         gather = ArgumentGather(stream.index + 1)
-        self.kernels = self.run(tensors, compile_only=True)
+        self.kernels = self.load(tensors)
         self.steps = []
         for kernel, (_, grid, arguments, _) in zip(self.kernels, self.launches, strict=True):
-            with torch.cuda.device(device):
-                start, template = _entry_point(kernel, (*grid, 1, 1)[:3], stream, arguments)
+            start, template = _entry_point(kernel, (*grid, 1, 1)[:3], stream, arguments)
             self.steps.append((start, gather.picker(template)))
         self.tail, self.nested = gather.tail, gather.nested
 
@@ -127,7 +139,7 @@ class DirectLauncher(OrdinaryLauncher):
 
 def _entry_point(kernel: Any, grid: tuple[int, ...], stream: _Slot, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
     """The function that launches a compiled kernel, and all of its arguments."""
-    launcher = kernel.run  # The first access loads the binary onto the current device.
+    launcher = kernel.run
     where, metadata = (*grid, stream, kernel.function), (kernel.packed_metadata, None, None, None)
     if launcher.global_scratch_size or launcher.profile_scratch_size:
         return launcher, (*where, *metadata, *arguments)
@@ -180,8 +192,12 @@ def _options(launch: Launch, gpu: Gpu) -> dict[str, Any]:
 
 
 def make_launcher(plan: Plan, tensors: Sequence[Tensor], gpu: Gpu, device: torch.device) -> Callable[..., None]:
+    if triton.knobs.runtime.interpret:
+        return OrdinaryLauncher(plan, tensors, gpu, device)
     # Triton's AMD backend also specialises on the size of a tensor's storage, which the fingerprint leaves out.
-    direct = device.type == "cuda" and gpu.capability and triton.__version__.startswith(DIRECT_LAUNCH_RELEASES)
-    launcher = DirectLauncher if direct and not triton.knobs.runtime.interpret else OrdinaryLauncher
-    # A bound method is quicker to call than the object.
-    return launcher(plan, tensors, gpu, device).__call__
+    if device.type == "cuda" and gpu.capability and triton.__version__.startswith(DIRECT_LAUNCH_RELEASES):
+        # A bound method is quicker to call than the object.
+        return DirectLauncher(plan, tensors, gpu, device).__call__
+    launcher = OrdinaryLauncher(plan, tensors, gpu, device)
+    launcher.load(tensors)
+    return run_nothing if device.type == "meta" else launcher

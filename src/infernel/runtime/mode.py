@@ -11,6 +11,7 @@ class Mode:
     """`INFERNEL_<FIELD>=1` turns a field on."""
 
     check: bool = False
+    strict: bool = False
 
 
 def _from_environment() -> Mode:
@@ -31,7 +32,7 @@ def current_mode() -> Mode:
     return _mode
 
 
-def set_mode(*, check: bool | None = None) -> AbstractContextManager[object]:
+def set_mode(*, check: bool | None = None, strict: bool | None = None) -> AbstractContextManager[object]:
     """Turns modes on or off for the whole process: from now on, or until the end of a `with` block.
 
     Call it while no other thread runs an op. A captured graph keeps the modes of its capture. Each mode starts off,
@@ -39,8 +40,9 @@ def set_mode(*, check: bool | None = None) -> AbstractContextManager[object]:
 
     Args:
         check: Ops also check their indices and lengths, and raise `ValueError` before they launch.
+        strict: A call that would compile a kernel raises `RuntimeError` instead. See `warm_up`.
     """
-    switches = {"check": check}
+    switches = {"check": check, "strict": strict}
     undo = ExitStack()
     undo.callback(_change, _mode)
     _change(replace(_mode, **{name: bool(value) for name, value in switches.items() if value is not None}))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from infernel.runtime.backend import Backend, Runner, backend_for, forced_backend
+from infernel.runtime.backend import Backend, Runner, backend_for, forced_backend, run_nothing
 from infernel.runtime.bounds import check_bounds
 from infernel.runtime.call import Call
 from infernel.runtime.fingerprint import ALIGNMENT, TENSOR_TYPES, Test, fingerprint, likeness_tests
@@ -80,7 +80,7 @@ def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
         call.check()
         call.check_memory()
         runner = backend_for(call.device()).prepare(call)
-        if current_mode().check:
+        if current_mode().check and runner is not run_nothing:
             runner = partial(check_and_run, runner)
         tests = likeness_tests(arguments) if gcd(ALIGNMENT, *pointers) == ALIGNMENT else None
         return _Prepared(runner, forced_backend.get(), tests, [isinstance(value, Tensor) for value in arguments])

@@ -3,14 +3,15 @@
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 
-from infernel.runtime.backend import Runner, use_backend
+from infernel.runtime.backend import Runner, TritonBackend, run_nothing, use_backend
 from infernel.runtime.call import Call, tensors_in
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.launcher import OrdinaryLauncher
@@ -54,20 +55,26 @@ class _CompileOnly:
         tensors = tensors_in(vars(call).values())
         launcher = OrdinaryLauncher(call.plan(self.gpu), tensors, self.gpu, call.device())
         self.kernels += launcher.run(tensors, compile_only=True)
-        return lambda *_: None
+        return run_nothing
 
 
-def compile_for(gpu: Gpu, work: Callable[[], object]) -> list[Any]:
-    """The kernels that the ops called by `work` would launch on `gpu`. Their tensors may be on `meta`."""
-    backend = _CompileOnly(gpu)
+@contextmanager
+def pretending(gpu: Gpu) -> Iterator[None]:
+    """Inside it, ops on `meta` tensors are compiled for `gpu`."""
     driver = triton.runtime.driver
     before = driver._active
     driver.set_active(_StubDriver(gpu))
     try:
-        with use_backend(backend):
-            work()
+        with use_backend(TritonBackend(gpu)):
+            yield
     finally:
         driver.set_active(before)
+
+
+def compile_for(gpu: Gpu, work: Callable[[], object]) -> list[Any]:
+    """The kernels that the ops called by `work` would launch on `gpu`. Their tensors may be on `meta`."""
+    with pretending(gpu), use_backend(backend := _CompileOnly(gpu)):
+        work()
     return backend.kernels
 
 
