@@ -129,6 +129,11 @@ def _masked(inputs, count):
     return {"logits": inputs.normal(count, 500), "bitmask": random_bitmask(inputs, count, 16)}
 
 
+def _dense(inputs, shape):
+    tokens, features, depth = shape
+    return {"x": inputs.normal(tokens, depth), "weight": inputs.normal(features, depth, std=depth**-0.5)}
+
+
 def _product(make, **options):
     """Deep enough for K to be split."""
     return lambda inputs, count: make(inputs, (count, 64, 1024), **options)
@@ -165,6 +170,7 @@ BATCHES = [
     Batch(infernel.gated_activation_and_quantize, _rows),
     Batch(infernel.dequantize_awq, lambda inputs, count: awq_weight(inputs, 64, 72, 32), by_row=False),
     Batch(infernel.scaled_matmul, _product(gemm.scaled_product, bias=True)),
+    Batch(infernel.scaled_matmul, _product(_dense), SIXTEEN_BITS, variant="dense"),
     Batch(infernel.block_scaled_matmul, _product(gemm.block_scaled_product)),
     Batch(infernel.nvfp4_matmul, _product(gemm.nvfp4_product), by_row=False),
     Batch(infernel.gptq_matmul, _product(gemm.gptq_product, shuffled=True), SIXTEEN_BITS),

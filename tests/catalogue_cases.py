@@ -8,9 +8,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from infernel import use_backend
+from infernel.runtime.gpu import Gpu
 from infernel.testing.catalogue import CATALOGUE
 from infernel.testing.compare import worst_error
 
+H100 = Gpu("sm_90", 132, 227 * 1024)
 BEST_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -72,3 +74,8 @@ def dispatched_by(work):
         work()
     assert recorder.calls
     return recorder.calls
+
+
+def launches_of(work, gpu):
+    """What `work` would launch on `gpu`."""
+    return [launch for call in calls_of(work) for launch in call.plan(gpu) if all(launch.grid)]

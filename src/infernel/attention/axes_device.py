@@ -57,6 +57,6 @@ def last_at_most(pointer: tl.tensor, stride: tl.tensor, count: tl.tensor, value:
     index = tl.zeros(value.shape, tl.int32)
     while count > 1:
         half = count // 2
-        index = tl.where(tl.load(pointer + (index + half) * stride) <= value, index + half, index)
+        index = tl.where(tl.load(pointer + (index + half).to(tl.int64) * stride) <= value, index + half, index)
         count -= half
     return index

@@ -16,6 +16,7 @@ from infernel.cache.layout_device import Cache
 from infernel.runtime.checks import FP8
 from infernel.runtime.device import LN_2, await_inputs, prefetch
 from infernel.runtime.gpu import Gpu
+from infernel.runtime.mode import current_mode
 from infernel.runtime.plan import Launch, Plan, Scratch, ceil_div
 from infernel.runtime.strided import Heads, Vector, head_pointers, heads_of, load_at, vector_of
 
@@ -271,6 +272,10 @@ def divide_batch(call: Any, spec: Spec, tiling: Tiling, gpu: Gpu) -> list[tuple[
     """For each run of sequences: what an attention kernel and its merge both take, and the programs of each."""
     tokens, sequences = len(call.query), len(call.seq_lens)
     slots = max(1, gpu.sm_count * tiling.programs_per_sm // spec.groups)
+    lanes = 1 if sequences == 1 else MAX_SEQUENCES
+    if current_mode().batch_invariant:
+        # A sequence's share of the slots depends on the others. With none to share, nothing is split or merged.
+        slots, lanes = 0, MAX_SEQUENCES
     shared = {
         "seq_lens": vector_of(call.seq_lens),
         "query_starts": vector_of(call.query_starts),
@@ -278,7 +283,7 @@ def divide_batch(call: Any, spec: Spec, tiling: Tiling, gpu: Gpu) -> list[tuple[
         "lse": heads_of(call.lse),
         "scratch": Scratch(slots * spec.groups * spec.rows * (spec.value_columns + 2)),
         "S": spec,
-        "W": Schedule(1 if sequences == 1 else MAX_SEQUENCES, slots, tiling.min_split, MAX_SPLITS),
+        "W": Schedule(lanes, slots, tiling.min_split, MAX_SPLITS),
     }
     per_launch = ceil_div(sequences, ceil_div(sequences, MAX_SEQUENCES))
     runs = []

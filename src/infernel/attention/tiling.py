@@ -7,6 +7,7 @@ import torch
 from infernel.attention.paged import PagedAttention
 from infernel.cache.layout import by_slot, cache_shape
 from infernel.runtime.gpu import Gpu
+from infernel.runtime.mode import current_mode
 from infernel.runtime.plan import ceil_div, next_power_of_2
 
 # The smallest side that `tl.dot` takes.
@@ -56,8 +57,11 @@ def choose_tiling(call: PagedAttention, group: int, gpu: Gpu) -> Tiling:
     queries = ceil_div(len(call.query), len(call.seq_lens))
     rows = max(next_power_of_2(queries * group), MIN_DOT)
     transposed = shapes[0].page_size > 1 and any(by_slot(c).stride(1) == 1 for c in (call.key_cache, call.value_cache))
+    is_invariant = current_mode().batch_invariant
     if call.query.dtype == torch.float32:
         tiling = FP32
+    elif is_invariant:
+        tiling = MEDIUM
     elif rows <= 32:
         tiling = replace(_decode_tiling(call, transposed, gpu), rows=rows)
     elif rows == 64 or max(sizes) > 128:
@@ -67,8 +71,9 @@ def choose_tiling(call: PagedAttention, group: int, gpu: Gpu) -> Tiling:
         is_plain = call.softcap is None and call.alibi_slopes is None and call.key_cache.itemsize > 1 and not transposed
         tiling = PREFILL_LONG if queries >= LONG_PREFILL else PREFILL
         tiling = tiling if is_plain else replace(PREFILL_LONG, keys=64)
-    # A mask along the contiguous dimension would break 16-byte loads into single elements.
-    tiling = replace(tiling, peel_edges=tiling.peel_edges or transposed)
+    # A mask along the contiguous dimension would break 16-byte loads into single elements. But with peeling,
+    # which loop a key meets depends on how the prompt was cut.
+    tiling = replace(tiling, peel_edges=(tiling.peel_edges or transposed) and not is_invariant)
     while tiling.keys > MIN_DOT and _shared_memory(tiling, sizes, call.query.itemsize) > gpu.shared_memory:
         tiling = replace(tiling, keys=tiling.keys // 2)
     return tiling if gpu.capability == 90 else replace(tiling, max_registers=None)

@@ -1,4 +1,4 @@
-"""Products of 8-bit operands."""
+"""Products of 8-bit and 16-bit operands."""
 
 from dataclasses import dataclass
 
@@ -20,24 +20,24 @@ MAX_INTEGER_DEPTH = 2**17
 def scaled_matmul(
     x: Tensor,
     weight: Tensor,
-    x_scale: Tensor,
-    weight_scale: Tensor,
+    x_scale: Tensor | None = None,
+    weight_scale: Tensor | None = None,
     bias: Tensor | None = None,
     *,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Multiplies int8 or fp8 matrices, scales the result in fp32, and rounds once.
+    """Multiplies int8, fp8 or 16-bit matrices, scales the result in fp32, and rounds once.
 
         out[m, n] = sum(x[m] * weight[n]) * weight_scale[n] * x_scale[m] + bias[n]
 
     int8 sums are exact. fp8 sums are in fp32, but Hopper's tensor cores keep only about 14 bits of it.
 
     Args:
-        x: `[M, K]` or `[batch, M, K]`, in int8, e4m3 or e5m2.
-        weight: `[N, K]` or `[batch, N, K]`: int8 if `x` is, and otherwise either fp8 type.
-        x_scale: M elements, or one. Like the next two it is a float tensor, and is shared by a batch.
-        weight_scale: N elements, or one.
+        x: `[M, K]` or `[batch, M, K]`, in int8, e4m3 or e5m2. Or fp16 or bf16, for a batch-invariant product.
+        weight: `[N, K]` or `[batch, N, K]`: either fp8 type if `x` is fp8, and otherwise like `x`.
+        x_scale: M elements, or one, or None. Like the next two it is a float tensor, and is shared by a batch.
+        weight_scale: N elements, or one, or None.
         bias: N elements.
         dtype: The result's: fp16, bf16 or fp32. By default that of `out`, or bf16.
         out: `[M, N]` or `[batch, M, N]`. Allocated if absent.
@@ -83,19 +83,19 @@ def check_integer_depth(x: Tensor) -> None:
 class ScaledMatmul(Call):
     x: Tensor
     weight: Tensor
-    x_scale: Tensor
-    weight_scale: Tensor
+    x_scale: Tensor | None
+    weight_scale: Tensor | None
     bias: Tensor | None
     out: Tensor
 
     writes = ("out",)
 
     def check(self) -> None:
-        check_tensor("x", self.x, (torch.int8, *FP8))
+        check_tensor("x", self.x, (torch.int8, *FP8, torch.bfloat16, torch.float16))
         require(self.x.ndim in (2, 3), "x", "have shape [M, K] or [batch, M, K]", list(self.x.shape))
         check_depth(self.x)
         *batch, tokens, depth = self.x.shape
-        check_tensor("weight", self.weight, FP8 if self.x.dtype in FP8 else torch.int8, [*batch, "N", depth])
+        check_tensor("weight", self.weight, FP8 if self.x.dtype in FP8 else self.x.dtype, [*batch, "N", depth])
         if self.x.dtype == torch.int8:
             check_integer_depth(self.x)
         features = self.weight.shape[-2]
@@ -106,7 +106,8 @@ class ScaledMatmul(Call):
 
     def reference(self, precision: torch.dtype) -> None:
         total = product(self.x, self.weight, precision)
-        self.out.copy_(with_bias(scaled(total, self.x_scale, self.weight_scale), self.bias))
+        scales = (total.new_ones(1) if scale is None else scale for scale in (self.x_scale, self.weight_scale))
+        self.out.copy_(with_bias(scaled(total, *scales), self.bias))
 
     def plan(self, gpu: Gpu) -> Plan:
         from infernel.gemm.products_kernel import plan_scaled

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from infernel.runtime.gpu import Gpu
+from infernel.runtime.mode import planned_count
 from infernel.runtime.plan import ceil_div, clamp, next_power_of_2
 
 # With more tokens than this, decoding a packed weight once into scratch beats decoding it for each tile of tokens.
@@ -12,6 +13,8 @@ SLOW_EXPAND_ABOVE = 256
 MAX_SPLITS = 8
 # No split of K is made shorter than this.
 MIN_SPLIT = 512
+# In batch-invariant mode every product is tiled as one of this many tokens, the most that decode tiles take.
+INVARIANT_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Tiling:
 
 def choose_tiling(problem: Problem, gpu: Gpu) -> Tiling:
     """Laid out for an H100, and shrunk to the registers and shared memory of other GPUs."""
+    problem = replace(problem, tokens=planned_count(problem.tokens, INVARIANT_TOKENS))
     tiling = _fit(_preferred(problem, gpu), problem, gpu)
     programs = problem.batch * ceil_div(problem.tokens, tiling.tokens) * ceil_div(problem.features, tiling.features)
     resident = gpu.sm_count * (2 if tiling.tokens < 64 else 1)

@@ -7,13 +7,14 @@ import torch
 from infernel.attention.tiling import MIN_DOT, Tiling
 from infernel.mla.attention import MlaAttention
 from infernel.runtime.gpu import Gpu
+from infernel.runtime.mode import planned_count
 from infernel.runtime.plan import ceil_div, clamp, next_power_of_2
 
 
 def choose_tiling(call: MlaAttention, gpu: Gpu) -> Tiling:
     """Sized for an H100, and shrunk to the shared memory of other GPUs."""
     width = sum(max(next_power_of_2(query.shape[2]), 2 * MIN_DOT) for query in (call.query, call.rope_query))
-    mean_rows = ceil_div(len(call.query), len(call.seq_lens)) * call.query.shape[1]
+    mean_rows = planned_count(ceil_div(len(call.query), len(call.seq_lens)), 1) * call.query.shape[1]
     rows = clamp(next_power_of_2(mean_rows), MIN_DOT, 64)
     if call.out.dtype == torch.float32:
         tiling = Tiling(16, 16, 8, 2, 1, 64)

@@ -67,6 +67,9 @@ class DecodeLoop:
         self._lengths = torch.tensor(lengths, device=decoder.device)
         self._room = min(capacity - length for capacity, length in zip(cache.capacities, lengths, strict=True))
         self._sequences = torch.arange(len(lengths), device=decoder.device)
+        self._settings = dict(vars(sampling))
+        if current_mode().batch_invariant:  # With a single seed, a row's place would enter its random number.
+            self._settings["seed"] = torch.full_like(self._lengths, sampling.seed)
         self._graph: torch.cuda.CUDAGraph | None = None
         self._choose_tokens()
 
@@ -98,4 +101,4 @@ class DecodeLoop:
             torch.argmax(self.logits, -1, out=self.tokens)  # Plain greedy decoding has no sampler to compile.
             return
         # The lengths grow inside the graph, so as offsets they give each replay new random numbers.
-        sample(self.logits, **vars(self.sampling), bitmask=self.bitmask, offset=self._lengths, out=self.tokens)
+        sample(self.logits, **self._settings, bitmask=self.bitmask, offset=self._lengths, out=self.tokens)

@@ -13,6 +13,7 @@ from infernel.quant.fp8_device import fp8_as_bytes, fp8_format
 from infernel.quant.fused import GatedActivationAndQuantize, RmsNormAndQuantize
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
+from infernel.runtime.mode import planned_count
 from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
 from infernel.runtime.strided import Rows, row_pointers, rows_of
 
@@ -149,7 +150,7 @@ def choose_shape(width: int, group_size: int, whole_rows: bool, min_tile: int) -
 def plan(call: Quantize, gpu: Gpu) -> Plan:
     width = call.out.shape[-1]
     row_count = call.out.numel() // width
-    is_few = row_count <= gpu.sm_count
+    is_few = planned_count(row_count, 1) <= gpu.sm_count
     is_norm = isinstance(call, RmsNormAndQuantize)
     shape = choose_shape(width, call.group_size or width, is_norm, FEW_MIN_TILE if is_few else MIN_TILE)
     out, scales = rows_of(call.out), rows_of(call.scales)

@@ -188,7 +188,8 @@ def _options(launch: Launch, gpu: Gpu) -> dict[str, Any]:
     options = {"num_warps": launch.num_warps, "num_stages": launch.num_stages, "enable_fp_fusion": True}
     if gpu.overlaps_launches and "OVERLAP" in launch.kernel.arg_names:
         options["launch_pdl"] = True
-    return options | launch.options
+    # The compiler may fuse a multiply and an add in one copy of a loop and not in another.
+    return options | launch.options | ({"enable_fp_fusion": False} if current_mode().batch_invariant else {})
 
 
 def make_launcher(plan: Plan, tensors: Sequence[Tensor], gpu: Gpu, device: torch.device) -> Callable[..., None]:

@@ -12,6 +12,7 @@ class Mode:
 
     check: bool = False
     strict: bool = False
+    batch_invariant: bool = False
 
 
 def _from_environment() -> Mode:
@@ -32,7 +33,14 @@ def current_mode() -> Mode:
     return _mode
 
 
-def set_mode(*, check: bool | None = None, strict: bool | None = None) -> AbstractContextManager[object]:
+def planned_count(count: int, fixed: int) -> int:
+    """The number of tokens or requests that a plan chooses its tiles for: `fixed` in batch-invariant mode."""
+    return fixed if _mode.batch_invariant else count
+
+
+def set_mode(
+    *, check: bool | None = None, strict: bool | None = None, batch_invariant: bool | None = None
+) -> AbstractContextManager[object]:
     """Turns modes on or off for the whole process: from now on, or until the end of a `with` block.
 
     Call it while no other thread runs an op. A captured graph keeps the modes of its capture. Each mode starts off,
@@ -41,8 +49,9 @@ def set_mode(*, check: bool | None = None, strict: bool | None = None) -> Abstra
     Args:
         check: Ops also check their indices and lengths, and raise `ValueError` before they launch.
         strict: A call that would compile a kernel raises `RuntimeError` instead. See `warm_up`.
+        batch_invariant: The kernels give a request the same bits in any batch, however its prefill is cut.
     """
-    switches = {"check": check, "strict": strict}
+    switches = {"check": check, "strict": strict, "batch_invariant": batch_invariant}
     undo = ExitStack()
     undo.callback(_change, _mode)
     _change(replace(_mode, **{name: bool(value) for name, value in switches.items() if value is not None}))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from infernel.runtime.gpu import Gpu
+from infernel.runtime.mode import planned_count
 from infernel.runtime.plan import ceil_div, clamp, next_power_of_2
 
 MAX_CHUNKS = 64
@@ -22,6 +23,8 @@ SEARCH_WARPS, SEARCH_RUN, SEARCH_PROBES = 8, 8, 4
 # There is room for this fraction of a row as candidates.
 CANDIDATE_SHARE = 1 / 3
 SUMMARY_SIZE = 16
+# In batch-invariant mode every batch is tiled as one of this many rows.
+INVARIANT_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Offsets:
 
 
 def choose_tiling(draws: int, rows: int, width: int, has_top_k: bool, has_top_p: bool, gpu: Gpu) -> Tiling:
+    draws, rows = planned_count(draws, INVARIANT_ROWS), planned_count(rows, INVARIANT_ROWS)
     searches = has_top_k or has_top_p
     few = draws * ceil_div(width, MANY_ROWS_CHUNK) <= FEW_ROWS_LOAD * gpu.sm_count
     chunk, bins = (FEW_ROWS_CHUNK, FEW_ROWS_BINS) if few else (MANY_ROWS_CHUNK, MANY_ROWS_BINS)

@@ -33,10 +33,16 @@ def _narrow(handle: Any, target: Any) -> Any:
     return interpreter.TensorHandle(values.to(dtype).view(bits).numpy(), target)
 
 
+def _dot(a: Any, b: Any, total: Any) -> Any:
+    """Sums every row in the same order, as a GPU does. In BLAS the order depends on the row's place."""
+    product = np.einsum("...ij,...jk->...ik", *(x.data.astype(total.data.dtype, order="C") for x in (a, b)))
+    return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+
 @cache
 def repair_interpreter() -> None:
     builder = interpreter.InterpreterBuilder
-    binary_op, create_dot = builder.binary_op, builder.create_dot
+    binary_op, masked_load = builder.binary_op, builder.create_masked_load
 
     def cast(self: Any, source: Any, target: Any, rounding: Any = None) -> Any:
         return _narrow(_widen(source), target.scalar)
@@ -49,9 +55,12 @@ def repair_interpreter() -> None:
 
     builder.cast_impl = builder.create_fp_to_fp = cast
     builder.binary_op = binary
-    builder.create_dot = lambda self, a, b, *rest: create_dot(self, _widen(a), _widen(b), *rest)
+    builder.create_dot = lambda self, a, b, total, *options: _dot(_widen(a), _widen(b), total)
     builder.get_bf16 = lambda self, value: _narrow(self.get_fp32(value), tl.bfloat16)
+    # Triton 3.9 spreads a scalar comparison over a tile as integers, and then refuses that as a mask.
+    builder.create_masked_load = lambda self, at, mask, *rest: masked_load(self, at, _narrow(mask, tl.int1), *rest)
     _repair_scalars()
+    _honour_int64_parameters()
     _patch_once_per_launch()
 
 
@@ -64,6 +73,21 @@ def _repair_scalars() -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch
+
+
+def _honour_int64_parameters() -> None:
+    """The interpreter types a number by its value, so a product that the compiler makes in 64 bits would wrap."""
+    launch = interpreter.GridExecutor.__call__
+
+    def typed(value: Any, annotation: Any) -> Any:
+        if annotation != "tl.int64" or not isinstance(value, int):
+            return value
+        return tl.tensor(interpreter.TensorHandle(np.array([value], np.int64), tl.int64), tl.int64)
+
+    def launch_typed(self: Any, *arguments: Any, **options: Any) -> Any:
+        return launch(self, *map(typed, arguments, map(self.fn.__annotations__.get, self.arg_names)), **options)
+
+    interpreter.GridExecutor.__call__ = launch_typed
 
 
 def _patch_once_per_launch() -> None:

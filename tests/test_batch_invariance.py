@@ -1,0 +1,112 @@
+"""In batch-invariant mode a request gets the same bits in any batch, however its prefill is cut."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+import pytest
+import torch
+from batches import batches, map_tensors, tensors_by_name
+from catalogue_cases import H100, assert_identical, launches_of
+
+import infernel
+from infernel.runtime.backend import TritonBackend
+from infernel.testing.catalogue import find_entry
+from infernel.testing.compare import worst_error
+from infernel.testing.inputs import Inputs
+from infernel.testing.ops.attention import paged_batch
+from infernel.testing.ops.cache import E4M3, VLLM_LAYOUT
+from infernel.testing.ops.mla import mla_batch
+
+pytest.importorskip("triton")
+
+# Above 256 tokens a packed weight may be decoded first, which takes another kernel.
+COUNTS = 1, 2, 17, 33, 65, 133, 256
+
+
+@pytest.fixture(autouse=True)
+def invariant_mode():
+    with infernel.set_mode(batch_invariant=True):
+        yield
+
+
+@pytest.fixture
+def h100_plans(kernel_device):
+    """The interpreter lacks the H100's instructions, but can take its tiles and splits."""
+    with infernel.use_backend(TritonBackend(None if kernel_device.type == "cuda" else replace(H100, arch="none"))):
+        yield kernel_device
+
+
+def choices(work):
+    """What is compiled into each kernel that does arithmetic. By convention those arguments are in capitals."""
+    return [
+        (launch.kernel, launch.num_warps, {name: value for name, value in launch.arguments.items() if name.isupper()})
+        for launch in launches_of(work, H100)
+        if launch.kernel.__name__ != "expand_kernel"
+    ]
+
+
+@batches(lambda batch: batch.function is not infernel.dequantize_awq)
+def test_no_launch_choice_follows_the_batch(batch):
+    first, *others = (choices(partial(batch.function, **batch.arguments("meta", count))) for count in COUNTS)
+    assert first
+    assert others == [first] * len(others)
+
+
+@pytest.mark.parametrize(
+    ("op", "make"),
+    [
+        (infernel.paged_attention, partial(paged_batch, heads=(32, 8), size=128)),
+        (infernel.paged_attention, partial(paged_batch, layouts=VLLM_LAYOUT, fp8=E4M3)),
+        (infernel.mla_attention, mla_batch),
+    ],
+)
+def test_no_launch_choice_of_attention_follows_the_lengths(op, make):
+    shapes = [([1], None), ([32768] * 3, None), ([9], [9]), ([4096], [4096]), ([900] * 40, [2] * 40)]
+    first, *others = (choices(partial(op, **make(Inputs("meta", torch.bfloat16), *s, hostile=False))) for s in shapes)
+    assert others == [first] * len(others)
+
+
+@batches(lambda batch: batch.by_row)
+def test_a_row_alone_equals_that_row_of_a_batch(batch, h100_plans):
+    # Counts that equal no other size.
+    count = 157 if h100_plans.type == "cuda" else 7
+
+    def run(arguments, rows=slice(None)):
+        arguments = map_tensors(lambda x: x[rows] if x.shape[:1] == (count,) else x, arguments)
+        return tensors_by_name(arguments, batch.function(**arguments))
+
+    make = partial(batch.arguments, h100_plans, count)
+    together = run(make())
+    for row in 1, count - 1:
+        cut = {name: x[row : row + 1] for name, x in together.items() if x.shape[:1] == (count,)}
+        assert_identical(run(make(), slice(row, row + 1)), cut)
+    with infernel.use_backend("float64"):
+        error, where = worst_error(together, run(make()), batch.entry.tolerances)
+    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+
+
+@pytest.mark.parametrize(
+    ("op", "make"),
+    [
+        (infernel.paged_attention, partial(paged_batch, heads=(3, 1))),
+        (infernel.paged_attention, partial(paged_batch, heads=(3, 1), window=70, softcap=9.0, per_head=["sinks"])),
+        (infernel.paged_attention, partial(paged_batch, heads=(3, 1), layouts=VLLM_LAYOUT, fp8=E4M3)),
+        (infernel.mla_attention, partial(mla_batch, heads=3, sizes=(64, 32))),
+    ],
+    ids=["plain", "window", "fp8", "MLA"],
+)
+def test_a_prefill_equals_its_chunks_and_its_decode_steps(op, make, h100_plans):
+    cached, end = 480, 560
+    whole, expected = (make(Inputs(h100_plans, torch.float16), [end], [end - cached]) for _ in range(2))
+    op(**whole)
+    for start, stop in pairwise([cached, 481, 503, 513, 514, 559, end]):
+        rows = slice(start - cached, stop - cached)
+        piece = {name: whole[name][rows].clone() for name in whole.keys() & {"query", "rope_query", "out", "lse"}}
+        starts = None if stop == start + 1 else whole["query_starts"].clamp(max=stop - start)
+        results = {name: piece[name].fill_(torch.nan) for name in ("out", "lse")}
+        op(**whole | piece | {"seq_lens": whole["seq_lens"].clamp(max=stop), "query_starts": starts})
+        assert_identical(results, {name: whole[name][rows] for name in results})
+    with infernel.use_backend("float64"):
+        op(**expected)
+    assert worst_error(whole, {"out": expected["out"]}, find_entry(op.__name__).tolerances)[0] <= 1
