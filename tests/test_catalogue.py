@@ -7,46 +7,29 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from batches import BATCHES
+from catalogue_cases import assert_identical, cases, dispatched_by, every_op, in_rotation
 
 import infernel
 from infernel.runtime.backend import TritonBackend
 from infernel.runtime.gpu import INTERPRETER, describe_gpu
 from infernel.runtime.plan import Scratch
 from infernel.testing.catalogue import CATALOGUE
-from infernel.testing.compare import check_sample, run_sample, touched_memory, worst_error
+from infernel.testing.compare import check_sample, run_sample, touched_memory
 from infernel.testing.inputs import Inputs
 
-
-def cases(dtypes_of):
-    """Parametrizes a test by each sample, in the dtypes that `dtypes_of(index, sample)` picks."""
-    chosen = [
-        pytest.param(entry, sample, dtype, id=f"{entry.name}-{sample.name}-{str(dtype)[6:]}")
-        for entry in CATALOGUE
-        for index, sample in enumerate(entry.samples)
-        for dtype in dtypes_of(index, sample)
-    ]
-    return pytest.mark.parametrize(("entry", "sample", "dtype"), chosen)
-
-
-def in_rotation(index, sample):
-    return [sample.dtypes[index % len(sample.dtypes)]]
-
-
 every_case = cases(lambda index, sample: sample.dtypes)
-every_op = cases(lambda index, sample: sample.dtypes[:1] if index == 0 else [])
 # The interpreter is slow, so there each sample takes only one of its dtypes.
 every_kernel_case = every_case if torch.cuda.is_available() else cases(in_rotation)
 
 
-def assert_identical(actual, expected):
-    error, where = worst_error(actual, expected, {})
-    assert error == 0, f"{where} differs"
-
-
 def test_lists_every_public_op():
     functions = {name for name in infernel.__all__ if inspect.isfunction(getattr(infernel, name))}
-    assert {entry.name for entry in CATALOGUE} == functions - {"cache_view", "use_backend"}
+    assert {entry.name for entry in CATALOGUE} == functions - {"cache_view", "set_mode", "use_backend", "warm_up"}
+
+
+def test_every_op_has_a_batch():
+    assert {batch.entry.name for batch in BATCHES} == {entry.name for entry in CATALOGUE}
 
 
 def assert_within_tolerance(entry, sample, dtype, device, backend):
@@ -83,26 +66,9 @@ def test_a_bad_tensor_is_named_and_nothing_is_written(entry, sample, dtype):
             assert_identical(touched_memory(arguments, None), expected)
 
 
-class RecordOps(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "infernel":
-            self.calls.append((op, args))
-            return None
-        return op(*args, **kwargs or {})
-
-
 @every_op
-def test_declares_what_it_writes(entry, sample, dtype, monkeypatch):
-    arguments = sample.make(Inputs("cpu", dtype))
-    with monkeypatch.context() as patch, RecordOps() as recorder:
-        patch.setattr("infernel.runtime.op.is_compiling", lambda: True)
-        entry.function(**arguments)
-    assert recorder.calls
-    for op, args in recorder.calls:
+def test_declares_what_it_writes(entry, sample, dtype):
+    for op, args in dispatched_by(partial(entry.function, **sample.make(Inputs("cpu", dtype)))):
         before = [[item.clone() for item in tensors_of(value)] for value in args]
         op(*args)
         declared = {
@@ -119,16 +85,6 @@ def test_declares_what_it_writes(entry, sample, dtype, monkeypatch):
 
 def tensors_of(value):
     return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, torch.Tensor)]
-
-
-@every_op
-def test_traces_as_one_graph(entry, sample, dtype):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    eager, traced = (sample.make(Inputs(device, dtype)) for _ in range(2))
-    expected = touched_memory(eager, entry.function(**eager))
-    torch.compiler.reset()
-    result = torch.compile(entry.function, fullgraph=True, backend="aot_eager")(**traced)
-    assert_identical(touched_memory(traced, result), expected)
 
 
 @dataclass(eq=False)
@@ -155,20 +111,6 @@ def test_the_cached_launch_gives_the_ordinary_launchs_bits(entry, sample, dtype)
     cached = run_sample(entry, sample, Inputs("cuda", dtype), "triton")
     assert_identical(cached, run_sample(entry, sample, Inputs("cuda", dtype), OrdinaryLaunches()))
     del kept
-
-
-@pytest.mark.gpu
-@every_op
-def test_a_graph_replays_on_new_values(entry, sample, dtype):
-    captured, fresh = (sample.make(Inputs("cuda", dtype, seed)) for seed in (1, 2))
-    entry.function(**captured)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = entry.function(**captured)
-    for name, storage in touched_memory(fresh, None).items():
-        touched_memory(captured, None)[name].copy_(storage)
-    graph.replay()
-    assert_identical(touched_memory(captured, result), touched_memory(fresh, entry.function(**fresh)))
 
 
 @pytest.mark.gpu
