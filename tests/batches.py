@@ -14,17 +14,19 @@ import infernel
 from infernel.testing.catalogue import find_entry
 from infernel.testing.entry import Arguments
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops import gemm, speculative
+from infernel.testing.ops import gemm, moe_products, speculative
 from infernel.testing.ops.attention import paged_batch, partitioned_batch
 from infernel.testing.ops.attention_states import lightning_step, two_results
 from infernel.testing.ops.cache import E4M3, cache_write
 from infernel.testing.ops.mla import mla_batch, new_rows, rows_to_gather
+from infernel.testing.ops.moe_routing import DEEPSEEK, random_ids
 from infernel.testing.ops.quantizers import awq_weight
 from infernel.testing.ops.sampling import random_bitmask, random_probs
 from infernel.testing.ops.sparse_attention import lines, sparse_batch
 
 SIXTEEN_BITS = torch.bfloat16, torch.float16
 FP32 = (torch.float32,)
+EXPERT = {"features": 72, "depth": 192}
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,36 @@ def _trees(make, **options):
     return lambda inputs, count: make(inputs, count, speculative.USUAL, **options)
 
 
+def _route(inputs, count):
+    return {"logits": inputs.normal(count, 64), "top_k": 6, "bias": inputs.normal(64), **DEEPSEEK}
+
+
+def _sort(inputs, count):
+    return {"ids": random_ids(inputs, count, 4, 11), "expert_count": 11, "block_size": 16}
+
+
+def _gather(inputs, count):
+    return {"x": inputs.normal(50, 72), "index": inputs.permutation(50 * count)[:count] // count}
+
+
+def _combine(inputs, count):
+    return {"x": inputs.normal(50, 72), "slots": random_ids(inputs, count, 4, 50), "weights": inputs.normal(count, 4)}
+
+
+def _grouped(make, **options):
+    """Four experts share the rows, and the seed says how."""
+
+    def arguments(inputs, count):
+        shares = [count // 3, 0, count - count // 3, 0]
+        return make(inputs, counts=shares[inputs.seed % 4 :] + shares[: inputs.seed % 4], spare=0, **options)
+
+    return arguments
+
+
+def _layer(kind):
+    return lambda inputs, count: moe_products.layer(inputs, kind, count, 2, (4, 128, 128))
+
+
 BATCHES = [
     Batch(infernel.rms_norm, _norm),
     Batch(infernel.gated_activation, _rows),
@@ -176,6 +208,15 @@ BATCHES = [
     Batch(infernel.gptq_matmul, _product(gemm.gptq_product, shuffled=True), SIXTEEN_BITS),
     Batch(infernel.awq_matmul, _product(gemm.awq_product), SIXTEEN_BITS),
     Batch(infernel.qserve_matmul, _product(gemm.qserve_product), SIXTEEN_BITS),
+    Batch(infernel.route_tokens, _route),
+    Batch(infernel.sort_by_expert, _sort, FP32, by_row=False),
+    Batch(infernel.gather_rows, _gather),
+    Batch(infernel.combine_rows, _combine),
+    Batch(infernel.grouped_matmul, _grouped(moe_products.grouped_product, kind="float", **EXPERT), by_row=False),
+    Batch(infernel.grouped_quantize_nvfp4, _grouped(moe_products.nvfp4_rows, width=80), by_row=False),
+    Batch(infernel.grouped_nvfp4_matmul, _grouped(moe_products.nvfp4_product, **EXPERT), by_row=False),
+    Batch(infernel.fused_moe, _layer("float")),
+    Batch(infernel.fused_moe, _layer("fp8 blocks"), SIXTEEN_BITS, variant="fp8"),
     Batch(infernel.sample, _logits, FP32),
     Batch(infernel.sample_probs, lambda inputs, count: _probs(inputs, count) | _draws(inputs, count), FP32),
     Batch(infernel.renormalize_probs, _probs, FP32),

@@ -8,8 +8,11 @@ import pytest
 import torch
 from batches import batches, map_tensors, tensors_by_name
 from catalogue_cases import H100, assert_identical, launches_of
+from tiny_models import tiny_model
 
 import infernel
+from infernel.models.checkpoint import decoder_from
+from infernel.models.decode_loop import DecodeLoop, Sampling, prefill
 from infernel.runtime.backend import TritonBackend
 from infernel.testing.catalogue import find_entry
 from infernel.testing.compare import worst_error
@@ -22,6 +25,8 @@ pytest.importorskip("triton")
 
 # Above 256 tokens a packed weight may be decoded first, which takes another kernel.
 COUNTS = 1, 2, 17, 33, 65, 133, 256
+# They only decode or count, so no choice of theirs can change a result.
+EXACT_KERNELS = "expand_kernel", "count_kernel", "place_kernel"
 
 
 @pytest.fixture(autouse=True)
@@ -42,11 +47,11 @@ def choices(work):
     return [
         (launch.kernel, launch.num_warps, {name: value for name, value in launch.arguments.items() if name.isupper()})
         for launch in launches_of(work, H100)
-        if launch.kernel.__name__ != "expand_kernel"
+        if launch.kernel.__name__ not in EXACT_KERNELS
     ]
 
 
-@batches(lambda batch: batch.function is not infernel.dequantize_awq)
+@batches(lambda batch: batch.function not in (infernel.dequantize_awq, infernel.sort_by_expert))
 def test_no_launch_choice_follows_the_batch(batch):
     first, *others = (choices(partial(batch.function, **batch.arguments("meta", count))) for count in COUNTS)
     assert first
@@ -110,3 +115,20 @@ def test_a_prefill_equals_its_chunks_and_its_decode_steps(op, make, h100_plans):
     with infernel.use_backend("float64"):
         op(**expected)
     assert worst_error(whole, {"out": expected["out"]}, find_entry(op.__name__).tolerances)[0] <= 1
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_a_models_logits_and_draws_ignore_the_other_requests(model_type, kernel_device):
+    decoder = decoder_from(tiny_model(model_type).bfloat16(), kernel_device)
+    prompt = list(range(3, 24))
+    others = [[7] * 300, *[[5, 6]] * 40] if kernel_device.type == "cuda" else [[5, 6]]
+
+    def decode_the_last(prompts, chunk):
+        lengths = [*map(len, prompts)]
+        cache = decoder.allocate_cache([length + 2 for length in lengths])
+        loop = DecodeLoop(decoder, cache, lengths, prefill(decoder, cache, prompts, chunk), Sampling(top_p=0.9, seed=5))
+        loop.step()
+        loop.step()
+        return {"logits": loop.logits[-1], "token": loop.tokens[-1]}
+
+    assert_identical(decode_the_last([*others, prompt], 17), decode_the_last([prompt], 4096))

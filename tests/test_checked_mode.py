@@ -21,16 +21,20 @@ from infernel.testing.compare import touched_memory
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import paged_batch
 from infernel.testing.ops.cache import cache_write
+from infernel.testing.ops.moe_products import layer
 
 # Some samples show that an op skips such values. Checked mode reports them.
 OUT_OF_RANGE_ON_PURPOSE = {
     "advance_step": {"seq_lens"},
     "apply_token_bitmask": {"rows"},
     "build_tree": {"selected"},
+    "combine_rows": {"slots"},
     "copy_blocks": {"source_ids", "destination_ids"},
     "gather_cos_sin": {"seq_lens"},
     "gather_mla_cache": {"key_starts", "block_table"},
+    "gather_rows": {"index"},
     "gptq_matmul": {"permutation", "groups"},
+    "grouped_matmul": {"offsets"},
     "pack_bits": {"starts", "out_starts"},
     "rope_and_write_cache": {"slots", "seq_lens"},
     "sample_probs": {"rows"},
@@ -117,6 +121,7 @@ def rope(inputs):
         (*attention(queries=[3, 4]), "query_starts", (2,), 7, 8),
         (*attention(queries=[3, 4]), "query_starts", (2,), 3, 2),
         (infernel.write_cache, partial(cache_write, hostile=False), "slots", (20,), 111, 112),
+        (infernel.fused_moe, partial(layer, kind="float", tokens=3, top_k=2, sizes=(5, 16, 16)), "ids", (2, 1), 4, 5),
         (infernel.apply_rope, rope, "positions", (1,), 0, -1),
         (infernel.apply_rope, rope, "offsets", (1,), 4, 5),
     ],

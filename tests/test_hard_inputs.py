@@ -21,6 +21,8 @@ NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE, which Python names only from 3.13.
 CONTIGUOUS = {
     "partitioned_attention": {"max_logits", "exp_sums", "partial_out"},
     "nvfp4_matmul": {"x_scales", "weight_scales"},
+    "grouped_quantize_nvfp4": {"scales"},
+    "grouped_nvfp4_matmul": {"x_scales", "weight_scales"},
     "qserve_matmul": {"weight"},
 }
 

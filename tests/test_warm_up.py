@@ -16,7 +16,6 @@ import infernel
 from infernel.models import LanguageModel, random_llama
 from infernel.models.checkpoint import decoder_from
 from infernel.models.decode_loop import PREFILL_CHUNK, DecodeLoop, Sampling, prefill
-from infernel.models.quantize import QUANTIZERS
 from infernel.models.rehearsal import telling_counts
 
 META = torch.device("meta")
@@ -123,8 +122,8 @@ def llama():
 @patch("infernel.quant.packing._check_codes", lambda *_: None)  # It reads values.
 def quantized_llama():
     for name in "fp8", "int4":
-        with patch.object(random_llama, "linear", QUANTIZERS[name]), patch.object(random_llama, "LAYERS", 1):
-            decoder = warmed(random_llama.random_decoder(META))
+        with patch.object(random_llama, "LAYERS", 1):
+            decoder = warmed(random_llama.random_decoder(META, name))
         with infernel.set_mode(strict=True):
             serve(decoder, range(1, 257, 11), [16, 32768], range(100, PREFILL_CHUNK, 128))
 

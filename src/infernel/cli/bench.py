@@ -3,7 +3,8 @@
 import json
 import os
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,8 @@ from rich.table import Table
 
 from infernel.cli.common import Families, choose_families, fail, this_machine, with_progress
 from infernel.models import random_llama
+from infernel.models.quantize import QUANTIZERS
+from infernel.runtime.mode import set_mode
 from infernel.testing.benchmark import Row, describe_run, fits_a_cpu, run_benchmark
 from infernel.testing.catalogue import CATALOGUE
 from infernel.testing.timing import Ceilings, measure_ceilings, time_replays
@@ -21,8 +24,7 @@ from infernel.testing.timing import Ceilings, measure_ceilings, time_replays
 MODEL_FAMILY = "model"
 MODEL_CONTEXT = 1024
 MODEL_BATCHES = (1, 32)
-
-_random_decoder = cache(random_llama.random_decoder)
+MODEL_VARIANTS = ("bf16", "bf16, batch-invariant", "fp8", "int4")
 
 
 def bench(
@@ -61,16 +63,19 @@ def _jobs(families: list[str], device: torch.device) -> tuple[list[Callable[[tor
     ]
     if MODEL_FAMILY in families:
         memory = torch.cuda.mem_get_info(device)[0] if on_gpu else 0
-        for batch in MODEL_BATCHES:
-            cases.append((partial(_decode_step, batch), 1.2 * random_llama.step_bytes(batch, MODEL_CONTEXT) < memory))
+        for variant, batch in product(MODEL_VARIANTS, MODEL_BATCHES):
+            fits = 1.2 * random_llama.step_bytes(batch, MODEL_CONTEXT) < memory
+            cases.append((partial(_decode_step, variant, batch), fits))
     return [job for job, fits in cases if fits], sum(not fits for _, fits in cases)
 
 
-def _decode_step(batch: int, device: torch.device, ceilings: Ceilings) -> Row:
-    loop = random_llama.loop_at(_random_decoder(device), batch, MODEL_CONTEXT)
-    loop.step()
-    floor = ceilings.floor_us(random_llama.step_bytes(batch, MODEL_CONTEXT), 2 * batch * random_llama.WEIGHTS)
-    case = f"Llama 3.1 8B shape, random weights, {batch} x {MODEL_CONTEXT}"
+def _decode_step(variant: str, batch: int, device: torch.device, ceilings: Ceilings) -> Row:
+    quantize = variant if variant in QUANTIZERS else None
+    with set_mode(batch_invariant=variant.endswith("invariant")):
+        loop = random_llama.loop_at(random_llama.random_decoder(device, quantize), batch, MODEL_CONTEXT)
+        loop.step()
+    floor = ceilings.floor_us(random_llama.step_bytes(batch, MODEL_CONTEXT, quantize), 2 * batch * random_llama.WEIGHTS)
+    case = f"Llama 3.1 8B shape, random weights, {variant}, {batch} x {MODEL_CONTEXT}"
     return Row(MODEL_FAMILY, "decode step", case, time_replays(loop.step), floor)
 
 

@@ -25,4 +25,4 @@ def align_blocks(
     """`sort_by_expert`, where the number of pairs marks a slot that has none."""
     require_tensor("topk_ids", topk_ids)
     outputs = pairs, None, None, block_experts, total, None, None, None
-    run_sort(topk_ids, *outputs, experts, block_size, 0, topk_ids.numel() if pads else None, False, False, 0, 0)
+    run_sort(topk_ids, *outputs, experts, block_size, None, topk_ids.numel() if pads else None, False, False, 0, 0)

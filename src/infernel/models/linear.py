@@ -7,11 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from infernel.gemm.scaled import scaled_matmul
+from infernel.runtime.checks import require
+from infernel.runtime.mode import current_mode
+
 Transform = Callable[[Tensor], Tensor]
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> Transform:
-    """`x @ weight.T + bias`."""
+    """`x @ weight.T + bias`. Made in batch-invariant mode, it uses our product: cuBLAS picks a kernel by the batch."""
+    if current_mode().batch_invariant:
+        require(weight.itemsize == 2, "dtype", "be float16 or bfloat16 in batch-invariant mode", weight.dtype)
+        return lambda x: scaled_matmul(x, weight, bias=bias, dtype=x.dtype)
     if not _can_pack(weight):
         return partial(F.linear, weight=weight, bias=bias)
     # oneDNN reorders a plain weight on every call, which doubles the time of a decode step's products.

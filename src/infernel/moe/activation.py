@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from infernel.moe.pairs import local_experts
+from infernel.moe.pairs import id_bound, local_experts
 from infernel.moe.rows import check_local_scales, put_rows
 from infernel.quant.absmax import E4M3
+from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
 from infernel.runtime.gpu import Gpu
@@ -47,6 +48,9 @@ class ActivateLocalRows(Call):
         check_tensor("ids", self.ids, INDICES, [len(self.x)])
         check_local_scales(self.scales, self.expert_count)
         check_tensor("out", self.out, (*FLOATS, E4M3), [len(self.x), self.x.shape[1] // 2])
+
+    def bounds(self) -> Bounds:
+        yield id_bound(self.ids, self.first_expert, self.expert_count)
 
     def reference(self, precision: torch.dtype) -> None:
         experts = local_experts(self.ids, self.first_expert, self.expert_count)

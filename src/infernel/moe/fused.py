@@ -10,11 +10,12 @@ from infernel.activation.gated import ACTIVATIONS
 from infernel.gemm.scaled import BLOCK, MAX_INTEGER_DEPTH
 from infernel.moe import tiling
 from infernel.moe.pair_matmul import PairMatmul
-from infernel.moe.pairs import check_first_expert
+from infernel.moe.pairs import check_first_expert, id_bound
 from infernel.moe.rows import CombineRows
 from infernel.moe.sort import SortByExpert, check_slot_count, most_blocks
 from infernel.moe.weights import ExpertWeights
 from infernel.quant.absmax import E4M3, RANGES, Quantize
+from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_choice, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
@@ -32,7 +33,7 @@ def fused_moe(
     ids: Tensor,
     *,
     activation: str = "silu",
-    first_expert: int = 0,
+    first_expert: int | None = None,
     gate_up_scales: Tensor | None = None,
     down_scales: Tensor | None = None,
     gate_up_zeros: Tensor | None = None,
@@ -41,7 +42,7 @@ def fused_moe(
 ) -> Tensor:
     """Runs each token through the gated MLPs of its experts, and adds up their results.
 
-        gate, up = halves(gate_up[e] @ x[t])            with e = ids[t, j] - first_expert
+        gate, up = halves(gate_up[e] @ x[t])            with e = ids[t, j] - (first_expert or 0)
         out[t] = sum(weights[t, j] * (down[e] @ (activation(gate) * up)))
 
     A choice whose expert is not in `gate_up`, as with the id -1, adds nothing. Sums are in fp32. The activation's
@@ -83,9 +84,10 @@ class FusedMoe(Call):
     ids: Tensor
     out: Tensor
     activation: str
-    first_expert: int
+    first_expert: int | None
 
     writes = ("out",)
+    unbounded = ("gate_up", "gate_up_zeros", "down", "down_zeros")
 
     def matrices(self) -> tuple[ExpertWeights, ExpertWeights]:
         first = ExpertWeights(self.gate_up, self.gate_up_scales, self.gate_up_zeros)
@@ -116,6 +118,9 @@ class FusedMoe(Call):
         check_choice("activation", self.activation, ACTIVATIONS)
         check_first_expert(self.first_expert)
 
+    def bounds(self) -> Bounds:
+        yield id_bound(self.ids, self.first_expert, len(self.gate_up))
+
     def steps(self, allocate: Allocate) -> Iterator[Call]:
         """The layer as calls of other ops. Rows stay in the order of their pairs, so none is ever only copied."""
         experts, block_size = len(self.gate_up), self.block_size()
@@ -133,7 +138,7 @@ class FusedMoe(Call):
             operands = x, matrices.values, x_scales, matrices.scales, matrices.zeros
             yield PairMatmul(*operands, result, None, pairs, block_experts, total, block_size, activation)
             x = result.flatten(0, 1)
-        yield CombineRows(x, None, self.weights, self.ids, self.out, self.first_expert, experts)
+        yield CombineRows(x, None, self.weights, self.ids, self.out, self.first_expert or 0, experts)
 
     def reference(self, precision: torch.dtype) -> None:
         for step in self.steps(lambda shape, dtype: self.x.new_empty(shape, dtype=dtype)):

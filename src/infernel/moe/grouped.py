@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from infernel.gemm.common import result_for
-from infernel.moe.segments import check_segments, segments
+from infernel.moe.segments import check_segments, segment_bounds, segments
 from infernel.moe.weights import ExpertWeights
+from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require_tensor
 from infernel.runtime.gpu import Gpu
@@ -69,6 +70,7 @@ class ExpertMatmul(Call):
     out: Tensor
 
     writes = ("out",)
+    unbounded = ("weight", "weight_zeros")
 
     def weights(self) -> ExpertWeights:
         return ExpertWeights(self.weight, self.weight_scales, self.weight_zeros)
@@ -89,6 +91,9 @@ class GroupedMatmul(ExpertMatmul):
         weights.check_activations(self.x, self.x_scales)
         check_segments(self.offsets, self.counts, len(self.weight), len(self.x))
         check_tensor("out", self.out, FLOATS, [len(self.x), weights.features])
+
+    def bounds(self) -> Bounds:
+        return segment_bounds(self.offsets, self.counts, len(self.x))
 
     def reference(self, precision: torch.dtype) -> None:
         weights, scales = self.weights(), self.scale_rows()

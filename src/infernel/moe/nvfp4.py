@@ -9,12 +9,13 @@ from torch import Tensor
 from infernel.gemm.common import check_depth, result_for
 from infernel.gemm.nvfp4 import Nvfp4Matmul
 from infernel.moe.pairs import check_expert_count
-from infernel.moe.rows import take_rows
-from infernel.moe.segments import check_segments, check_starts, segments
+from infernel.moe.rows import row_bound, take_rows
+from infernel.moe.segments import check_segments, check_starts, segment_bounds, segments
 from infernel.moe.sort import most_blocks
 from infernel.quant.absmax import E4M3
 from infernel.quant.nvfp4 import BLOCK, QuantizeNvfp4
 from infernel.quant.packing import SWIZZLE_ROWS, check_tiled, swizzle_scales, swizzled_shape
+from infernel.runtime.bounds import Bounds, ascending
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
@@ -131,6 +132,11 @@ class GroupedQuantizeNvfp4(Call):
         check_tensor("out", self.out, torch.uint8, [rows, width // 2])
         _check_scales("scales", self.scales, self.scale_offsets, scales_shape(rows, experts, width))
 
+    def bounds(self) -> Bounds:
+        yield row_bound("index", self.index, "x", self.x)
+        yield from segment_bounds(self.offsets, None, len(self.out))
+        yield from ascending("scale_offsets", self.scale_offsets, len(self.scales), "scales")
+
     def reference(self, precision: torch.dtype) -> None:
         x = self.x if self.index is None else take_rows(self.x, self.index)
         for expert, rows, tiles in _scaled_segments(self.offsets, None, len(x), self.scale_offsets, self.scales):
@@ -174,6 +180,10 @@ class GroupedNvfp4Matmul(Call):
         check_segments(self.offsets, self.counts, experts, rows)
         check_starts("scale_offsets", self.scale_offsets, experts)
         check_tensor("out", self.out, FLOATS, [rows, features])
+
+    def bounds(self) -> Bounds:
+        yield from segment_bounds(self.offsets, self.counts, len(self.x))
+        yield from ascending("scale_offsets", self.scale_offsets, len(self.x_scales), "x_scales")
 
     def reference(self, precision: torch.dtype) -> None:
         for _, rows in segments(self.offsets, self.counts, len(self.x)):

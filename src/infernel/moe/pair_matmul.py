@@ -7,6 +7,7 @@ from torch import Tensor
 
 from infernel.activation.gated import ACTIVATIONS
 from infernel.moe.grouped import ExpertMatmul
+from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
@@ -52,6 +53,13 @@ class PairMatmul(ExpertMatmul):
         check_tensor("block_experts", self.block_experts, INDICES, ["blocks"])
         check_tensor("total", self.total, INDICES, [1])
         require(self.block_size > 0, "block_size", "be positive", self.block_size)
+
+    def bounds(self) -> Bounds:
+        yield Bound("total", self.total, 0, self.block_count() * self.block_size, "there are no more slots")
+        used = int(self.total)
+        yield Bound("pairs", self.pairs[:used], -1, self.pair_count(), "a pair, or one place outside them for padding")
+        blocks = self.block_experts[: used // self.block_size]
+        yield Bound("block_experts", blocks, -1, len(self.weight) - 1, "an expert, or -1 for none")
 
     def reference(self, precision: torch.dtype) -> None:
         weights, scales, top_k = self.weights(), self.scale_rows(), self.out.shape[1]

@@ -10,6 +10,7 @@ from infernel.moe.route import RouteTokens
 from infernel.quant.absmax_device import divide
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
+from infernel.runtime.mode import planned_count
 from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
 from infernel.runtime.strided import Rows, Vector, load_at, row_pointers, rows_of, vector_of
 
@@ -156,7 +157,8 @@ def plan(call: RouteTokens, gpu: Gpu) -> Plan:
         *map(next_power_of_2, (groups, experts // groups, call.ids.shape[1])),
     )
     lanes = router.group_lanes * router.member_lanes
-    rows = 1 if tokens <= FEW_TOKENS_PER_SM * gpu.sm_count else clamp(SCORES_PER_WARP // lanes, 1, MAX_ROWS)
+    is_few = planned_count(tokens, 1) <= FEW_TOKENS_PER_SM * gpu.sm_count
+    rows = 1 if is_few else clamp(SCORES_PER_WARP // lanes, 1, MAX_ROWS)
     arguments = {
         **{name: rows_of(getattr(call, name)) for name in ("logits", "weights", "ids", "places")},
         "bias": vector_of(call.bias),

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from infernel.moe.pairs import local_experts
+from infernel.moe.pairs import id_bound, local_experts
 from infernel.quant.absmax import E4M3
 from infernel.quant.fp8 import encode_fp8
+from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
@@ -86,6 +87,10 @@ def take_rows(x: Tensor, index: Tensor) -> Tensor:
     return rows
 
 
+def row_bound(name: str, index: Tensor | None, of: str, rows: Tensor) -> Bound:
+    return Bound(name, index, -1, len(rows) - 1, f"a row of {of}, or -1 for none")
+
+
 def check_local_scales(scales: Tensor | None, count: int) -> None:
     if scales is not None:
         check_tensor("scales", scales, torch.float32, ["count"])
@@ -113,6 +118,9 @@ class GatherRows(Call):
         require(self.x.itemsize in INTEGER_OF_SIZE, "x", "have a dtype of up to 8 bytes", self.x.dtype)
         check_tensor("index", self.index, INDICES, ["count"])
         check_tensor("out", self.out, self.x.dtype, [len(self.index), self.x.shape[1]])
+
+    def bounds(self) -> Bounds:
+        yield row_bound("index", self.index, "x", self.x)
 
     def reference(self, precision: torch.dtype) -> None:
         bits = INTEGER_OF_SIZE[self.x.itemsize]
@@ -148,6 +156,10 @@ class CombineRows(Call):
         check_tensor("ids", self.ids, INDICES, ["tokens", "top_k"] if self.slots is None else self.slots.shape)
         check_tensor("weights", self.weights, FLOATS, self.pair_shape())
         check_tensor("out", self.out, FLOATS, [self.pair_shape()[0], self.x.shape[1]])
+
+    def bounds(self) -> Bounds:
+        yield id_bound(self.ids, self.first_expert, self.expert_count)
+        yield row_bound("slots", self.slots, "x", self.x)
 
     def reference(self, precision: torch.dtype) -> None:
         shape = self.pair_shape()
@@ -186,6 +198,10 @@ class ScatterLocalRows(Call):
         check_tensor("slots", self.slots, INDICES, self.ids.shape)
         check_local_scales(self.scales, len(self.x) if self.per_token else self.expert_count)
         check_tensor("out", self.out, (*FLOATS, E4M3), ["rows", self.x.shape[1]])
+
+    def bounds(self) -> Bounds:
+        yield id_bound(self.ids, self.first_expert, self.expert_count)
+        yield row_bound("slots", self.slots, "out", self.out)
 
     def reference(self, precision: torch.dtype) -> None:
         experts = local_experts(self.ids, self.first_expert, self.expert_count)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from infernel.runtime.bounds import Bound, Bounds, ascending
 from infernel.runtime.checks import INDICES, check_tensor, require
 from infernel.runtime.plan import clamp
 
@@ -24,6 +25,15 @@ def check_starts(name: str, starts: Tensor | None, expert_count: int) -> None:
         check_tensor(name, starts, INDICES, ["experts"])
         fits = len(starts) - expert_count in (0, 1)
         require(fits, name, f"have {expert_count} or {expert_count + 1} elements", len(starts))
+
+
+def segment_bounds(offsets: Tensor, counts: Tensor | None, row_count: int) -> Bounds:
+    if counts is None:
+        yield from ascending("offsets", offsets, row_count, "x")
+    else:
+        starts = offsets[: len(counts)].long()
+        yield Bound("offsets", starts, 0, row_count, "a row of x")
+        yield Bound("counts", counts, 0, row_count - starts, "x has no more rows")
 
 
 def segments(offsets: Tensor, counts: Tensor | None, row_count: int) -> Iterator[tuple[int, slice]]:

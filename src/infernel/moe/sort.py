@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from infernel.moe.pairs import check_expert_count, check_first_expert, local_experts, require_integer
+from infernel.moe.pairs import check_expert_count, check_first_expert, id_bound, local_experts, require_integer
 from infernel.quant.packing import SWIZZLE_ROWS
+from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
@@ -30,7 +31,9 @@ class ExpertOrder(NamedTuple):
     """The expert of each block of slots, or -1."""
 
 
-def sort_by_expert(ids: Tensor, expert_count: int, block_size: int = 1, *, first_expert: int = 0) -> ExpertOrder:
+def sort_by_expert(
+    ids: Tensor, expert_count: int, block_size: int = 1, *, first_expert: int | None = None
+) -> ExpertOrder:
     """Gives each expert a run of slots that holds its pairs in rising order, padded to whole blocks.
 
     An expert with no pairs has no slots. A pair whose expert is out of range, as with the id -1, gets no slot.
@@ -39,7 +42,7 @@ def sort_by_expert(ids: Tensor, expert_count: int, block_size: int = 1, *, first
         ids: Integers `[tokens, top_k]`.
         expert_count: Up to 8192.
         block_size: Any positive number.
-        first_expert: The id of the expert that the result calls 0.
+        first_expert: On a rank that holds only some experts, the id of the one that the result calls 0.
     """
     require_tensor("ids", ids)
     _check_sizes(expert_count, block_size)
@@ -92,7 +95,7 @@ class SortByExpert(Call):
     """M, N and K of each expert's two products."""
     expert_count: int
     block_size: int
-    first_expert: int
+    first_expert: int | None
     padding: int | None
     """What a slot with no pair gets. None leaves it as it is."""
     clears_blocks: bool
@@ -120,6 +123,9 @@ class SortByExpert(Call):
             check_tensor(name, getattr(self, name), INDICES, [self.expert_count + 1])
         for name in "gate_up_shapes", "down_shapes":
             check_tensor(name, getattr(self, name), INDICES, [self.expert_count, 3])
+
+    def bounds(self) -> Bounds:
+        yield id_bound(self.ids, self.first_expert, self.expert_count)
 
     def reference(self, precision: torch.dtype) -> None:
         experts, pairs = local_experts(self.ids, self.first_expert, self.expert_count).flatten().sort(stable=True)

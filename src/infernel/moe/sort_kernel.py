@@ -212,7 +212,7 @@ def plan(call: SortByExpert, gpu: Gpu) -> Plan:
     span = CHUNK if is_short else CHUNK * ceil_div(pair_count, CHUNK * MAX_SPANS)
     span_count = ceil_div(pair_count, span)
     sorting = Sorting(
-        *(max(call.ids.shape[1], 1), call.first_expert, call.expert_count, bins, call.block_size),
+        *(max(call.ids.shape[1], 1), call.first_expert or 0, call.expert_count, bins, call.block_size),
         *(pads, call.clears_blocks and call.block_experts is not None, call.as_tokens, call.hidden, call.intermediate),
         *(CHUNK, CHUNK if pair_count <= CHUNK else COUNT_TILE, clamp(SUM_TILE // bins, 1, MAX_SPANS)),
     )

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from infernel.gemm.tiling import Problem, Tiling, fit_tiling, preferred_tiling
 from infernel.runtime.gpu import Gpu
+from infernel.runtime.mode import planned_count
 from infernel.runtime.plan import clamp, next_power_of_2
 
 # Tiles are this much taller than an expert's average share, so that few experts need a second pass over their weight.
@@ -23,7 +24,7 @@ BAND = 8
 
 
 def tile_height(row_count: int, expert_count: int) -> int:
-    return height_for(math.ceil(HEADROOM * row_count / expert_count))
+    return height_for(planned_count(math.ceil(HEADROOM * row_count / expert_count), MIN_HEIGHT))
 
 
 def height_for(rows: int) -> int:

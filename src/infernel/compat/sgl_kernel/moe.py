@@ -134,7 +134,7 @@ def prepare_moe_input(
     """`sort_by_expert` without padding. `n` is the intermediate size, and `k` the hidden size."""
     slots = _by_choice("output_permutation", output_permutation, *_shape_of("topk_ids", topk_ids, "tokens", "top_k"))
     outputs = input_permutation, slots, expert_offsets, None, None, blockscale_offsets, problem_sizes1, problem_sizes2
-    run_sort(topk_ids, *outputs, num_experts, 1, 0, -1, False, True, k, n)
+    run_sort(topk_ids, *outputs, num_experts, 1, None, -1, False, True, k, n)
 
 
 @RAW.define(
