@@ -36,6 +36,8 @@ from infernel.quant.per_tensor import quantize_per_tensor
 from infernel.rope.gather import gather_cos_sin
 from infernel.rope.rotary import apply_rope, rope_and_write_cache
 from infernel.runtime.backend import use_backend
+from infernel.runtime.mode import set_mode
+from infernel.runtime.warm_up import warm_up
 from infernel.sampling.bitmask import apply_token_bitmask
 from infernel.sampling.renormalize import renormalize_probs
 from infernel.sampling.sample import sample, sample_probs
@@ -93,12 +95,14 @@ __all__ = [
     "sample",
     "sample_probs",
     "scaled_matmul",
+    "set_mode",
     "sort_by_expert",
     "sparse_attention",
     "use_backend",
     "verify_tree_greedy",
     "verify_tree_sampling",
     "vertical_slash_index",
+    "warm_up",
     "write_cache",
     "write_mla_cache",
 ]

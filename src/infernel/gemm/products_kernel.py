@@ -9,6 +9,7 @@ from infernel.gemm.weight_only import AwqMatmul, GptqMatmul
 from infernel.quant.packed_device import awq_operand, gptq_operand, nvfp4_operand, qserve_operand
 from infernel.quant.tile_device import dense_operand
 from infernel.runtime.gpu import Gpu
+from infernel.runtime.mode import current_mode
 from infernel.runtime.plan import Plan
 
 HOPPER = True
@@ -20,7 +21,7 @@ def plan_scaled(call: ScaledMatmul, gpu: Gpu) -> Plan:
 
 
 def plan_block_scaled(call: BlockScaledMatmul, gpu: Gpu) -> Plan:
-    if HOPPER and gpu.is_hopper:
+    if HOPPER and gpu.is_hopper and not current_mode().batch_invariant:
         from infernel.gemm import hopper_kernel
 
         if hopper_kernel.suits(call, gpu):

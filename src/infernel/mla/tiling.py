@@ -7,6 +7,7 @@ import torch
 from infernel.attention.tiling import MIN_DOT, Tiling
 from infernel.mla.attention import MlaAttention
 from infernel.runtime.gpu import Gpu
+from infernel.runtime.mode import current_mode, planned_count
 from infernel.runtime.plan import ceil_div, clamp, in_aligned_rows, next_power_of_2
 
 HOPPER = Tiling(64, 64, 4, 2, 1, 128, gluon=True)
@@ -16,7 +17,7 @@ HOPPER_MIN_ROWS = 64
 def choose_tiling(call: MlaAttention, gpu: Gpu) -> Tiling:
     """Sized for an H100, and shrunk to the shared memory of other GPUs."""
     width = sum(max(next_power_of_2(query.shape[2]), 2 * MIN_DOT) for query in (call.query, call.rope_query))
-    mean_rows = ceil_div(len(call.query), len(call.seq_lens)) * call.query.shape[1]
+    mean_rows = planned_count(ceil_div(len(call.query), len(call.seq_lens)), 1) * call.query.shape[1]
     rows = clamp(next_power_of_2(mean_rows), MIN_DOT, 64)
     if call.out.dtype == torch.float32:
         tiling = Tiling(16, 16, 8, 2, 1, 64)
@@ -40,7 +41,8 @@ def _suits_hopper_kernel(call: MlaAttention) -> bool:
     """DeepSeek's sizes in 16 bits, with the plain softmax."""
     caches = [cache for cache in (call.cache, call.rope_cache) if cache is not None]
     return (
-        (call.query.shape[2], call.rope_query.shape[2]) == (512, 64)
+        not current_mode().batch_invariant
+        and (call.query.shape[2], call.rope_query.shape[2]) == (512, 64)
         and call.softcap is None
         and call.scale > 0
         and in_aligned_rows(2, call.query, call.rope_query, call.out, *caches)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from infernel.models.decoder import Decoder
 from infernel.models.kv_cache import Batch, KvCache
+from infernel.runtime.mode import current_mode
 from infernel.sampling.sample import sample
 
 # Bounds the activations' memory, whatever the prompts' lengths.
@@ -64,22 +65,31 @@ class DecodeLoop:
         self.logits = logits
         self.tokens = logits.new_empty(len(lengths), dtype=torch.int64)
         self._lengths = torch.tensor(lengths, device=decoder.device)
+        self._room = min(capacity - length for capacity, length in zip(cache.capacities, lengths, strict=True))
         self._sequences = torch.arange(len(lengths), device=decoder.device)
+        self._settings = dict(vars(sampling))
+        if current_mode().batch_invariant:  # With a single seed, a row's place would enter its random number.
+            self._settings["seed"] = torch.full_like(self._lengths, sampling.seed)
         self._graph: torch.cuda.CUDAGraph | None = None
         self._choose_tokens()
 
     def step(self) -> None:
         """Appends `tokens`, then replaces `logits` and `tokens` with the next ones."""
+        if self._room <= 0:
+            raise ValueError("the cache is full: a sequence has no room for another token")
+        self._room -= 1
         if self._graph is not None:
             return self._graph.replay()
         # The first step runs eagerly, which compiles its kernels.
-        self._advance()
-        if self.decoder.device.type == "cuda":
+        self.advance()
+        # A replay would go unchecked.
+        if self.decoder.device.type == "cuda" and not current_mode().check:
             self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.device(self.decoder.device), torch.cuda.graph(self._graph, stream=torch.cuda.Stream()):
-                self._advance()
+                self.advance()
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
+        """A step's work, with no graph and no check of the room."""
         slots = self.cache.slots(self._sequences, self._lengths)
         batch = Batch(self.tokens, self._lengths, slots, self.cache.block_table, self._lengths + 1, None)
         self.logits.copy_(self.decoder(batch, self.cache))
@@ -91,4 +101,4 @@ class DecodeLoop:
             torch.argmax(self.logits, -1, out=self.tokens)  # Plain greedy decoding has no sampler to compile.
             return
         # The lengths grow inside the graph, so as offsets they give each replay new random numbers.
-        sample(self.logits, **vars(self.sampling), bitmask=self.bitmask, offset=self._lengths, out=self.tokens)
+        sample(self.logits, **self._settings, bitmask=self.bitmask, offset=self._lengths, out=self.tokens)
