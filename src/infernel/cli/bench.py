@@ -14,12 +14,13 @@ from rich.console import Console
 from rich.table import Table
 
 from infernel.cli.common import Families, choose_families, fail, this_machine, with_progress
+from infernel.cli.peer_step import ATTENTIONS, peer_step
 from infernel.models import random_llama
 from infernel.models.quantize import QUANTIZERS
 from infernel.runtime.mode import set_mode
 from infernel.testing.benchmark import Row, describe_run, fits_a_cpu, run_benchmark
 from infernel.testing.catalogue import CATALOGUE
-from infernel.testing.timing import Ceilings, measure_ceilings, time_replays
+from infernel.testing.timing import Ceilings, Work, measure_ceilings, time_in_graph, time_replays
 
 MODEL_FAMILY = "model"
 MODEL_CONTEXT = 1024
@@ -76,7 +77,15 @@ def _decode_step(variant: str, batch: int, device: torch.device, ceilings: Ceili
         loop.step()
     floor = ceilings.floor_us(random_llama.step_bytes(batch, MODEL_CONTEXT, quantize), 2 * batch * random_llama.WEIGHTS)
     case = f"Llama 3.1 8B shape, random weights, {variant}, {batch} x {MODEL_CONTEXT}"
-    return Row(MODEL_FAMILY, "decode step", case, time_replays(loop.step), floor)
+    row = Row(MODEL_FAMILY, "decode step", case, time_replays(loop.step), floor)
+    del loop  # The peers' step has weights of its own.
+    for name, attention in ATTENTIONS.items() if variant == "bf16" else ():
+        row.time_peer(name, partial(_time_peer_step, attention, batch, device))
+    return row
+
+
+def _time_peer_step(attention: Callable[..., Work], batch: int, device: torch.device) -> float:
+    return time_in_graph([peer_step(attention, batch, MODEL_CONTEXT, device)])
 
 
 def _print(rows: list[Row], title: str) -> None:

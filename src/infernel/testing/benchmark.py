@@ -2,7 +2,7 @@
 
 import datetime
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import metadata
@@ -13,7 +13,7 @@ import torch
 import infernel
 from infernel.runtime.backend import describe_backend, use_backend
 from infernel.testing import timing
-from infernel.testing.entry import Benchmark, Entry
+from infernel.testing.entry import Benchmark, Entry, Peer
 from infernel.testing.inputs import Inputs
 
 CPU_BYTES, CPU_FLOPS = 2**27, 2**33
@@ -38,6 +38,15 @@ class Row:
     def peer_us(self) -> float | None:
         return min(self.peers.values(), default=None)
 
+    def time_peer(self, name: str, measure: Callable[[], float]) -> None:
+        """One that is not installed is left out."""
+        try:
+            self.peers[name] = measure()
+        except ImportError:
+            return
+        except Exception as error:  # Another release of a peer may lack the op, or take other arguments.
+            self.failed_peers[name] = repr(error)
+
     def as_json(self) -> dict[str, Any]:
         times = {name: getattr(self, name) for name in ("us", "floor_us", "torch_us", "peer_us")}
         return {
@@ -58,17 +67,15 @@ def run_benchmark(entry: Entry, benchmark: Benchmark, device: torch.device, ceil
     def measure(calls: Sequence[timing.Work]) -> float:
         return timing.time_on_host(calls[0], device) if benchmark.host_time else timing.time_on_device(calls, device)
 
+    def measure_peer(peer: Peer) -> float:
+        return measure([peer(**arguments) for arguments in inputs])
+
     ours = [partial(entry.function, **arguments) for arguments in inputs]
     row = Row(
         entry.family, entry.name, benchmark.case, measure(ours), ceilings.floor_us(benchmark.bytes, benchmark.flops)
     )
     for name, peer in benchmark.peers.items() if device.type == "cuda" else ():
-        try:
-            row.peers[name] = measure([peer(**arguments) for arguments in inputs])
-        except ImportError:
-            continue
-        except Exception as error:  # Another release of a peer may lack the op, or take other arguments.
-            row.failed_peers[name] = repr(error)
+        row.time_peer(name, partial(measure_peer, peer))
     # The PyTorch implementations may read values on the host, so they cannot be captured.
     with use_backend("torch"):
         row.torch_us = timing.time_eagerly(ours[0], device)

@@ -27,7 +27,10 @@ def time_on_device(calls: Sequence[Work], device: torch.device) -> float:
     """Median microseconds a call, taking them in turn: inside a CUDA graph on a GPU, eagerly on a CPU."""
     if device.type != "cuda":
         return time_eagerly(lambda: [call() for call in calls], device) / len(calls)
-    calls = list(calls) * max(1, CALLS_PER_GRAPH // len(calls))
+    return time_in_graph(list(calls) * max(1, CALLS_PER_GRAPH // len(calls)))
+
+
+def time_in_graph(calls: Sequence[Work]) -> float:
     for call in calls:
         call()
     graph = torch.cuda.CUDAGraph()

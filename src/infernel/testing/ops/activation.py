@@ -46,13 +46,15 @@ ENTRIES = [
         ],
         benchmarks=[
             Benchmark(
-                f"{name}, {tokens} x 14336",
-                partial(_joined, tokens=tokens, width=14336, activation=name),
-                6 * tokens * 14336,
+                f"{label}, {tokens} x {width}",
+                partial(_joined, tokens=tokens, width=width, activation=name),
+                6 * tokens * width,
                 peers=PEERS,
             )
-            for name in ACTIVATIONS
-            for tokens in (16, 8192)
+            for label, name, tokens, width in [
+                *((name, name, tokens, 14336) for name in ACTIVATIONS for tokens in (16, 8192)),
+                ("untuned, silu", "silu", 777, 18944),
+            ]
         ],
     )
 ]

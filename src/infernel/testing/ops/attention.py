@@ -132,19 +132,21 @@ def _benchmark(
     peers: Mapping[str, Peer],
     queries: int | None = None,
     make: Any = paged_batch,
+    heads: tuple[int, int] = (32, 8),
+    size: int = 128,
     **options: Any,
 ) -> Benchmark:
-    """Llama 3 8B's heads."""
+    """By default with Llama 3 8B's heads."""
     if queries:
         options["queries"] = [queries] * len(lengths)
     count = queries or 1
-    cache_bytes = sum(lengths) * 8 * 128 * 2 * (1 if "fp8" in options else 2)
+    cache_bytes = sum(lengths) * heads[1] * size * 2 * (1 if "fp8" in options else 2)
     pairs = sum(count * length - count * (count - 1) // 2 for length in lengths)
     return Benchmark(
         case,
-        partial(make, lengths=lengths, heads=(32, 8), size=128, hostile=False, **options),
-        cache_bytes + len(lengths) * count * 32 * 128 * 4,
-        4 * pairs * 32 * 128,
+        partial(make, lengths=lengths, heads=heads, size=size, hostile=False, **options),
+        cache_bytes + len(lengths) * count * heads[0] * size * 4,
+        4 * pairs * heads[0] * size,
         peers,
     )
 
@@ -216,6 +218,14 @@ ENTRIES = [
             *(
                 _benchmark(f"prefill {batch} x {n}", [n] * batch, {**FA3, "cuDNN, unpaged": attention_peers.cudnn}, n)
                 for batch, n in ((8, 1024), (1, 8192))
+            ),
+            *(
+                _benchmark(f"untuned, {case}, {q}/{kv} heads of {size}", lengths, FA3, n, heads=(q, kv), size=size)
+                for q, kv, size in ((28, 4, 128), (32, 8, 64), (16, 8, 256))
+                for case, lengths, n in (
+                    ("decode 24 x 3000", [3000] * 24, None),
+                    ("prefill 3 x 2000", [2000] * 3, 2000),
+                )
             ),
         ],
     ),

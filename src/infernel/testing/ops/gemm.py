@@ -29,6 +29,8 @@ TOLERANCES = {
     torch.float32: Tolerance(5e-5, 2e-6),
 }
 FEATURES, DEPTH = 14336, 4096
+# Qwen2.5 7B's MLP.
+UNTUNED = [(tokens, 18944, 3584) for tokens in (3, 100, 777)]
 
 
 def random_codes(inputs: Inputs, dtype: torch.dtype, *shape: int, whole: bool = True) -> tuple[Tensor, float]:
@@ -152,18 +154,19 @@ def _benchmarks(
     peers: Mapping[str, Peer],
     dtype: torch.dtype = torch.bfloat16,
 ) -> list[Benchmark]:
-    """`bits` are those of an activation and of a weight."""
+    """`bits` are those of an activation and of a weight. A format that has several cases gets the untuned ones too."""
+    shapes = [(tokens, FEATURES, DEPTH) for tokens in token_counts] + (UNTUNED if len(token_counts) > 1 else [])
     return [
         Benchmark(
-            f"{label}, {tokens} x {FEATURES} x {DEPTH}",
-            partial(make, shape=(tokens, FEATURES, DEPTH)),
-            int(DEPTH * (tokens * bits[0] + FEATURES * bits[1]) / 8) + 2 * tokens * FEATURES,
+            f"{'untuned, ' * (depth != DEPTH)}{label}, {tokens} x {features} x {depth}",
+            partial(make, shape=(tokens, features, depth)),
+            int(depth * (tokens * bits[0] + features * bits[1]) / 8) + 2 * tokens * features,
             # The floor knows only the 16-bit peak, and 8-bit products run at twice that.
-            2 * tokens * FEATURES * DEPTH // (2 if bits[0] == 8 else 1),
+            2 * tokens * features * depth // (2 if bits[0] == 8 else 1),
             peers,
             dtype,
         )
-        for tokens in token_counts
+        for tokens, features, depth in shapes
     ]
 
 

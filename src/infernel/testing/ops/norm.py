@@ -73,6 +73,7 @@ ENTRIES = [
                 Benchmark(f"residual, {t} x 4096", partial(_fused, shape=(t, 4096)), 8 * t * 4096, peers=PEERS)
                 for t in (16, 8192)
             ),
+            Benchmark("untuned, residual, 777 x 3584", partial(_fused, shape=(777, 3584)), 8 * 777 * 3584, peers=PEERS),
             Benchmark("host time, eager", partial(_rows, shape=(1, 4096)), 4 * 4096, peers=PEERS, host_time=True),
         ],
     )

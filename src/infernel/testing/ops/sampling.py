@@ -121,16 +121,16 @@ def _sglang_bitmask(logits: Tensor, bitmask: Tensor) -> Callable[[], Any]:
 def _benchmarks(
     label: str, make: Callable[..., Arguments], peer: Peer, passes: int, **settings: Any
 ) -> list[Benchmark]:
+    cases = [(label, rows, VOCABULARY, spread) for rows in (1, 64) for spread in SPREADS]
     return [
         Benchmark(
-            f"{label}, {rows} x {VOCABULARY}, {spread}",
-            partial(make, shape=(rows, VOCABULARY), std=std, **settings),
-            4 * passes * rows * VOCABULARY,
+            f"{name}, {rows} x {width}, {spread}",
+            partial(make, shape=(rows, width), std=SPREADS[spread], **settings),
+            4 * passes * rows * width,
             peers={"FlashInfer": peer},
             dtype=torch.float32,
         )
-        for rows in (1, 64)
-        for spread, std in SPREADS.items()
+        for name, rows, width, spread in [*cases, (f"untuned, {label}", 24, 151936, "peaked")]
     ]
 
 
