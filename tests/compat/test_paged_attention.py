@@ -116,9 +116,12 @@ def test_copy_blocks_leaves_neighbouring_layers_alone(device):
     expected = buffer.clone()
     expected[[4, 1, 5], 1:3] = buffer[[0, 0, 2], 1:3]
     vllm.copy_blocks([buffer[:, 1]], [buffer[:, 2]], torch.tensor([[0, 4], [0, 1], [2, 5]]))
-    vllm.copy_blocks([], [], torch.tensor([[0, 1]]))
     vllm.copy_blocks([buffer[:, 0]], [buffer[:, 3]], torch.tensor([]))
     assert torch.equal(buffer, expected)
+
+
+def test_copy_blocks_takes_no_layers():
+    assert vllm.copy_blocks([], [], torch.tensor([[0, 1]])) is None
 
 
 PLACES = {"cpu": lambda t: t, "pinned": lambda t: t.pin_memory(), "cuda": lambda t: t.cuda()}

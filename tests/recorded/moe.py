@@ -33,7 +33,9 @@ def sglang(name):
 
 def logits(inputs, experts):
     values = inputs.normal(12, experts, std=2)
-    values[0], values[1] = 0.5, values[1].round()
+    # For other counts SGLang 0.4 takes another kernel, whose ties do not go to the lower id as they did in 0.1.
+    if experts.bit_count() == 1:
+        values[0], values[1] = 0.5, values[1].round()
     return {"logits": values}
 
 

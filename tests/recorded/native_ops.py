@@ -55,7 +55,7 @@ def sglang_activation(x, activation, out):
 
 def rope(inputs, interleaved):
     """Small whole numbers, for which vLLM's 16-bit arithmetic is exact."""
-    query, key, cos_sin = (inputs.normal(*shape, std=3).round() for shape in ((5, 3, 64), (5, 2, 64), (9, 32)))
+    query, key, cos_sin = (inputs.normal(*shape, std=3).round() for shape in ((5, 4, 64), (5, 2, 64), (9, 32)))
     return {
         "query": query,
         "key": key,

@@ -48,6 +48,11 @@ def exponent_bytes(function, x):
     return codes, words
 
 
+def sglang_second_group_quantizer(*arguments):
+    """The first stores a negative exponent one too high, so that its codes and scales give twice the input."""
+    peers.sglang_ops().sgl_per_token_group_quant_8bit_v2(*arguments, False, None)
+
+
 def sglang(name, make, tolerances=gemm.TOLERANCES):
     def peer(**arguments):
         return getattr(peers.sglang(), name)(**arguments)
@@ -137,7 +142,7 @@ RECORDINGS = [
     Recording(
         "ue8m0 scales",
         rows,
-        lambda x: exponent_bytes(peers.sglang_ops().sgl_per_token_group_quant_8bit, x),
+        partial(exponent_bytes, sglang_second_group_quantizer),
         partial(exponent_bytes, ours.sgl_per_token_group_quant_fp8),
         ("result",),
         QUANTIZED,

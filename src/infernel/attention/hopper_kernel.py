@@ -38,9 +38,8 @@ from infernel.runtime.ring_device import (
     send_copies,
 )
 
-TAKE_TURNS = True
 # With two attending warpgroups, these add up to an SM's registers.
-ATTEND_REGISTERS, GATHER_REGISTERS = 216, 72
+ATTEND_REGISTERS, GATHER_REGISTERS = gl.constexpr(216), gl.constexpr(72)
 # Triton numbers its own barriers from 0, and needs one for each warpgroup and one more.
 TURN_BARRIER = gl.constexpr(8)
 
@@ -50,9 +49,6 @@ class Layout:
     keys: Geometry
     values: Geometry
     stages: int
-    take_turns: bool
-    attend_registers: int
-    gather_registers: int
 
 
 @gluon.jit
@@ -114,11 +110,10 @@ def _gather(
 
 
 @gluon.jit
-def _signal(INSTRUCTION: gl.constexpr, HALF: gl.constexpr, L: gl.constexpr) -> None:
+def _signal(INSTRUCTION: gl.constexpr, HALF: gl.constexpr) -> None:
     """`bar.sync` waits for that half's turn, and `bar.arrive` grants it."""
-    if L.take_turns:
-        barrier = gl.to_tensor(TURN_BARRIER + HALF)
-        gl.inline_asm_elementwise(INSTRUCTION + " $1, 256;", "=r,r", [barrier], gl.int32, is_pure=False, pack=1)
+    barrier = gl.to_tensor(TURN_BARRIER + HALF)
+    gl.inline_asm_elementwise(INSTRUCTION + " $1, 256;", "=r,r", [barrier], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -152,17 +147,16 @@ def _step(
     gain: gl.tensor,
     limit: gl.tensor,
     HALF: gl.constexpr,
-    L: gl.constexpr,
 ) -> gl.tuple:
     """Weighs key tile `count` while the tensor cores mix the value tile before it with the weights in `state`."""
     keys, values = shared[1], shared[2]
     peak, total, mixed, words = state
     operand = _as_operand(words, mixed, query.dtype)
     key_stage, value_stage = await_full(keys, count), await_full(values, count - 1)
-    _signal("bar.sync", HALF, L)
+    _signal("bar.sync", HALF)
     scoring = _start_scores(query, keys[0].index(key_stage))
     mixing = warpgroup_mma(operand, values[0].index(value_stage), mixed, is_async=True)
-    _signal("bar.arrive", 1 - HALF, L)
+    _signal("bar.arrive", 1 - HALF)
     scores = warpgroup_mma_wait(1, [scoring])
     release(keys, key_stage)
     weights, peak, total, decay = job.weigh(scores, peak, total, gain, limit)
@@ -182,14 +176,13 @@ def _attend(
     HALF: gl.constexpr,
     S: gl.constexpr,
     W: gl.constexpr,
-    L: gl.constexpr,
     HEAD_STRIDES: gl.constexpr,
 ) -> None:
     """One half of each job's rows."""
     queries, keys, values, notes = shared
     out, out_stride, lse_stride, scratch = targets
     if HALF == 1:
-        _signal("bar.arrive", 0, L)
+        _signal("bar.arrive", 0)
     drawn, count = 0, 0
     stage = await_full(queries, drawn)
     while job.read(notes.index(stage), LAST_PAIR) > 0:
@@ -203,9 +196,9 @@ def _attend(
         mixed = gl.zeros((ROWS, S.value_columns), gl.float32, product_layout(S.value_columns))
         state = peak, total, mixed, _as_words(weights, query.dtype)
         for back in range(1, masked_steps):
-            state = _step(state, query, shared, count + back, gain, limit + back * S.keys, HALF, L)
+            state = _step(state, query, shared, count + back, gain, limit + back * S.keys, HALF)
         for back in range(masked_steps, steps):
-            state = _step(state, query, shared, count + back, gain, None, HALF, L)
+            state = _step(state, query, shared, count + back, gain, None, HALF)
         peak, total, mixed, words = state
         operand, value_stage = _as_operand(words, mixed, query.dtype), await_full(values, count + steps - 1)
         mixing = warpgroup_mma(operand, values[0].index(value_stage), mixed, is_async=True)
@@ -219,7 +212,7 @@ def _attend(
         drawn, count = drawn + 1, count + steps
         stage = await_full(queries, drawn)
     if HALF == 0:
-        _signal("bar.sync", 0, L)
+        _signal("bar.sync", 0)
 
 
 @gluon.jit(do_not_specialize=["query_stride", "out_stride", "lse_stride", "table_row_stride", "last_job"])
@@ -250,29 +243,29 @@ def prefill_kernel(
     The tensor cores limit it, as long as each half's exponentials hide behind the other's products.
     """
     DTYPE: gl.constexpr = query.dtype.element_ty
-    queries = make_ring(make_tiles(DTYPE, (4, ROWS, S.key_columns)), 2)
+    # Wide heads leave no room for the next job's queries.
+    JOBS: gl.constexpr = 2 if S.key_columns <= 128 else 1
+    queries = make_ring(make_tiles(DTYPE, (2 * JOBS, ROWS, S.key_columns)), JOBS)
     keys = make_ring(make_tiles(DTYPE, (L.stages, S.keys, S.key_columns)), L.stages)
     values = make_ring(make_tiles(DTYPE, (L.stages, S.keys, S.value_columns)), L.stages)
-    shared, targets = (
-        (queries, keys, values, make_vectors(gl.int32, (2, FIELDS))),
-        (out, out_stride, lse_stride, scratch),
-    )
+    shared = queries, keys, values, make_vectors(gl.int32, (JOBS, FIELDS))
+    targets = out, out_stride, lse_stride, scratch
     sources = query, query_stride, key_cache, value_cache, block_table, table_row_stride
     await_inputs(OVERLAP)
     gl.warp_specialize(
         [
-            (_attend, (shared, scale * LOG2_E, targets, lse, 0, S, W, L, HEAD_STRIDES)),
-            (_attend, (shared, scale * LOG2_E, targets, lse, 1, S, W, L, HEAD_STRIDES)),
+            (_attend, (shared, scale * LOG2_E, targets, lse, 0, S, W, HEAD_STRIDES)),
+            (_attend, (shared, scale * LOG2_E, targets, lse, 1, S, W, HEAD_STRIDES)),
             (_gather, (shared, sources, (jobs, tickets, last_job), S, L, HEAD_STRIDES)),
         ],
         [4, 4],
-        [L.attend_registers, L.gather_registers],
+        [ATTEND_REGISTERS, GATHER_REGISTERS],
     )
 
 
 def plan(call: PagedAttention, arguments: dict[str, Any], programs: int, stages: int, gpu: Gpu) -> Plan:
     """In place of a launch of the portable kernel with those arguments and that many programs."""
     geometries = arguments["key_cache"].geometry, arguments["value_cache"].geometry
-    layout = Layout(*geometries, stages, TAKE_TURNS, ATTEND_REGISTERS, GATHER_REGISTERS)
+    layout = Layout(*geometries, stages)
     own = {"key_cache": call.key_cache, "value_cache": call.value_cache, "L": layout}
     return plan_jobs(prefill_kernel, arguments | own, call, programs, gpu)

@@ -12,7 +12,7 @@ from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
 
-TILE = 2048
+TILE = 1024
 WARPS = 4
 
 

@@ -38,10 +38,10 @@ class Tiling:
         return {"maxnreg": self.max_registers} if self.max_registers else {}
 
 
-# Fitted on an H100 at head size 128.
-DECODE = Tiling(16, 128, 8, 3, 1, 128)
+# Fitted on Hopper at head size 128.
+DECODE = Tiling(16, 128, 4, 3, 1, 128)
 DECODE_SMALL = Tiling(16, 64, 4, 2, 1, 64)
-DECODE_TRANSPOSED = Tiling(16, 64, 4, 3, 2, 64, True)
+DECODE_TRANSPOSED = Tiling(16, 128, 4, 3, 1, 128, True)
 DECODE_FP8 = Tiling(16, 32, 2, 3, 4, 64)
 PREFILL = Tiling(128, 64, 8, 2, 2, 512, True, 1, 128)
 PREFILL_LONG = Tiling(128, 128, 8, 3, 1, 512, True)
@@ -67,8 +67,8 @@ def choose_tiling(call: PagedAttention, group: int, gpu: Gpu) -> Tiling:
         tiling = MEDIUM
     elif rows <= 32:
         tiling = replace(_decode_tiling(call, transposed, gpu), rows=rows)
-    elif HOPPER_PREFILL and rows > 64 and gpu.is_hopper and _suits_hopper_kernel(call):
-        return HOPPER_PREFILL
+    elif rows > 64 and gpu.is_hopper and _suits_hopper_kernel(call):
+        return HOPPER_PREFILL if sizes[0] <= 128 else replace(HOPPER_PREFILL, keys=64)
     elif rows == 64 or max(sizes) > 128:
         tiling = MEDIUM
     else:
@@ -85,14 +85,14 @@ def choose_tiling(call: PagedAttention, group: int, gpu: Gpu) -> Tiling:
 
 
 def _suits_hopper_kernel(call: PagedAttention) -> bool:
-    """Plain attention through a block table, on 16-bit heads of 64 or 128 that it can copy 16 bytes at a time."""
+    """Plain attention through a block table, on 16-bit heads of 64, 128 or 256 that it can copy 16 bytes at a time."""
     extras = call.window, call.softcap, call.alibi_slopes, call.sinks, call.sparsity, call.key_starts, call.tree_mask
     size = call.query.shape[2]
     return (
         all(extra is None for extra in extras)
         and call.block_table is not None
         and call.logit_scale > 0
-        and size in (64, 128)
+        and size in (64, 128, 256)
         and all(tensor.shape[-1] == size for tensor in (call.key_cache, call.value_cache))
         and in_aligned_rows(2, call.query, call.key_cache, call.value_cache, call.out)
     )

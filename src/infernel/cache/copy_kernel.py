@@ -18,6 +18,7 @@ TILE_BYTES = 8192
 WARPS = 4
 # The addresses travel as kernel parameters, which needs no upload; 4 KiB of those is the portable limit.
 MAX_TENSORS = 128
+FEW = tl.constexpr(8)
 # A copy over PCIe needs few SMs, provided that each keeps many bytes in flight.
 HOST_PROGRAMS = 16
 LOOP_TILE_BYTES = 32768
@@ -33,9 +34,10 @@ class BlockLayout:
 
 
 @triton.jit
-def _select(pointers: tl.tuple, index: tl.tensor) -> tl.tensor:
-    chosen = pointers[0]
-    for candidate in tl.static_range(1, len(pointers)):
+def _select(pointers: tl.tuple, index: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """`pointers[index]`, which is one of the COUNT from FIRST."""
+    chosen = pointers[FIRST]
+    for candidate in tl.static_range(FIRST + 1, min(FIRST + COUNT, len(pointers))):
         chosen = tl.where(index == candidate, pointers[candidate], chosen)
     return chosen
 
@@ -91,11 +93,15 @@ def copy_blocks_kernel(
     if LOOPS:
         for index in range(tl.program_id(0).to(tl.int64), tiles * len(sources), tl.num_programs(0)):
             tensor = (index // tiles).to(tl.int32)
-            ends = _select(sources, tensor), _select(destinations, tensor)
+            ends = _select(sources, tensor, 0, len(sources)), _select(destinations, tensor, 0, len(sources))
             _copy_tile(ends, source_ids, destination_ids, limits, index % tiles, LAYOUT, ROWS, COLUMNS)
     else:
-        ends = _select(sources, tl.program_id(1)), _select(destinations, tl.program_id(1))
-        _copy_tile(ends, source_ids, destination_ids, limits, tl.program_id(0), LAYOUT, ROWS, COLUMNS)
+        # Choosing among all the addresses would take longer than the copy, so a branch chooses a few first.
+        for first in tl.static_range(0, len(sources), FEW):
+            if tl.program_id(1) // FEW == first // FEW:
+                tensor = tl.program_id(1)
+                ends = _select(sources, tensor, first, FEW), _select(destinations, tensor, first, FEW)
+                _copy_tile(ends, source_ids, destination_ids, limits, tl.program_id(0), LAYOUT, ROWS, COLUMNS)
 
 
 def _block_layout(source: Tensor, destination: Tensor) -> BlockLayout:

@@ -147,7 +147,13 @@ def plan_product(
         weight, launch = _expanded(weight, is_weight=True)
         launches.append(launch)
     batch = out.shape[:-2].numel()
-    tiling = tilings.choose_tiling(problem_of(batch, x.rows, x, weight, block_scales), gpu)
+    problem = problem_of(batch, x.rows, x, weight, block_scales)
+    if tilings.prefers_hopper_kernel(problem, gpu):
+        from infernel.gemm import hopper_kernel
+
+        if hopper_kernel.suits(x, weight, block_scales, out):
+            return [*launches, hopper_kernel.launch(x, weight, block_scales, epilogue, out, gpu)]
+    tiling = tilings.choose_tiling(problem, gpu)
     integer = x.dtype == torch.int8
     sums = Scratch(tiling.splits * out.numel(), torch.int32 if integer else torch.float32)
     shared = {

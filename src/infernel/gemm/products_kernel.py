@@ -9,10 +9,7 @@ from infernel.gemm.weight_only import AwqMatmul, GptqMatmul
 from infernel.quant.packed_device import awq_operand, gptq_operand, nvfp4_operand, qserve_operand
 from infernel.quant.tile_device import dense_operand
 from infernel.runtime.gpu import Gpu
-from infernel.runtime.mode import current_mode
 from infernel.runtime.plan import Plan
-
-HOPPER = True
 
 
 def plan_scaled(call: ScaledMatmul, gpu: Gpu) -> Plan:
@@ -21,11 +18,6 @@ def plan_scaled(call: ScaledMatmul, gpu: Gpu) -> Plan:
 
 
 def plan_block_scaled(call: BlockScaledMatmul, gpu: Gpu) -> Plan:
-    if HOPPER and gpu.is_hopper and not current_mode().batch_invariant:
-        from infernel.gemm import hopper_kernel
-
-        if hopper_kernel.suits(call, gpu):
-            return hopper_kernel.plan(call, gpu)
     x, weight = dense_operand(call.x, gpu), dense_operand(call.weight, gpu)
     scales = block_scales_of(call.x_scales, call.weight_scales)
     return plan_product(x, weight, epilogue_of(bias=call.bias), call.out, gpu, scales)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from infernel.runtime.gpu import Gpu
-from infernel.runtime.mode import planned_count
+from infernel.runtime.mode import current_mode, planned_count
 from infernel.runtime.plan import ceil_div, clamp, next_power_of_2
 
 # With more tokens than this, decoding a packed weight once into scratch beats decoding it for each tile of tokens.
@@ -15,6 +15,10 @@ MAX_SPLITS = 8
 MIN_SPLIT = 512
 # In batch-invariant mode every product is tiled as one of this many tokens, the most that decode tiles take.
 INVARIANT_TOKENS = 32
+# The tokens and features of `hopper_kernel`.
+HOPPER_TILE = 128, 256
+HOPPER = True
+WIDE_BITS = (8,)
 
 
 @dataclass(frozen=True)
@@ -52,30 +56,46 @@ def choose_tiling(problem: Problem, gpu: Gpu) -> Tiling:
     """Laid out for an H100, and shrunk to the registers and shared memory of other GPUs."""
     problem = replace(problem, tokens=planned_count(problem.tokens, INVARIANT_TOKENS))
     tiling = fit_tiling(preferred_tiling(problem, gpu), problem, gpu)
-    programs = problem.batch * ceil_div(problem.tokens, tiling.tokens) * ceil_div(problem.features, tiling.features)
-    resident = gpu.sm_count * (2 if tiling.tokens < 64 else 1)
+    programs = _tile_count(problem, tiling.tokens, tiling.features)
+    resident = gpu.sm_count * (2 if tiling.tokens < 64 and tiling.warps == 4 else 1)
     splits = clamp(min(resident // programs, problem.depth // MIN_SPLIT), 1, MAX_SPLITS)
     # A power of two, so that few token counts compile a kernel of their own.
     return replace(tiling, splits=1 << splits.bit_length() - 1)
+
+
+def _tile_count(problem: Problem, tokens: int, features: int) -> int:
+    return problem.batch * ceil_div(problem.tokens, tokens) * ceil_div(problem.features, features)
+
+
+def prefers_hopper_kernel(problem: Problem, gpu: Gpu) -> bool:
+    """Once tiles of half its size would take more than one wave."""
+    is_large = 2 * problem.tokens > HOPPER_TILE[0] and 2 * _tile_count(problem, *HOPPER_TILE) > gpu.sm_count
+    return HOPPER and is_large and gpu.is_hopper and not current_mode().batch_invariant
 
 
 def preferred_tiling(problem: Problem, gpu: Gpu) -> Tiling:
     tokens = clamp(next_power_of_2(problem.tokens), 16, 128)
     # 128 bytes of a row, the widest that shared memory is swizzled over.
     line = 1024 // problem.dot_bits
-    fills_gpu = problem.batch * ceil_div(problem.tokens, 128) * ceil_div(problem.features, 256) >= gpu.sm_count
-    is_large = tokens == 128 and fills_gpu and gpu.capability in (90, 100)
+    is_large = tokens == 128 and _tile_count(problem, 128, 256) >= gpu.sm_count and gpu.capability in (90, 100)
+    # Whether tiles of 64 features all run at once, two to an SM.
+    is_one_wave = _tile_count(problem, tokens, 64) <= 2 * gpu.sm_count
     if problem.kind == "per_element":
         return Tiling(min(tokens, 64), 64, 32, 4, 1, True)
     if problem.kind == "packed":
+        if tokens <= 32 and is_one_wave and problem.dot_bits in WIDE_BITS:
+            return Tiling(tokens, 128, 256, 8, 4, True)
         if tokens <= 32:
-            # So many stages that two programs fit an SM but not three, which would spread the decoding unevenly.
-            return Tiling(tokens, 64, 256, 4, 6 if tokens == 16 else 4, True)
+            # In one wave, so many stages that two programs fit an SM but not three, which would spread them unevenly.
+            stages = (6 if tokens == 16 else 4) if is_one_wave else 3
+            return Tiling(tokens, 64, 256, 4, stages, True)
         if is_large and problem.tokens > 128:
             return Tiling(256, 128, line, 8, 4, True)
-        return Tiling(tokens, 128, 2 * line, 8, 4, True)
+        if is_large:
+            return Tiling(tokens, 128, 2 * line, 8, 4, True)
+        return Tiling(tokens, 64, 128, 4, 3 if problem.dot_bits == 16 else 4, True)
     if tokens <= 32:
-        step, stages = (128, 8) if problem.kind == "block_scaled" else (2 * line, 4)
+        step, stages = (128, 5) if problem.kind == "block_scaled" else (2 * line, 4)
         return Tiling(tokens, 64, step, 4, stages, True)
     step = 128 if problem.kind == "block_scaled" else line
     if is_large:

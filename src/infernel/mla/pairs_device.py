@@ -39,8 +39,8 @@ def _assembly(dtype: torch.dtype, odd: int, gpu: Gpu) -> str | None:
         )
     # The fp16 number 0x6400 + n is 1024 + n, and flipping a code's sign bit adds 128. 0x6480 is the sum of the two.
     return (
-        "{ .reg .b32 biased, bias; mov.b32 bias, 0x64806480; xor.b32 biased, $1, 0x80808080; "
-        f"prmt.b32 biased, biased, bias, {'0x5351' if odd else '0x5250'}; sub.f16x2 $0, biased, bias; }}"
+        f"{{ .reg .b32 biased, bias; mov.b32 bias, 0x64806480; shr.u32 biased, $1, {8 * odd}; "
+        "lop3.b32 biased, biased, 0x00FF00FF, bias, 0x6A; sub.f16x2 $0, biased, bias; }"
     )
 
 

@@ -11,7 +11,9 @@ from infernel.runtime.mode import current_mode, planned_count
 from infernel.runtime.plan import ceil_div, clamp, in_aligned_rows, next_power_of_2
 
 HOPPER = Tiling(64, 64, 4, 2, 1, 128, gluon=True)
-HOPPER_MIN_ROWS = 64
+FEW_HEADS = Tiling(16, 64, 4, 3, 1, 128)
+FEW_HEADS_8_BITS = Tiling(16, 64, 4, 3, 2, 64)
+HOPPER_MIN_ROWS = 32
 
 
 def choose_tiling(call: MlaAttention, gpu: Gpu) -> Tiling:
@@ -21,14 +23,14 @@ def choose_tiling(call: MlaAttention, gpu: Gpu) -> Tiling:
     rows = clamp(next_power_of_2(mean_rows), MIN_DOT, 64)
     if call.out.dtype == torch.float32:
         tiling = Tiling(16, 16, 8, 2, 1, 64)
-    elif HOPPER and rows >= HOPPER_MIN_ROWS and gpu.is_hopper and _suits_hopper_kernel(call):
+    elif rows >= HOPPER_MIN_ROWS and gpu.is_hopper and _suits_hopper_kernel(call):
         return HOPPER
-    elif rows == 16 and call.cache.itemsize == 1:
-        tiling = Tiling(16, 128, 8, 3, 1, 128)
+    elif rows == 16:
+        tiling = FEW_HEADS_8_BITS if call.cache.itemsize == 1 else FEW_HEADS
     elif rows == 64 and call.cache.itemsize == 2 and gpu.capability == 90:
         tiling = Tiling(64, 32, 8, 4, 1, 128)
     else:
-        tiling = Tiling(min(rows, 32), 64, 8, 3, 1, 128)
+        tiling = Tiling(32, 64, 8, 3, 1, 128)
     while _shared_memory(tiling, width, call) > gpu.shared_memory and (tiling.keys > MIN_DOT or tiling.stages > 1):
         if tiling.keys > MIN_DOT:
             tiling = replace(tiling, keys=tiling.keys // 2)

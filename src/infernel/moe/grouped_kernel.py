@@ -9,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.activation.gated_kernel import activate
-from infernel.gemm.loop_device import BlockScales, banded, block_scales_of, multiply, multiply_two_blocks
+from infernel.gemm.loop_device import BlockScales, banded, block_scales_of, epilogue_of, multiply, multiply_two_blocks
 from infernel.gemm.matmul_kernel import problem_of
+from infernel.gemm.tiling import prefers_hopper_kernel
 from infernel.moe import tiling as tilings
 from infernel.moe.grouped import ExpertMatmul, GroupedMatmul
 from infernel.moe.pair_matmul import PairMatmul
@@ -184,8 +185,16 @@ def _operands(call: ExpertMatmul, gpu: Gpu) -> tuple[Operand, Operand, BlockScal
 
 def plan_grouped(call: GroupedMatmul, gpu: Gpu) -> Plan:
     tiles = segment_tiles(call.offsets, call.counts, len(call.x), len(call.weight))
-    product = Product(call.out.shape[1], call.x.dtype == torch.int8)
-    return [launch(_operands(call, gpu), tiles, product, call.out, gpu)]
+    x, weight, block_scales, scales = operands = _operands(call, gpu)
+    height = tilings.tile_height(tiles.row_count, tiles.expert_count)
+    problem = problem_of(tiles.most(height), height, x, weight, block_scales)
+    if scales.x is None and scales.weight is None and prefers_hopper_kernel(problem, gpu):
+        from infernel.gemm import hopper_kernel
+
+        if hopper_kernel.suits(x, weight, block_scales, call.out):
+            segments = tiles.expert_count, call.offsets, call.counts
+            return [hopper_kernel.launch(x, weight, block_scales, epilogue_of(), call.out, gpu, segments)]
+    return [launch(operands, tiles, Product(call.out.shape[1], call.x.dtype == torch.int8), call.out, gpu)]
 
 
 def plan_pairs(call: PairMatmul, gpu: Gpu) -> Plan:

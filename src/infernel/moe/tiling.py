@@ -20,7 +20,7 @@ STREAM_STAGES = 4
 # Features and stages of the tiles that the tensor cores limit, on a GPU that has the registers for them.
 LARGE_FEATURES = 256
 LARGE_STAGES = 4
-BAND = 8
+BAND = 4
 
 
 def tile_height(row_count: int, expert_count: int) -> int:

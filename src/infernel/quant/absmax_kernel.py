@@ -20,8 +20,8 @@ from infernel.runtime.strided import Rows, row_pointers, rows_of
 # The widest tile that stays in registers.
 MAX_COLUMNS = 16384
 # Small groups and narrow rows share a program up to this many elements.
-MIN_TILE = 2048
-ELEMENTS_PER_WARP = 512
+MIN_TILE = 4096
+ELEMENTS_PER_WARP = 1024
 MAX_WARPS = 16
 # While there are too few programs to fill the GPU, latency is all that counts, so each thread takes fewer elements.
 FEW_ELEMENTS_PER_WARP = 256

@@ -70,6 +70,7 @@ class Nvfp4Layout:
     codes: Strides
     scale_words_per_matrix: int
     fp8: Fp8Format | None
+    has_ptx: bool
 
 
 class Nvfp4(NamedTuple):
@@ -144,7 +145,9 @@ def nvfp4_operand(codes: Tensor, scales: Tensor, gpu: Gpu) -> Operand:
     steps = strides_of(codes)
     as_words = steps.column == 1 and not (steps.matrix | steps.row | codes.data_ptr()) % 4
     strides = Strides(steps.matrix // 4, steps.row // 4, 1) if as_words else steps
-    layout = Nvfp4Layout(depth, strides, strides_of(scales).matrix // 4, fp8_format(scales.dtype, gpu))
+    layout = Nvfp4Layout(
+        depth, strides, strides_of(scales).matrix // 4, fp8_format(scales.dtype, gpu), gpu.capability > 0
+    )
     pointer = Reinterpreted(codes, torch.int32) if as_words else codes
     return Operand(
         load_nvfp4, Nvfp4(pointer, Reinterpreted(scales, torch.int32), layout), rows, depth, torch.float16, 4
@@ -327,7 +330,7 @@ def load_nvfp4_rows(
     ROWS: tl.constexpr = window.rows.shape[0]
     if matrix.codes.dtype.element_ty == tl.int32:
         fours = load_tile(matrix.codes, LAYOUT.codes, window, start // 8, STEP // 8, LAYOUT.depth // 8)
-        packed = (fours[:, :, None] >> (8 * tl.arange(0, 4))[None, None, :]) & 255
+        packed = _byte_of(fours[:, :, None], tl.arange(0, 4)[None, None, :], LAYOUT.has_ptx)
     else:
         packed = load_tile(matrix.codes, LAYOUT.codes, window, start // 2, STEP // 2, LAYOUT.depth // 2)
     values = split_halves(decode_e2m1(packed), tl.float16).reshape(ROWS, STEP // 16, 16) * 16384.0
@@ -340,6 +343,16 @@ def load_nvfp4_rows(
         # The padding may be NaN.
         scales = tl.where((start + tl.arange(0, STEP // 16) * 16 < LAYOUT.depth)[None, :], scales, 0)
     return (values * from_fp8(scales, LAYOUT.fp8)[:, :, None]).reshape(ROWS, STEP)
+
+
+@triton.jit
+def _byte_of(words: tl.tensor, index: tl.tensor, HAS_PTX: tl.constexpr) -> tl.tensor:
+    if HAS_PTX:
+        return tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, 0, $2;", "=r,r,r", [words, index + 0x4440], tl.int32, True, 1
+        )
+    else:
+        return (words >> 8 * index) & 255
 
 
 @triton.jit

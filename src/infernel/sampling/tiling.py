@@ -12,6 +12,8 @@ MIN_CHUNK = 256
 # The chunk and the bins while the rows are too few to fill the GPU, and after that.
 FEW_ROWS_CHUNK, FEW_ROWS_BINS = 2048, 64
 MANY_ROWS_CHUNK, MANY_ROWS_BINS = 8192, 16
+# Counting makes a bin dearer, and top-k's cutoff mostly lies above the whole sample.
+MANY_ROWS_TOP_K_BINS = 8
 # Rows count as few up to this many SMs' worth of long chunks.
 FEW_ROWS_LOAD = 0.5
 # Each bin costs a thread two registers.
@@ -70,6 +72,8 @@ def choose_tiling(draws: int, rows: int, width: int, has_top_k: bool, has_top_p:
     searches = has_top_k or has_top_p
     few = draws * ceil_div(width, MANY_ROWS_CHUNK) <= FEW_ROWS_LOAD * gpu.sm_count
     chunk, bins = (FEW_ROWS_CHUNK, FEW_ROWS_BINS) if few else (MANY_ROWS_CHUNK, MANY_ROWS_BINS)
+    if has_top_k and not few:
+        bins = MANY_ROWS_TOP_K_BINS
     padded = next_power_of_2(width)
     chunk = max(clamp(padded, MIN_CHUNK, chunk), padded // MAX_CHUNKS)
     chunks = ceil_div(width, chunk)
