@@ -15,7 +15,7 @@ from infernel.testing.ops.cache import E4M3
 
 
 def _layers_of_one_buffer(inputs: Inputs) -> Arguments:
-    layers = [*inputs.normal(12, 4, 3, 16, 72).unbind(1)[1:], inputs.cache("SPLIT", (12, 8, 2, 32))]
+    layers = [*inputs.normal(12, 12, 3, 16, 24).unbind(1)[1:], inputs.cache("SPLIT", (12, 8, 2, 32))]
     pairs = inputs.tensor([[0, 5], [0, 7], [11, 1], [-1, 2], [3, 12], [4, 10]], torch.int64)
     return {"sources": layers, "destinations": layers, "source_ids": pairs[:, 0], "destination_ids": pairs[:, 1]}
 
