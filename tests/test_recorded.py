@@ -17,9 +17,7 @@ CASES = [
 @pytest.mark.parametrize(("module", "recording"), CASES)
 def test_agrees_with_the_peers_binary(module, recording, device):
     data = lzma.decompress((DATA / f"{module}.pt.xz").read_bytes())
-    saved = torch.load(io.BytesIO(data), map_location=device).get(recording.name)
-    if saved is None:
-        pytest.skip("not recorded: run tests/recorded/record.py on a GPU")
+    saved = torch.load(io.BytesIO(data), map_location=device)[recording.name]
     actual = recording.run(recording.ours, saved["arguments"])
     error, where = worst_error(actual, saved["outputs"], recording.tolerances)
     assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"

@@ -36,8 +36,7 @@ ROWS = gl.constexpr(64)
 """The tokens of one warpgroup."""
 STEP_BYTES = 128
 STAGES = gl.constexpr(4)
-BAND = 8
-X_IN_REGISTERS = True
+BAND = 16
 # With two multiplying warpgroups, these add up to an SM's registers.
 MULTIPLY_REGISTERS, COPY_REGISTERS = gl.constexpr(232), gl.constexpr(40)
 
@@ -51,7 +50,6 @@ class Layout:
     step: int
     steps: int
     band: int
-    x_in_registers: bool
     x_stride: int
     matrix_stride: int
     weight_stride: int
@@ -168,10 +166,8 @@ def _sum_scaled_blocks(ring: gl.tuple, count: gl.tensor, HALF: gl.constexpr, L: 
     left, right = zeros, zeros
     for step in range(L.steps):
         stage = await_full(ring, count + step)
-        if L.x_in_registers:
-            x = x_tiles.index(2 * stage + HALF).load(gl.DotOperandLayout(0, LAYOUT, 4))
-        else:
-            x = x_tiles.index(2 * stage + HALF)
+        # Both products use it, and registers spare shared memory the second read.
+        x = x_tiles.index(2 * stage + HALF).load(gl.DotOperandLayout(0, LAYOUT, 4))
         x_scale = x_factors.index(stage).slice(HALF * ROWS, ROWS).load(gl.SliceLayout(1, LAYOUT))
         scales, is_left = weight_factors.index(stage).load(IN_EVERY_THREAD), gl.arange(0, 2, IN_EVERY_THREAD) == 0
         left_scale = x_scale * gl.sum(gl.where(is_left, scales, 0.0), 0)
@@ -301,7 +297,7 @@ def launch(
     rows, matrix = x.arguments, weight.arguments
     strides = rows[-1].row_stride, matrix[1], matrix[-1].row_stride, out.stride(0)
     list_strides = (0 if item is None else item.stride(0) for item in (offsets, counts))
-    sizes = matrices, weight.rows // FEATURES.value, step, x.depth // step, BAND, X_IN_REGISTERS
+    sizes = matrices, weight.rows // FEATURES.value, step, x.depth // step, BAND
     arguments: dict[str, Any] = {
         "x": rows[0],
         "weight": matrix[0],

@@ -17,8 +17,6 @@ MIN_SPLIT = 512
 INVARIANT_TOKENS = 32
 # The tokens and features of `hopper_kernel`.
 HOPPER_TILE = 128, 256
-HOPPER = True
-WIDE_BITS = (8,)
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ def _tile_count(problem: Problem, tokens: int, features: int) -> int:
 def prefers_hopper_kernel(problem: Problem, gpu: Gpu) -> bool:
     """Once tiles of half its size would take more than one wave."""
     is_large = 2 * problem.tokens > HOPPER_TILE[0] and 2 * _tile_count(problem, *HOPPER_TILE) > gpu.sm_count
-    return HOPPER and is_large and gpu.is_hopper and not current_mode().batch_invariant
+    return is_large and gpu.is_hopper and not current_mode().batch_invariant
 
 
 def preferred_tiling(problem: Problem, gpu: Gpu) -> Tiling:
@@ -83,7 +81,7 @@ def preferred_tiling(problem: Problem, gpu: Gpu) -> Tiling:
     if problem.kind == "per_element":
         return Tiling(min(tokens, 64), 64, 32, 4, 1, True)
     if problem.kind == "packed":
-        if tokens <= 32 and is_one_wave and problem.dot_bits in WIDE_BITS:
+        if tokens <= 32 and is_one_wave and problem.dot_bits == 8:
             return Tiling(tokens, 128, 256, 8, 4, True)
         if tokens <= 32:
             # In one wave, so many stages that two programs fit an SM but not three, which would spread them unevenly.

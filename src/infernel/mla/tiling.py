@@ -12,7 +12,7 @@ from infernel.runtime.plan import ceil_div, clamp, in_aligned_rows, next_power_o
 
 HOPPER = Tiling(64, 64, 4, 2, 1, 128, gluon=True)
 FEW_HEADS = Tiling(16, 64, 4, 3, 1, 128)
-FEW_HEADS_8_BITS = Tiling(16, 64, 4, 3, 2, 64)
+FEW_HEADS_8_BITS = Tiling(16, 128, 8, 3, 1, 128)
 HOPPER_MIN_ROWS = 32
 
 
