@@ -1,16 +1,18 @@
-"""Regenerates api.md from the docstrings, and the benchmark tables and plot from the results file."""
+"""Regenerates api.md from the docstrings, and the benchmark tables and plot from the results files."""
 
 import inspect
 import json
 import re
 from itertools import groupby
 from pathlib import Path
+from statistics import geometric_mean
 
 import infernel
 import infernel.models
 
 DOCS = Path(__file__).parent
 RESULTS = DOCS.parent / "benchmarks/results/h100.json"
+ALL_REDUCE_RESULTS = RESULTS.with_name("all_reduce_h100.json")
 GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
@@ -53,9 +55,12 @@ def table_row(row: dict) -> str:
 
 def benchmark_tables(results: dict) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    ratios = [row["peer_us"] / row["us"] for row in results["rows"] if row["peer"]]
     text = (
         f"{results['gpu']}, {results['date']}: {versions}. Measured ceilings: {results['bandwidth_gb_per_s']:.0f} GB/s"
         f" and {results['peak_tflop_per_s']:.0f} TFLOP/s in bf16.\n\n"
+        f"{len(ratios)} cases have a peer, and infernel is at least as fast in {sum(r >= 1 for r in ratios)}. The"
+        f" geometric mean of their ratios is {geometric_mean(ratios):.2f}, and the lowest is {min(ratios):.2f}.\n\n"
         "![The fastest peer's time divided by ours, for every case that has a peer](speed.svg)\n"
     )
     for family, rows in groupby(results["rows"], key=lambda row: row["family"]):
@@ -64,30 +69,50 @@ def benchmark_tables(results: dict) -> str:
     return text
 
 
+def all_reduce_table(results: dict) -> str:
+    text = f"{results['gpu']}, {results['date']}, Triton {results['versions']['triton']}.\n\n"
+    sizes = sorted({row["bytes"] for row in results["rows"]})
+    ranks = sorted({row["ranks"] for row in results["rows"]})
+    rows = {(row["bytes"], row["ranks"]): row for row in results["rows"]}
+    text += f"| KiB | {' | '.join(f'{count} ranks' for count in ranks)} |\n|--:|{'---|' * len(ranks)}\n"
+    forms = "staged_us", "registered_us", "with_norm_us"
+    for size in sizes:
+        cells = (" / ".join(f"{rows[size, n][form]:.1f}" for form in forms if form in rows[size, n]) for n in ranks)
+        text += f"| {size // 1024} | {' | '.join(cells)} |\n"
+    return text
+
+
 def plot(results: dict, path: Path) -> None:
     from matplotlib import pyplot, rcParams
 
-    rows = [row for row in results["rows"] if row["peer"]][::-1]
+    rows = [row for row in results["rows"] if row["peer"]]
+    families = list(dict.fromkeys(row["family"] for row in rows))
     ratios = [row["peer_us"] / row["us"] for row in rows]
-    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "infernel", "font.size": 8})
-    figure, axes = pyplot.subplots(figsize=(9, 0.8 + 0.17 * len(rows)), layout="constrained")
-    colours = ["#2a7ab0" if ratio >= 1 else "#c8553d" for ratio in ratios]
-    bars = axes.barh(range(len(rows)), [ratio - 1 for ratio in ratios], left=1, color=colours)
-    axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=2)
-    axes.set_yticks(range(len(rows)), [f"{row['op']}: {row['case']} ({row['peer']})" for row in rows])
+    # A little scatter keeps equal ratios apart.
+    heights = [families.index(row["family"]) + 0.12 * (index % 5 - 2) for index, row in enumerate(rows)]
+    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "infernel", "font.size": 9})
+    figure, axes = pyplot.subplots(figsize=(8, 0.9 + 0.24 * len(families)), layout="constrained")
+    axes.scatter(ratios, heights, 12, ["#2a7ab0" if ratio >= 1 else "#c8553d" for ratio in ratios], zorder=2)
+    axes.set_yticks(range(len(families)), [family.replace("_", " ") for family in families])
+    axes.invert_yaxis()
+    axes.grid(axis="y", color="#e5e5e5")
     axes.set_xscale("log")
     axes.minorticks_off()
     ticks = [2.0**power for power in range(-4, 7) if min(ratios) / 1.6 <= 2.0**power <= max(ratios) * 1.6]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-    axes.set(xlim=(min(ratios) / 1.6, max(ratios) * 1.6), ylim=(-1, len(rows)))
-    axes.set_title(f"Fastest peer's time / ours, {results['gpu']}")
+    axes.set(
+        title=results["gpu"], xlabel="Fastest peer's time / ours, a dot for each case. Above 1, infernel is faster"
+    )
     axes.axvline(1, color="black", linewidth=0.8)
     figure.savefig(path, metadata={"Date": None})
 
 
 def generated_pages() -> dict[Path, str]:
-    tables = benchmark_tables(json.loads(RESULTS.read_text())) if RESULTS.exists() else "None are recorded.\n"
-    parts = {"api.md": api_reference(), "benchmarks.md": tables}
+    parts = {
+        "api.md": api_reference(),
+        "benchmarks.md": benchmark_tables(json.loads(RESULTS.read_text())),
+        "all-reduce.md": all_reduce_table(json.loads(ALL_REDUCE_RESULTS.read_text())),
+    }
     return {
         DOCS / name: GENERATED.sub(lambda _, part=part: part, (DOCS / name).read_text()) for name, part in parts.items()
     }
@@ -96,5 +121,4 @@ def generated_pages() -> dict[Path, str]:
 if __name__ == "__main__":
     for page, text in generated_pages().items():
         page.write_text(text)
-    if RESULTS.exists():
-        plot(json.loads(RESULTS.read_text()), DOCS / "speed.svg")
+    plot(json.loads(RESULTS.read_text()), DOCS / "speed.svg")
