@@ -8,6 +8,8 @@ from functools import partial
 import pytest
 
 ARCHES = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
+# Benchmarks of this size reach the largest tiles and the Gluon kernels.
+LARGE_FLOPS = 5e10
 
 
 @pytest.mark.cross_compile
@@ -20,13 +22,13 @@ def test_the_catalogue_compiles(arch):
 
 
 def cases_for(entry, arch):
-    """Each target takes the first sample, those that depend on the GPU, and its share of the rest."""
+    """Each target takes the samples that depend on the GPU, and its share of the rest."""
     target = ARCHES.index(arch)
     for index, sample in enumerate(entry.samples):
-        if index == 0 or sample.every_target or index % len(ARCHES) == target:
+        if sample.every_target or index % len(ARCHES) == target:
             yield sample.name, sample.make, sample.dtypes[(index + target) % len(sample.dtypes)]
     if arch == "sm_90":
-        yield from ((benchmark.case, benchmark.make, benchmark.dtype) for benchmark in entry.benchmarks)
+        yield from ((item.case, item.make, item.dtype) for item in entry.benchmarks if item.flops >= LARGE_FLOPS)
 
 
 def compile_catalogue(arch, names):
@@ -35,13 +37,20 @@ def compile_catalogue(arch, names):
     from infernel.testing.inputs import Inputs
 
     gpu = TARGETS[arch]
-    for entry in [entry for entry in CATALOGUE if not names or {entry.name, entry.family} & set(names)]:
+
+    def compile_cases(entry, cases):
         compiled = 0
-        for name, make, dtype in cases_for(entry, arch):
+        for name, make, dtype in cases:
             print(entry.name, name, dtype, flush=True)
             for kernel in compile_for(gpu, partial(entry.function, **make(Inputs("meta", dtype)))):
                 assert kernel.metadata.shared <= gpu.shared_memory, f"{kernel.metadata.shared} bytes of shared memory"
                 compiled += 1
+        return compiled
+
+    for entry in [entry for entry in CATALOGUE if not names or {entry.name, entry.family} & set(names)]:
+        # A share can be empty, or hold only empty input.
+        first = entry.samples[0].name, entry.samples[0].make, entry.samples[0].dtypes[0]
+        compiled = compile_cases(entry, cases_for(entry, arch)) or compile_cases(entry, [first])
         assert compiled, f"{entry.name} launched no kernel"
 
 

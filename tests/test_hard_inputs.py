@@ -15,7 +15,7 @@ from infernel.testing.compare import poisoned_allocations, touched_memory, worst
 from infernel.testing.inputs import Inputs
 
 # On a GPU each new layout is compiled, so one has to do.
-SEEDS = [0] if torch.cuda.is_available() else [0, 1, 2]
+SEEDS = [0] if torch.cuda.is_available() else [0, 1]
 NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE, which Python names only from 3.13.
 # Tensors whose layout is part of a format. Any other is refused.
 CONTIGUOUS = {

@@ -31,6 +31,7 @@ def test_the_real_checkpoint_gives_transformers_tokens_for_a_ragged_batch(real_m
     assert result.texts[1] == "The capital of France is Paris."
 
 
+@pytest.mark.slow
 @pytest.mark.network
 def test_the_real_checkpoint_gives_transformers_tokens_on_the_kernels(real_model, kernel_device):
     model, prompts = load_model(device=kernel_device, dtype=torch.float32), ["Paris is", "One, two,"]

@@ -42,7 +42,7 @@ def _dot(a: Any, b: Any, total: Any) -> Any:
 @cache
 def repair_interpreter() -> None:
     builder = interpreter.InterpreterBuilder
-    binary_op, masked_load = builder.binary_op, builder.create_masked_load
+    binary_op, masked_load, masked_store = builder.binary_op, builder.create_masked_load, builder.create_masked_store
 
     def cast(self: Any, source: Any, target: Any, rounding: Any = None) -> Any:
         return _narrow(_widen(source), target.scalar)
@@ -59,6 +59,9 @@ def repair_interpreter() -> None:
     builder.get_bf16 = lambda self, value: _narrow(self.get_fp32(value), tl.bfloat16)
     # Triton 3.9 spreads a scalar comparison over a tile as integers, and then refuses that as a mask.
     builder.create_masked_load = lambda self, at, mask, *rest: masked_load(self, at, _narrow(mask, tl.int1), *rest)
+    builder.create_masked_store = lambda self, at, value, mask, *rest: masked_store(
+        self, at, value, _narrow(mask, tl.int1), *rest
+    )
     _repair_scalars()
     _honour_int64_parameters()
     _patch_once_per_launch()
