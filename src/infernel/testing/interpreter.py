@@ -56,6 +56,7 @@ def repair_interpreter() -> None:
     builder.cast_impl = builder.create_fp_to_fp = cast
     builder.binary_op = binary
     builder.create_dot = lambda self, a, b, total, *options: _dot(_widen(a), _widen(b), total)
+    builder.create_fneg = lambda self, x: _narrow(self.unary_op(_widen(x), np.negative), x.dtype.scalar)
     builder.get_bf16 = lambda self, value: _narrow(self.get_fp32(value), tl.bfloat16)
     # Triton 3.9 spreads a scalar comparison over a tile as integers, and then refuses that as a mask.
     builder.create_masked_load = lambda self, at, mask, *rest: masked_load(self, at, _narrow(mask, tl.int1), *rest)
