@@ -11,6 +11,9 @@ import pytest
 import torch
 
 import infernel
+from infernel.attention.partitioned import partitioned_attention
+from infernel.rope.gather import gather_cos_sin
+from infernel.speculative.pack import pack_bits
 from infernel.testing.catalogue import find_entry
 from infernel.testing.entry import Arguments
 from infernel.testing.inputs import Inputs
@@ -180,13 +183,13 @@ BATCHES = [
     Batch(infernel.gated_activation, _rows),
     Batch(infernel.apply_rope, _rope),
     Batch(infernel.rope_and_write_cache, lambda inputs, count: _rope(inputs, count) | _write(inputs, count)),
-    Batch(infernel.gather_cos_sin, _gather_cos_sin),
+    Batch(gather_cos_sin, _gather_cos_sin),
     Batch(infernel.write_cache, _write),
     Batch(infernel.advance_step, _step),
     Batch(infernel.copy_blocks, _copy),
     Batch(infernel.paged_attention, partial(_attention, paged_batch, heads=(4, 1))),
     Batch(infernel.paged_attention, _prefill, by_row=False, variant="prefill"),
-    Batch(infernel.partitioned_attention, partial(_attention, partitioned_batch, heads=(4, 1))),
+    Batch(partitioned_attention, partial(_attention, partitioned_batch, heads=(4, 1))),
     Batch(infernel.merge_attention, lambda inputs, count: two_results(inputs, (count, 3, 48))),
     Batch(infernel.lightning_attention, lambda inputs, count: lightning_step(inputs, (count, 2, 32, 48))),
     Batch(infernel.mla_attention, partial(_attention, mla_batch, heads=6, sizes=(64, 32))),
@@ -224,7 +227,7 @@ BATCHES = [
     Batch(infernel.build_tree, _trees(speculative.tree_to_build), FP32, by_row=False),
     Batch(infernel.verify_tree_greedy, _trees(speculative.greedy_walk), FP32, by_row=False),
     Batch(infernel.verify_tree_sampling, _trees(speculative.sampled_walk, width=300), FP32, by_row=False),
-    Batch(infernel.pack_bits, lambda inputs, count: speculative.segments(inputs, lengths(inputs, count)), by_row=False),
+    Batch(pack_bits, lambda inputs, count: speculative.segments(inputs, lengths(inputs, count)), by_row=False),
 ]
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from batches import BATCHES
+from batches import BATCHES, batches, tensors_by_name
 from catalogue_cases import assert_identical, cases, dispatched_by, every_op, in_rotation
 
 import infernel
@@ -18,6 +18,8 @@ from infernel.testing.catalogue import CATALOGUE
 from infernel.testing.compare import check_sample, run_sample, touched_memory
 from infernel.testing.inputs import Inputs
 
+ONLY_FOR_COMPAT = {"gather_cos_sin", "pack_bits", "partitioned_attention"}
+
 every_case = cases(lambda index, sample: sample.dtypes)
 # The interpreter is slow, so there each sample takes only one of its dtypes.
 every_kernel_case = every_case if torch.cuda.is_available() else cases(in_rotation)
@@ -25,7 +27,15 @@ every_kernel_case = every_case if torch.cuda.is_available() else cases(in_rotati
 
 def test_lists_every_public_op():
     functions = {name for name in infernel.__all__ if inspect.isfunction(getattr(infernel, name))}
-    assert {entry.name for entry in CATALOGUE} == functions - {"cache_view", "set_mode", "use_backend", "warm_up"}
+    ops = functions - {"cache_view", "set_mode", "use_backend", "warm_up"}
+    assert {entry.name for entry in CATALOGUE} == ops | ONLY_FOR_COMPAT
+
+
+@batches(lambda batch: batch.function is not batch.entry.function)
+def test_the_catalogues_extended_form_is_the_public_op_by_default(batch):
+    public, extended = (batch.arguments("cpu", 3) for _ in range(2))
+    expected = tensors_by_name(public, batch.function(**public))
+    assert_identical(tensors_by_name(extended, batch.entry.function(**extended)), expected)
 
 
 def test_every_op_has_a_batch():

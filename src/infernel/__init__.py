@@ -4,7 +4,6 @@ from infernel.activation.gated import gated_activation
 from infernel.attention.lightning import lightning_attention
 from infernel.attention.merge import merge_attention
 from infernel.attention.paged import BlockSparsity, paged_attention
-from infernel.attention.partitioned import partitioned_attention
 from infernel.attention.sparse import sparse_attention
 from infernel.attention.sparse_index import SparseIndex, vertical_slash_index
 from infernel.cache.copy import copy_blocks
@@ -33,7 +32,6 @@ from infernel.quant.fp8 import convert_fp8
 from infernel.quant.fused import gated_activation_and_quantize, rms_norm_and_quantize
 from infernel.quant.nvfp4 import quantize_nvfp4
 from infernel.quant.per_tensor import quantize_per_tensor
-from infernel.rope.gather import gather_cos_sin
 from infernel.rope.rotary import apply_rope, rope_and_write_cache
 from infernel.runtime.backend import use_backend
 from infernel.runtime.mode import set_mode
@@ -41,7 +39,6 @@ from infernel.runtime.warm_up import warm_up
 from infernel.sampling.bitmask import apply_token_bitmask
 from infernel.sampling.renormalize import renormalize_probs
 from infernel.sampling.sample import sample, sample_probs
-from infernel.speculative.pack import pack_bits
 from infernel.speculative.tree import DraftTree, build_tree
 from infernel.speculative.verify import verify_tree_greedy, verify_tree_sampling
 
@@ -68,7 +65,6 @@ __all__ = [
     "fused_moe",
     "gated_activation",
     "gated_activation_and_quantize",
-    "gather_cos_sin",
     "gather_mla_cache",
     "gather_rows",
     "gptq_matmul",
@@ -79,10 +75,8 @@ __all__ = [
     "merge_attention",
     "mla_attention",
     "nvfp4_matmul",
-    "pack_bits",
     "packing",
     "paged_attention",
-    "partitioned_attention",
     "qserve_matmul",
     "quantize",
     "quantize_nvfp4",

@@ -10,7 +10,6 @@ import torch
 
 import infernel
 from infernel.compat._modules import submodules
-from infernel.testing.catalogue import CATALOGUE
 
 DOCS = Path(__file__).parents[2] / "docs" / "compat"
 LIBRARIES = pytest.mark.parametrize("library", ["colossalai", "ixformer", "paged_attention", "sgl_kernel"])
@@ -53,12 +52,12 @@ def test_lists_each_name_once(library):
 
 @LIBRARIES
 def test_the_native_ops_exist_and_are_used(library):
-    native, functions = {*infernel.__all__, *(entry.name for entry in CATALOGUE)}, functions_of(library)
+    functions = functions_of(library)
     for name, ops, _ in rows(library):
         homes = [inspect.getmodule(functions[name])] if name in functions else modules_of(library)
         source = "".join(map(inspect.getsource, homes))
         for op in ops:
-            assert op in native, f"{name}: infernel has no {op}"
+            assert op in infernel.__all__, f"{name}: infernel has no {op}"
             assert re.search(rf"\b{op}\b", source), f"{name}: its module does not use {op}"
 
 

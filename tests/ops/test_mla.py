@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infernel.mla.attention import mla_attention
+from infernel._extended import mla_attention
 from infernel.mla.cache import gather_mla_cache
 from infernel.testing.catalogue import find_entry
 from infernel.testing.compare import check_sample
@@ -89,7 +89,7 @@ def test_a_block_past_32_bit_offsets():
     batch = mla_batch(Inputs("cuda", torch.bfloat16), [300], page_size=480, hostile=False, append=True)
     far = batch | {"cache": batch["cache"].new_empty(7769, 480, 576), "block_table": batch["block_table"] + 7768}
     far["cache"][7768] = batch["cache"][0]
-    assert torch.equal(mla_attention(**far | {"out": None}), mla_attention(**batch))
+    assert torch.equal(mla_attention(**far | {"out": torch.empty_like(batch["out"])}), mla_attention(**batch))
     rows = batch["cache"].new_empty(300, 576)
     gather_mla_cache(far["cache"], far["block_table"], torch.tensor([0, 300], device="cuda"), rows)
     assert torch.equal(rows, batch["cache"][0, :300])

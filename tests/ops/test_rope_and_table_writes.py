@@ -4,7 +4,8 @@ import pytest
 import torch
 from drop_in import assert_refused
 
-from infernel import apply_rope, write_cache
+import infernel
+from infernel._extended import apply_rope, write_cache
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.cache import table_write
 
@@ -51,3 +52,8 @@ def test_rope_refuses_options_that_do_not_fit(change, named):
 )
 def test_a_write_takes_one_whole_way_of_addressing(change, named):
     assert_refused(write_cache, lambda: table_write(Inputs("cpu", torch.float16)), change, ValueError, named)
+
+
+def test_the_native_write_asks_only_for_slots():
+    with pytest.raises(TypeError, match=r"^slots must be Tensor"):
+        infernel.write_cache(*torch.ones(2, 3, 1, 8), *torch.ones(2, 4, 4, 1, 8), None)

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infernel import use_backend
+from infernel._extended import vertical_slash_index
 from infernel.attention.sparse import sparse_attention
-from infernel.attention.sparse_index import vertical_slash_index
 from infernel.testing.catalogue import find_entry
 from infernel.testing.compare import check_sample
 from infernel.testing.inputs import Inputs

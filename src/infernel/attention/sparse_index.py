@@ -42,7 +42,6 @@ def vertical_slash_index(
     causal: bool = True,
     vertical_counts: Tensor | None = None,
     slash_counts: Tensor | None = None,
-    block_size: int = BLOCK_SIZE,
     out: SparseIndex | None = None,
 ) -> SparseIndex:
     """Covers MInference's vertical and slash lines with blocks and columns, and lists no key twice.
@@ -56,22 +55,26 @@ def vertical_slash_index(
         slashes: `[sequences, heads, max_slashes]`, descending and not negative.
         query_lens: `[sequences]`.
         seq_lens: `[sequences]`: the number of keys.
-        max_queries: The lists have `ceil(max_queries / block_size)` rows.
+        max_queries: The lists have `ceil(max_queries / 64)` rows.
         causal: See above.
         vertical_counts: `[heads]`: how many of its verticals each head uses. All, by default.
         slash_counts: Likewise.
-        block_size: `sparse_attention` takes only 64.
         out: With room for `max_slashes` blocks and `max_verticals` columns. Entries past the counts, and rows past
             a sequence's queries, are not written. If absent, it starts as int32 zeros.
     """
     if out is None:
-        require_tensor("verticals", verticals)
-        require_tensor("slashes", slashes)
-        shape = *verticals.shape[:2], _row_count(max_queries, block_size)
-        tails = (), slashes.shape[2:], (), verticals.shape[2:]
-        out = SparseIndex(*[verticals.new_zeros((*shape, *tail), dtype=torch.int32) for tail in tails])
-    _run(verticals, slashes, query_lens, seq_lens, max_queries, causal, vertical_counts, slash_counts, block_size, *out)
+        out = allocate_index(verticals, slashes, max_queries, BLOCK_SIZE)
+    lines = verticals, slashes, query_lens, seq_lens
+    run_index(*lines, max_queries, causal, vertical_counts, slash_counts, BLOCK_SIZE, *out)
     return out
+
+
+def allocate_index(verticals: Tensor, slashes: Tensor, max_queries: int, block_size: int) -> SparseIndex:
+    require_tensor("verticals", verticals)
+    require_tensor("slashes", slashes)
+    shape = *verticals.shape[:2], _row_count(max_queries, block_size)
+    tails = (), slashes.shape[2:], (), verticals.shape[2:]
+    return SparseIndex(*[verticals.new_zeros((*shape, *tail), dtype=torch.int32) for tail in tails])
 
 
 def _row_count(max_queries: int, block_size: int) -> int:
@@ -186,4 +189,4 @@ def _pack(values: Tensor, keep: Tensor, is_row: Tensor, lists: Tensor, counts: T
     counts[is_row] = kept[is_row].to(counts.dtype)
 
 
-_run = define_op("vertical_slash_index", VerticalSlashIndex)
+run_index = define_op("vertical_slash_index", VerticalSlashIndex)

@@ -21,19 +21,12 @@ def write_cache(
     value: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
-    slots: Tensor | None = None,
+    slots: Tensor,
     *,
-    block_table: Tensor | None = None,
-    seq_lens: Tensor | None = None,
-    prompt_starts: Tensor | None = None,
-    max_length: int | None = None,
     key_scale: Tensor | float = 1.0,
     value_scale: Tensor | float = 1.0,
 ) -> None:
     """Stores token `t` at offset `slots[t] % page_size` of block `slots[t] // page_size` of both caches.
-
-    In place of `slots`, a `block_table` and `seq_lens` can say where the tokens go. Position `j` of sequence `s` is
-    offset `j % page_size` of block `block_table[s, j // page_size]`, and token `s` is that sequence's last.
 
     Args:
         key: `[tokens, kv_heads, head_size]`, fp16, bf16 or fp32. Rows past the last slot are ignored.
@@ -42,23 +35,16 @@ def write_cache(
         value_cache: Likewise.
         slots: `[tokens]`, int32 or int64. A negative slot marks padding; such a token is skipped, and so is one
             whose slot lies past the cache.
-        block_table: `[sequences, max_blocks]`, int32 or int64. A token is skipped if the table has no entry for
-            it, or one that is not a block of the cache.
-        seq_lens: `[sequences]`, int32 or int64, with the new tokens counted. An empty sequence is skipped.
-        prompt_starts: `[sequences + 1]`, int32 or int64, ascending. With it whole sequences are stored: token
-            `prompt_starts[s] + j` goes to position `j < seq_lens[s]`. They must not overlap, but may leave gaps.
-        max_length: Positions from here on are skipped.
         key_scale: For fp8 caches only: a number, or a one-element tensor that the kernel reads.
         value_scale: Likewise.
     """
-    _run(
-        *(key, value, key_cache, value_cache, slots, key_scale, value_scale),
-        *(block_table, seq_lens, prompt_starts, max_length),
-    )
+    run_write(key, value, key_cache, value_cache, slots, key_scale, value_scale, None, None, None, None)
 
 
 @dataclass
 class WriteCache(Call):
+    """`_extended.write_cache` describes the fields that have defaults."""
+
     key: Tensor
     value: Tensor
     key_cache: Tensor
@@ -86,8 +72,10 @@ class WriteCache(Call):
             check_tensor("slots", self.slots, INDICES, ["tokens"])
             for name in "block_table", "seq_lens", "prompt_starts", "max_length":
                 require(getattr(self, name) is None, name, "be None when slots are given", "both")
-        elif self.block_table is None or self.seq_lens is None:
-            raise ValueError("slots must be given, or else both block_table and seq_lens")
+        elif self.block_table is None:
+            raise TypeError("slots must be Tensor, got NoneType")
+        elif self.seq_lens is None:
+            raise ValueError("seq_lens must come with block_table, got None")
         else:
             check_tensor("seq_lens", self.seq_lens, INDICES, ["sequences"])
             check_tensor("block_table", self.block_table, INDICES, [len(self.seq_lens), "max_blocks"])
@@ -159,4 +147,4 @@ class WriteCache(Call):
         return plan(self, gpu)
 
 
-_run = define_op("write_cache", WriteCache)
+run_write = define_op("write_cache", WriteCache)

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 import infernel
+from infernel import _extended
 from infernel.compat import _vllm
 from infernel.compat._names import own_names
+from infernel.rope.gather import gather_cos_sin
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
 
 __all__ = [
@@ -62,7 +64,7 @@ def decode_kv_cache_memcpy(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, sequence_lengths: Tensor, block_tables: Tensor
 ) -> None:
     """`write_cache` of each sequence's last token."""
-    infernel.write_cache(
+    _extended.write_cache(
         key, value, *_caches(key_cache, value_cache), **_sequences("key", key, sequence_lengths, block_tables)
     )
 
@@ -80,7 +82,7 @@ def context_kv_cache_memcpy(
 ) -> None:
     """`write_cache` of whole prompts."""
     require_tensor("cu_seqlens", cu_seqlens)
-    infernel.write_cache(
+    _extended.write_cache(
         key,
         value,
         *_caches(key_cache, value_cache),
@@ -151,7 +153,7 @@ def rotary_embedding_and_cache_copy(
     """`rope_and_write_cache` of each sequence's last token."""
     angles, caches = _angles(query, cos, sin), _caches(key_cache, value_cache)
     sequences = _sequences("query", query, sequence_lengths, block_tables)
-    infernel.rope_and_write_cache(query, key, value, angles, None, *caches, **sequences)
+    _extended.rope_and_write_cache(query, key, value, angles, None, *caches, **sequences)
 
 
 @own_names
@@ -165,7 +167,7 @@ def get_cos_and_sin(
     is_prompts: bool,
 ) -> None:
     """`gather_cos_sin`. The maximum length is not needed."""
-    infernel.gather_cos_sin(cos_cache, sin_cache, sequence_lengths, cos, sin, prompts=is_prompts)
+    gather_cos_sin(cos_cache, sin_cache, sequence_lengths, cos, sin, prompts=is_prompts)
 
 
 def _caches(key_cache: Tensor, value_cache: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import infernel
-from infernel.attention.partitioned import PARTITION_SIZE
+from infernel.attention.partitioned import PARTITION_SIZE, partitioned_attention
 from infernel.compat import _vllm
 from infernel.compat._names import own_names
 from infernel.compat._raw import RawOps
@@ -117,7 +117,7 @@ def paged_attention_v2(
         _workspace("exp_sum", exp_sum, torch.float32, shape),
         _workspace("tmp_out", tmp_out, query.dtype, (*shape, query.shape[2])),
     )
-    infernel.partitioned_attention(
+    partitioned_attention(
         query, *caches, block_tables, seq_lens, *workspaces, out, scale=scale, alibi_slopes=alibi_slopes, **options
     )
 

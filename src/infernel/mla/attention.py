@@ -37,8 +37,6 @@ def mla_attention(
     cache_scale: Tensor | float = 1.0,
     slot_scales: Tensor | None = None,
     query_scales: Tensor | None = None,
-    new_latent: Tensor | None = None,
-    new_rope_key: Tensor | None = None,
     out: Tensor | None = None,
     lse: Tensor | None = None,
 ) -> Tensor:
@@ -65,21 +63,44 @@ def mla_attention(
         cache_scale: For an fp8 cache only: a number, or a one-element tensor that the kernel reads.
         slot_scales: For an int8 cache only: fp32 `[blocks, page_size, 2]`, the scales of each latent and rotary key.
         query_scales: For an int8 query only: fp32 `[tokens, heads]`.
-        new_latent: `[sequences, latent_size]` in the query's dtype. If given, it is first stored at each sequence's
-            last position, unless the length is 0 or the block is negative. Not with `query_starts`, `rope_cache` or
-            an int8 cache.
-        new_rope_key: `[sequences, rope_size]`, stored with it.
         out: Like `query`. For an int8 query it is fp16, bf16 or fp32, and bf16 if absent. Allocated if absent.
         lse: fp32 `[tokens, heads]`. If given, it receives the natural log of the softmax's denominator.
     """
     if out is None:
         require_tensor("query", query)
         out = query.new_empty(query.shape, dtype=torch.bfloat16 if query.dtype == torch.int8 else query.dtype)
-    shared = query, rope_query, cache, block_table, seq_lens, query_starts, scale, causal, softcap, rope_cache
-    if new_latent is None and new_rope_key is None:
-        _run(*shared, cache_scale, slot_scales, query_scales, out, lse)
-    else:
-        _run_appending(*shared, cache_scale, slot_scales, query_scales, out, lse, new_latent, new_rope_key)
+    _run(
+        *(query, rope_query, cache, block_table, seq_lens, query_starts, scale, causal, softcap, rope_cache),
+        *(cache_scale, slot_scales, query_scales, out, lse),
+    )
+    return out
+
+
+def append_and_attend(
+    query: Tensor,
+    rope_query: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    new_latent: Tensor,
+    new_rope_key: Tensor,
+    *,
+    scale: float,
+    out: Tensor,
+    cache_scale: Tensor | float = 1.0,
+    lse: Tensor | None = None,
+) -> Tensor:
+    """A decode step of `mla_attention`, after a small launch that stores each sequence's last token.
+
+    Args:
+        new_latent: `[sequences, latent_size]` in the query's dtype. It is skipped if the length is 0 or the block is
+            negative. The cache cannot be int8.
+        new_rope_key: `[sequences, rope_size]`, stored with it.
+    """
+    _run_appending(
+        *(query, rope_query, cache, block_table, seq_lens, None, scale, True, None, None),
+        *(cache_scale, None, None, out, lse, new_latent, new_rope_key),
+    )
     return out
 
 

@@ -23,28 +23,23 @@ def quantize(
     dtype: torch.dtype = E4M3,
     group_size: int | None = None,
     *,
-    min_peak: float = 0.0,
-    limits: tuple[float, float] | None = None,
-    truncate: bool = False,
     power_of_two: bool = False,
     out: Tensor | None = None,
     scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns 8-bit codes and their scales, such that `x` is about `codes * scale`. In fp32:
 
-        scale = max(max(abs(x)), min_peak) / high
+        scale = max(abs(x)) / high
         codes = round(clamp(x * (1 / scale), low, high))     with a scale for each row
         codes = round(clamp(x / scale, low, high))           with `group_size`
 
-    A scale of 0 gives codes of 0. A group that holds NaN or infinity has an unspecified result.
+    `low` and `high` are the ends of the range of `dtype`, and rounding is to nearest even. A scale of 0 gives codes
+    of 0. A group that holds NaN or infinity has an unspecified result.
 
     Args:
         x: `[..., width]`, fp16, bf16 or fp32.
         dtype: `torch.float8_e4m3fn` or `torch.int8`.
         group_size: How many neighbours share a scale: any divisor of the width. By default, the whole row.
-        min_peak: Keeps the scale of a group of zeros above 0.
-        limits: `(low, high)`. By default the range of `dtype`.
-        truncate: Round int8 codes toward zero, instead of to nearest even.
         power_of_two: Round `max(scale, 1e-10)` up to a power of two (ue8m0).
         out: The shape of `x`, in `dtype`. Allocated if absent.
         scales: fp32 `[..., groups]` with any strides, so it may be column-major. With `power_of_two` it may be int32
@@ -52,8 +47,7 @@ def quantize(
     """
     require_tensor("x", x)
     out, scales = allocate(x, x.shape, dtype, group_size, out, scales)
-    low, high = RANGES[dtype] if limits is None else limits
-    _run(x, out, scales, group_size, power_of_two, min_peak, low, high, truncate)
+    run_quantize(x, out, scales, group_size, power_of_two, 0.0, *RANGES[dtype], False)
     return out, scales
 
 
@@ -157,4 +151,4 @@ class Quantize(Call):
         return plan(self, gpu)
 
 
-_run = define_op("quantize", Quantize)
+run_quantize = define_op("quantize", Quantize)

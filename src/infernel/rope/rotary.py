@@ -23,14 +23,6 @@ def apply_rope(
     positions: Tensor | None,
     *,
     interleaved: bool = False,
-    offsets: Tensor | None = None,
-    long_start: int | None = None,
-    long_offset: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    norm_bias: Tensor | None = None,
-    eps: float = 1e-5,
-    query_out: Tensor | None = None,
-    key_out: Tensor | None = None,
 ) -> None:
     """Rotates the first `rotary_size` channels of every head in place, in fp32, and rounds once.
 
@@ -45,21 +37,8 @@ def apply_rope(
             `(cos, sin)` of its two halves.
         positions: `[tokens]`, int32 or int64, each a row of the table. With `None`, token `t` takes row `t`.
         interleaved: Pair `a, b = 2i, 2i + 1` (GPT-J) instead of `i, i + rotary_size / 2` (NeoX).
-        offsets: `[tokens]`, int32 or int64, added to the positions. They choose among stacked tables.
-        long_start: The row at which Phi's long-context table starts. It is added to every position if any of
-            them exceeds it.
-        long_offset: Overrides that test. One element or `[tokens]`: a bool says whether to add `long_start`, and
-            an int32 or int64 is added in its place.
-        norm_weight: `[head_size]`. With it, each key head goes through a layer norm after the rotation.
-        norm_bias: `[head_size]`, that norm's bias.
-        eps: Added to that norm's variance.
-        query_out: Like `query`. If given, it receives the whole result, and `query` is only read.
-        key_out: Likewise for `key`.
     """
-    _run_rope(
-        *(query, key, *_split(cos_sin), positions, interleaved, offsets, long_start, long_offset),
-        *(norm_weight, norm_bias, eps, query_out, key_out),
-    )
+    run_rope(query, key, *split_table(cos_sin), positions, interleaved, None, None, None, None, None, 0.0, None, None)
 
 
 def rope_and_write_cache(
@@ -70,26 +49,23 @@ def rope_and_write_cache(
     positions: Tensor | None,
     key_cache: Tensor,
     value_cache: Tensor,
-    slots: Tensor | None = None,
+    slots: Tensor,
     *,
-    block_table: Tensor | None = None,
-    seq_lens: Tensor | None = None,
     interleaved: bool = False,
     key_scale: Tensor | float = 1.0,
     value_scale: Tensor | float = 1.0,
 ) -> None:
     """`apply_rope` and then `write_cache` in one launch, except that `key` is left as it was.
 
-    The arguments are theirs, with one slot or one sequence for each token. The query of a padding token is still
-    rotated.
+    The arguments are theirs, with one slot for each token. The query of a padding token is still rotated.
     """
-    _run_fused(
-        *(query, key, value, *_split(cos_sin), positions, key_cache, value_cache, slots),
-        *(block_table, seq_lens, interleaved, key_scale, value_scale),
+    run_rope_and_write(
+        *(query, key, value, *split_table(cos_sin), positions, key_cache, value_cache, slots),
+        *(None, None, interleaved, key_scale, value_scale),
     )
 
 
-def _split(cos_sin: Table) -> tuple[Tensor, Tensor | None]:
+def split_table(cos_sin: Table) -> tuple[Tensor, Tensor | None]:
     if not isinstance(cos_sin, tuple):
         return cos_sin, None
     require(len(cos_sin) == 2, "cos_sin", "be a tensor or a pair (cos, sin)", f"{len(cos_sin)} items")
@@ -98,6 +74,8 @@ def _split(cos_sin: Table) -> tuple[Tensor, Tensor | None]:
 
 @dataclass
 class Rope(Call):
+    """`_extended.apply_rope` describes the fields that have defaults."""
+
     query: Tensor
     key: Tensor | None
     cos_sin: Tensor
@@ -241,5 +219,5 @@ class RopeAndWriteCache(Call):
         return plan(*self.steps(self.key), gpu)
 
 
-_run_rope = define_op("apply_rope", Rope)
-_run_fused = define_op("rope_and_write_cache", RopeAndWriteCache)
+run_rope = define_op("apply_rope", Rope)
+run_rope_and_write = define_op("rope_and_write_cache", RopeAndWriteCache)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import infernel
+from infernel import _extended
 from infernel.compat import _vllm
 from infernel.compat._names import own_names
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
@@ -170,7 +171,7 @@ def _rotate(
         None if x is None else _vllm.as_heads(name, x, head_size, positions.ndim)
         for name, x in (("key", key), ("key_out", key_out))
     )
-    infernel.apply_rope(query, key, cos_sin_cache, _flat(positions), key_out=key_out, **options)
+    _extended.apply_rope(query, key, cos_sin_cache, _flat(positions), key_out=key_out, **options)
 
 
 def _flat(per_token: Tensor | None) -> Tensor | None:

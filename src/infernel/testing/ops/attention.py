@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infernel import BlockSparsity, paged_attention, partitioned_attention
-from infernel.attention.partitioned import PARTITION_SIZE
+from infernel import BlockSparsity, paged_attention
+from infernel.attention.partitioned import PARTITION_SIZE, partitioned_attention
 from infernel.cache.copy import WORDS
 from infernel.cache.layout import by_slot
 from infernel.runtime.plan import ceil_div

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infernel import write_cache
+from infernel._extended import write_cache
 from infernel.cache.step import advance_step
 from infernel.runtime.plan import ceil_div
 from infernel.testing import peers

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infernel.mla.attention import mla_attention
+from infernel._extended import mla_attention
 from infernel.mla.cache import gather_mla_cache, write_mla_cache
 from infernel.runtime.checks import FLOATS, FP8
 from infernel.testing import peers

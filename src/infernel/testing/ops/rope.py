@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infernel import apply_rope, rope_and_write_cache
+from infernel._extended import apply_rope, rope_and_write_cache
 from infernel.rope.gather import gather_cos_sin
 from infernel.testing import peers
 from infernel.testing.entry import EXACT, ONE_ROUNDING, Arguments, Benchmark, Entry, Sample, Tolerance

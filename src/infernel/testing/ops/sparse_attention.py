@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from infernel import use_backend
+from infernel._extended import vertical_slash_index
 from infernel.attention.sparse import sparse_attention
-from infernel.attention.sparse_index import BLOCK_SIZE, SparseIndex, vertical_slash_index
+from infernel.attention.sparse_index import BLOCK_SIZE, SparseIndex
 from infernel.runtime.plan import ceil_div
 from infernel.testing import peers
 from infernel.testing.entry import EXACT, Arguments, Benchmark, Entry, Sample
