@@ -42,7 +42,9 @@ def api_reference() -> str:
     for method in "all_reduce", "all_reduce_rms_norm", "check", "close":
         items[f"Communicator.{method}"] = getattr(infernel.Communicator, method)
     items["models.load_model"] = infernel.models.load_model
-    items["models.LanguageModel.generate"] = infernel.models.LanguageModel.generate
+    for method in "generate", "warm_up":
+        items[f"models.LanguageModel.{method}"] = getattr(infernel.models.LanguageModel, method)
+    items["models.ModelError"] = infernel.models.ModelError
     return "\n".join(describe(name, item) for name, item in items.items())
 
 

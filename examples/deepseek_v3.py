@@ -9,9 +9,7 @@ import copy
 import torch
 from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
 
-from infernel import apply_rope
-from infernel.mla.attention import mla_attention
-from infernel.mla.cache import write_mla_cache
+from infernel import apply_rope, mla_attention, write_mla_cache
 
 PAGE_SIZE = 4
 CONFIG = DeepseekV3Config(
@@ -50,8 +48,7 @@ class AbsorbedAttention(torch.nn.Module):
         query, rope_query = query.split([layer.qk_nope_head_dim, layer.qk_rope_head_dim], 2)
         latent, rope_key = layer.kv_a_proj_with_mqa(x).split([layer.kv_lora_rank, layer.qk_rope_head_dim], 1)
         cos_sin = torch.cat([table[0].chunk(2, 1)[0] for table in position_embeddings], 1)
-        rows = torch.arange(len(x), device=x.device)
-        apply_rope(rope_query, rope_key[:, None], cos_sin, rows, interleaved=layer.config.rope_interleave)
+        apply_rope(rope_query, rope_key[:, None], cos_sin, None, interleaved=layer.config.rope_interleave)
 
         write_mla_cache(layer.kv_a_layernorm(latent), rope_key, self.cache, slots)
         query = torch.einsum("thd,hdc->thc", query, self.to_key)

@@ -7,10 +7,9 @@ import sys
 
 import torch
 
+from infernel import build_tree, verify_tree_greedy
 from infernel.models import load_model
 from infernel.models.decode_loop import prefill
-from infernel.speculative.tree import build_tree
-from infernel.speculative.verify import verify_tree_greedy
 
 DRAFT, TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEPTH, TOPK, NODES = 3, 3, 10

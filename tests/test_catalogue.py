@@ -38,6 +38,13 @@ def test_the_catalogues_extended_form_is_the_public_op_by_default(batch):
     assert_identical(tensors_by_name(extended, batch.entry.function(**extended)), expected)
 
 
+def test_the_types_that_ops_return_are_public():
+    results = {inspect.signature(entry.function).return_annotation for entry in CATALOGUE}
+    own = {kind.__name__ for kind in results if getattr(kind, "__module__", "").startswith("infernel.")}
+    assert "DraftTree" in own
+    assert own <= set(infernel.__all__)
+
+
 def test_every_op_has_a_batch():
     assert {batch.entry.name for batch in BATCHES} == {entry.name for entry in CATALOGUE}
 

@@ -40,7 +40,7 @@ from infernel.sampling.bitmask import apply_token_bitmask
 from infernel.sampling.renormalize import renormalize_probs
 from infernel.sampling.sample import sample, sample_probs
 from infernel.speculative.tree import DraftTree, build_tree
-from infernel.speculative.verify import verify_tree_greedy, verify_tree_sampling
+from infernel.speculative.verify import Verdict, verify_tree_greedy, verify_tree_sampling
 
 __version__ = "0.1.0"
 
@@ -51,6 +51,7 @@ __all__ = [
     "DraftTree",
     "ExpertOrder",
     "SparseIndex",
+    "Verdict",
     "advance_step",
     "apply_rope",
     "apply_token_bitmask",

@@ -11,7 +11,7 @@ from infernel.testing.ops.speculative import USUAL, greedy_walk
 
 
 def test_orphans_and_cycles_hang_from_the_root_unlinked(device):
-    """With `topk` 1, candidate `c` is block `c`. Node 2's parent is missing, 4 and 5 are each other's, 7 its own."""
+    """With `top_k` 1, candidate `c` is block `c`. Node 2's parent is missing, 4 and 5 are each other's, 7 its own."""
     parents = torch.tensor([[-1, 99, 1, 4, 3, 4, 6]], device=device)
     tree = build_tree(parents, torch.arange(7, device=device)[None], torch.tensor([10], device=device), 1)
     assert tree.first_child.tolist() == [[1, -1, 3, -1, -1, 6, -1, -1]]

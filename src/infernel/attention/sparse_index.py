@@ -20,16 +20,20 @@ MAX_POSITION = 2**31 - 1
 
 
 class SparseIndex(NamedTuple):
-    """The keys that each row of 64 queries sees: whole blocks of 64, and single columns. All are int32 or int64."""
+    """The keys that each row of 64 queries sees: whole blocks of 64, and single columns. All are int32 or int64.
+
+    Fields:
+        block_counts: `[sequences, heads, rows]`.
+        block_starts: `[sequences, heads, rows, max_blocks]`: each block's first key, which need not be a multiple
+            of 64.
+        column_counts: `[sequences, heads, rows]`.
+        columns: `[sequences, heads, rows, max_columns]`.
+    """
 
     block_counts: Tensor
-    """`[sequences, heads, rows]`."""
     block_starts: Tensor
-    """`[sequences, heads, rows, max_blocks]`: each block's first key, which need not be a multiple of 64."""
     column_counts: Tensor
-    """`[sequences, heads, rows]`."""
     columns: Tensor
-    """`[sequences, heads, rows, max_columns]`."""
 
 
 def vertical_slash_index(

@@ -19,16 +19,19 @@ _IDS = (*INDICES, torch.int16, torch.int8, torch.uint8)
 
 
 class ExpertOrder(NamedTuple):
-    """The result of `sort_by_expert`, in int32. A pair is numbered `token * top_k + choice`."""
+    """The result of `sort_by_expert`, in int32. A pair is numbered `token * top_k + choice`.
+
+    Fields:
+        pairs: The pair in each slot, or -1. It has as many slots as any ids could need.
+        slots: `[tokens, top_k]`: each pair's slot, or -1.
+        offsets: `[experts + 1]`: each expert's first slot, and then the number of slots in use.
+        block_experts: The expert of each block of slots, or -1.
+    """
 
     pairs: Tensor
-    """The pair in each slot, or -1. It has as many slots as any ids could need."""
     slots: Tensor
-    """`[tokens, top_k]`: each pair's slot, or -1."""
     offsets: Tensor
-    """`[experts + 1]`: each expert's first slot, and then the number of slots in use."""
     block_experts: Tensor
-    """The expert of each block of slots, or -1."""
 
 
 def sort_by_expert(

@@ -15,6 +15,8 @@ from infernel.runtime.plan import Plan
 
 
 class DraftTree(NamedTuple):
+    """The result of `build_tree`, whose arguments of these names describe it."""
+
     mask: Tensor
     positions: Tensor
     node_index: Tensor
@@ -26,7 +28,7 @@ def build_tree(
     parents: Tensor,
     selected: Tensor,
     seq_lens: Tensor,
-    topk: int,
+    top_k: int,
     *,
     mask: Tensor | None = None,
     positions: Tensor | None = None,
@@ -36,7 +38,7 @@ def build_tree(
 ) -> DraftTree:
     """Links each request's selected candidates into a tree. Node 0, the root, is the last accepted token.
 
-    Candidates are numbered in blocks of `topk` siblings, and block 0 holds the root's children. A node whose parent
+    Candidates are numbered in blocks of `top_k` siblings, and block 0 holds the root's children. A node whose parent
     was not selected, or that lies on a cycle, is nobody's child; for the mask and positions it hangs from the root.
     Integer tensors are int32 or int64. The last five are written, and allocated if absent.
 
@@ -44,7 +46,7 @@ def build_tree(
         parents: `[requests, blocks]`, the candidate that is each block's parent. Column 0 is not read.
         selected: `[requests, nodes - 1]`, the candidate at each node after the root.
         seq_lens: `[requests]`, the tokens before the root.
-        topk: The candidates in a block.
+        top_k: The candidates in a block.
         mask: bool `[requests * nodes, nodes]`, true where the column is the row's node or an ancestor of it: the
             `tree_mask` of `paged_attention`. If flat, it holds one `[nodes, seq_len + nodes]` matrix for each request
             in turn, of which only the last `nodes` columns are written.
@@ -63,7 +65,7 @@ def build_tree(
         selected.new_empty(requests, nodes) if first_child is None else first_child,
         selected.new_empty(requests, nodes) if next_sibling is None else next_sibling,
     )
-    _run(parents, selected, seq_lens, topk, *tree)
+    _run(parents, selected, seq_lens, top_k, *tree)
     return tree
 
 
@@ -72,7 +74,7 @@ class BuildTree(Call):
     parents: Tensor
     selected: Tensor
     seq_lens: Tensor
-    topk: int
+    top_k: int
     mask: Tensor
     positions: Tensor
     node_index: Tensor
@@ -91,7 +93,7 @@ class BuildTree(Call):
         requests, nodes = self.shape
         check_tensor("parents", self.parents, INDICES, (requests, "blocks"))
         check_tensor("seq_lens", self.seq_lens, INDICES, (requests,))
-        require(self.topk > 0, "topk", "be positive", self.topk)
+        require(self.top_k > 0, "top_k", "be positive", self.top_k)
         check_tensor("mask", self.mask, torch.bool, None if self.mask.ndim == 1 else (requests * nodes, nodes))
         least = requests * nodes * nodes
         require(self.mask.numel() >= least, "mask", f"have at least {least} elements", self.mask.numel())
@@ -101,14 +103,14 @@ class BuildTree(Call):
 
     def _find_parents(self) -> Tensor:
         """-1 for the root, and where the parent was not selected."""
-        block, blocks = self.selected.long() // self.topk, self.parents.shape[1]
+        block, blocks = self.selected.long() // self.top_k, self.parents.shape[1]
         wanted = torch.nn.functional.pad(self.parents, (0, 1)).gather(1, block.clamp(0, blocks))
         matches = (wanted[:, :, None] == self.selected[:, None, :]) & ((block > 0) & (block < blocks))[:, :, None]
         choices = torch.cat([(block == 0)[:, :, None], matches], 2)
         return torch.nn.functional.pad(_first_true(choices), (1, 0), value=-1)
 
     def bounds(self) -> Bounds:
-        yield Bound("selected", self.selected, 0, max(self.parents.shape[1], 1) * self.topk - 1, "a candidate")
+        yield Bound("selected", self.selected, 0, max(self.parents.shape[1], 1) * self.top_k - 1, "a candidate")
         yield Bound("seq_lens", self.seq_lens, 0, None, "a length")
         if self.mask.ndim == 1:
             nodes = self.shape[1]

@@ -123,7 +123,7 @@ def plan(call: BuildTree, gpu: Gpu) -> Plan:
         "flat_mask": vector_of(call.mask) if is_flat else None,
         "mask_size": call.mask.numel(),
         "positions": vector_of(call.positions),
-        "TOPK": call.topk,
+        "TOPK": call.top_k,
         "BLOCKS": call.parents.shape[1],
         "NODES": nodes,
         "ROWS": rows,

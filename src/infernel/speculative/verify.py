@@ -20,7 +20,7 @@ MIN_THRESHOLD = 1e-9
 
 
 class Verdict(NamedTuple):
-    """Request `r` gains the tokens `tokens[path[r, : accepted[r] + 1]]`."""
+    """The result of a tree's verification. Request `r` gains the tokens `tokens[path[r, : accepted[r] + 1]]`."""
 
     tokens: Tensor
     path: Tensor

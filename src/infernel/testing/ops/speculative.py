@@ -31,13 +31,13 @@ def _on_host(inputs: Inputs) -> Inputs:
 
 def _draft(host: Inputs, requests: int, shape: Shape) -> tuple[Tensor, Tensor]:
     """`parents` and `selected` as EAGLE makes them: each step extends the best paths, and the best of all are kept."""
-    depth, topk, nodes = shape
-    scores = -0.01 - host.normal(requests, topk).abs()
-    parents, beam = [torch.full((requests, 1), -1)], torch.arange(topk).expand(requests, topk)
+    depth, top_k, nodes = shape
+    scores = -0.01 - host.normal(requests, top_k).abs()
+    parents, beam = [torch.full((requests, 1), -1)], torch.arange(top_k).expand(requests, top_k)
     for _ in range(depth - 1):
         parents.append(beam)
-        step = (scores.gather(1, beam)[:, :, None] - 0.01 - host.normal(requests, topk, topk).abs()).flatten(1)
-        beam, scores = step.topk(topk).indices + scores.shape[1], torch.cat([scores, step], 1)
+        step = (scores.gather(1, beam)[:, :, None] - 0.01 - host.normal(requests, top_k, top_k).abs()).flatten(1)
+        beam, scores = step.topk(top_k).indices + scores.shape[1], torch.cat([scores, step], 1)
     return torch.cat(parents, 1), scores.topk(nodes - 1).indices.sort().values
 
 
@@ -50,7 +50,7 @@ def tree_to_build(inputs: Inputs, requests: int, shape: Shape, context: int = 20
         "parents": inputs.tensor(parents, torch.int64),
         "selected": inputs.tensor(selected, torch.int64),
         "seq_lens": inputs.tensor(lengths, torch.int64),
-        "topk": shape[1],
+        "top_k": shape[1],
         "mask": torch.ones(nodes * (int(lengths.sum()) + requests * nodes), dtype=torch.bool, device=inputs.device),
         "positions": inputs.poisoned(requests * nodes, dtype=torch.int64),
         **{name: inputs.poisoned(requests, nodes, dtype=torch.int64) for name in LINKS},
@@ -68,17 +68,17 @@ def _broken_draft(inputs: Inputs) -> Arguments:
         "parents": inputs.tensor(parents.T.contiguous()).T,
         "selected": inputs.tensor(selected),
         "seq_lens": lengths,
-        "topk": 2,
+        "top_k": 2,
     }
 
 
 def _walk(inputs: Inputs, host: Inputs, requests: int, shape: Shape) -> Arguments:
-    """Tokens are from 0 to `topk`, and differ among siblings."""
-    depth, topk, nodes = shape
+    """Tokens are from 0 to `top_k`, and differ among siblings."""
+    depth, top_k, nodes = shape
     parents, selected = _draft(host, requests, shape)
     with use_backend("torch"):
-        tree = build_tree(parents, selected, torch.zeros(requests, dtype=torch.int64), topk)
-    candidates = torch.nn.functional.pad((selected + selected // topk) % (topk + 1), (1, 0))
+        tree = build_tree(parents, selected, torch.zeros(requests, dtype=torch.int64), top_k)
+    candidates = torch.nn.functional.pad((selected + selected // top_k) % (top_k + 1), (1, 0))
     return {
         "candidates": inputs.tensor(candidates, torch.int64),
         **{name: inputs.tensor(getattr(tree, name), torch.int64) for name in LINKS},
@@ -97,9 +97,9 @@ def greedy_walk(inputs: Inputs, requests: int, shape: Shape) -> Arguments:
 
 def sampled_walk(inputs: Inputs, requests: int, shape: Shape, width: int, **options: float) -> Arguments:
     """The drafted tokens share 0.8 of the target's mass."""
-    _, topk, nodes = shape
+    _, top_k, nodes = shape
     probs = random_probs(inputs, requests, nodes, width).mul_(0.2)
-    probs[:, :, : topk + 1] += 0.8 * random_probs(inputs, requests, nodes, topk + 1, std=1)
+    probs[:, :, : top_k + 1] += 0.8 * random_probs(inputs, requests, nodes, top_k + 1, std=1)
     return _walk(inputs, _on_host(inputs), requests, shape) | {
         "target_probs": probs,
         "rejected_probs": inputs.poisoned(*probs.shape).zero_(),
@@ -147,8 +147,8 @@ def _overlong_segments(inputs: Inputs) -> Arguments:
     }
 
 
-def sglang_build(parents: Tensor, selected: Tensor, seq_lens: Tensor, topk: int, **out: Tensor) -> Callable[[], Any]:
-    sizes = topk, (parents.shape[1] - 1) // topk + 1, selected.shape[1] + 1
+def sglang_build(parents: Tensor, selected: Tensor, seq_lens: Tensor, top_k: int, **out: Tensor) -> Callable[[], Any]:
+    sizes = top_k, (parents.shape[1] - 1) // top_k + 1, selected.shape[1] + 1
     outputs = [out[name] for name in ("mask", "positions", *LINKS)]
     full_mask = 0
     return partial(peers.sglang().build_tree_kernel_efficient, parents, selected, seq_lens, *outputs, *sizes, full_mask)
