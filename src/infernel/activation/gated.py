@@ -35,13 +35,16 @@ def gated_activation(
     """
     if out is None:
         require_tensor("x", x)
-        out = x.new_empty(_result_shape(x, up))
+        out = x.new_empty(gate_shape(x, up))
     _run(x, up, out, activation)
     return out
 
 
-def _result_shape(x: Tensor, up: Tensor | None) -> tuple[int, ...]:
-    return (*x.shape[:-1], x.shape[-1] // 2) if up is None and x.ndim else x.shape
+def gate_shape(x: Tensor, up: Tensor | None) -> tuple[int, ...]:
+    if up is not None or not x.ndim:
+        return x.shape
+    require(x.shape[-1] % 2 == 0, "x", "have an even last dimension", x.shape[-1])
+    return (*x.shape[:-1], x.shape[-1] // 2)
 
 
 @dataclass
@@ -56,10 +59,8 @@ class GatedActivation(Call):
     def check(self) -> None:
         check_tensor("x", self.x, FLOATS)
         require(self.x.ndim, "x", "have shape [..., width]", "a scalar")
-        if self.up is None:
-            require(self.x.shape[-1] % 2 == 0, "x", "have an even last dimension", self.x.shape[-1])
         check_tensor("up", self.up, self.x.dtype, self.x.shape)
-        check_tensor("out", self.out, self.x.dtype, _result_shape(self.x, self.up))
+        check_tensor("out", self.out, self.x.dtype, gate_shape(self.x, self.up))
         check_choice("activation", self.activation, ACTIVATIONS)
 
     def reference(self, precision: torch.dtype) -> None:

@@ -49,14 +49,3 @@ def pointer_at(axes: Axes, indices: tl.tuple) -> tl.tensor:
 def rows_at(axes: Axes, indices: tl.tuple, column: tl.tensor) -> tl.tensor:
     """Pointers to `[*indices, column]`, where at least one index is a vector with an entry for each row."""
     return pointer_at(axes, indices)[:, None] + (column.to(tl.int64) * axes.column_stride)[None, :]
-
-
-@triton.jit
-def last_at_most(pointer: tl.tensor, stride: tl.tensor, count: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """For each value, the index of the last of `count` ascending entries that does not exceed it; 0 if none."""
-    index = tl.zeros(value.shape, tl.int32)
-    while count > 1:
-        half = count // 2
-        index = tl.where(tl.load(pointer + (index + half).to(tl.int64) * stride) <= value, index + half, index)
-        count -= half
-    return index

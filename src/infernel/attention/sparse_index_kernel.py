@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from infernel.attention.axes_device import Axes, last_at_most, loose_axes_of, pointer_at, stride_of
+from infernel.attention.axes_device import Axes, loose_axes_of, pointer_at, stride_of
 from infernel.attention.sparse_index import VerticalSlashIndex
-from infernel.runtime.device import await_inputs
+from infernel.runtime.device import await_inputs, last_at_most
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.strided import Vector, load_at, vector_of

@@ -8,13 +8,11 @@ from torch import Tensor
 
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
-from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
+from infernel.runtime.checks import INDICES, WORDS, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.mode import current_mode
 from infernel.runtime.op import check_values, define_op
 from infernel.runtime.plan import Plan
-
-WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def copy_blocks(

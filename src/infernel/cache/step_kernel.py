@@ -8,15 +8,10 @@ from infernel.cache.table_device import slot_at
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, ceil_div
-from infernel.runtime.strided import Heads, Vector, heads_of, load_at, vector_of
+from infernel.runtime.strided import Heads, Vector, heads_of, load_at, store_at, vector_of
 
 TILE = 128
 WARPS = 4
-
-
-@triton.jit
-def _store_at(vector: Vector, index: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(vector.pointer + index * vector.stride, values, mask)
 
 
 @triton.jit(do_not_specialize=["live", "sequences", "position_limit"])
@@ -40,12 +35,12 @@ def advance_step_kernel(
     is_live, is_sequence = sequence < live, sequence < sequences
     token, position = load_at(sampled, sequence, is_live), load_at(seq_lens, sequence, is_live)
     slot = slot_at(block_table, sequence, position, is_live & (position >= 0) & (position < position_limit), PAGE_SIZE)
-    _store_at(tokens, sequence, token, is_sequence)
-    _store_at(positions, sequence, position, is_sequence)
-    _store_at(slots, sequence, slot, is_sequence)
+    store_at(tokens, sequence, token, is_sequence)
+    store_at(positions, sequence, position, is_sequence)
+    store_at(slots, sequence, slot, is_sequence)
     # Several warps may hold one sequence, and none of them may read its length after it has been advanced.
     tl.debug_barrier()
-    _store_at(seq_lens, sequence, position + 1, is_live)
+    store_at(seq_lens, sequence, position + 1, is_live)
 
 
 def plan(call: AdvanceStep, gpu: Gpu) -> Plan:

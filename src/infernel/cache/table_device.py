@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from infernel.runtime.device import last_at_most
 from infernel.runtime.strided import Heads, Vector, load_at
 
 
@@ -14,18 +15,6 @@ def slot_at(
     row = block_table.pointer + sequence.to(tl.int64) * block_table.token_stride * block_table.unit
     block = tl.load(row + (position // PAGE_SIZE).to(tl.int64) * block_table.head_stride, known, -1)
     return tl.where(block < 0, -1, block.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE)
-
-
-@triton.jit
-def _find_prompt(starts: Vector, sequences: tl.tensor, token: tl.tensor, is_token: tl.tensor) -> tl.tensor:
-    """The last sequence that starts at or before each token, or else the first, by bisection."""
-    sequence = tl.zeros(token.shape, tl.int32)
-    count = sequences
-    while count > 1:
-        middle = sequence + count // 2
-        sequence = tl.where(load_at(starts, middle, is_token) <= token, middle, sequence)
-        count -= count // 2
-    return sequence
 
 
 @triton.jit
@@ -41,7 +30,10 @@ def table_slots(
     PAGE_SIZE: tl.constexpr,
 ) -> tl.tuple:
     """Each token's slot as `write_cache` defines it, and whether to store the token."""
-    sequence = token if prompt_starts is None else _find_prompt(prompt_starts, sequences, token, is_token)
+    if prompt_starts is None:
+        sequence = token
+    else:
+        sequence = last_at_most(prompt_starts.pointer, prompt_starts.stride, sequences, token)
     length = load_at(seq_lens, sequence, is_token)
     position = length - 1 if prompt_starts is None else token - load_at(prompt_starts, sequence, is_token)
     known = is_token & (position >= 0) & (position < length) & (position < position_limit)

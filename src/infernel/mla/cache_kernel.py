@@ -6,13 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infernel.attention.axes_device import Axes, last_at_most, loose_axes_of, pointer_at, stride_of
-from infernel.cache.copy import WORDS
+from infernel.attention.axes_device import Axes, loose_axes_of, pointer_at, stride_of
 from infernel.cache.write_kernel import load_slots
 from infernel.mla.cache import GatherMlaCache, WriteMlaCache
 from infernel.mla.cache_device import Layout, Pages, page_pointers, pages_of, slot_pointers
 from infernel.quant.fp8_device import encode_fp8, fp8_format, from_fp8
-from infernel.runtime.device import await_inputs, read_scalar
+from infernel.runtime.checks import WORDS
+from infernel.runtime.device import await_inputs, last_at_most, read_scalar
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, Reinterpreted, ceil_div, clamp, next_power_of_2, scalar_argument
 from infernel.runtime.strided import Rows, Vector, load_at, row_pointers, rows_of, vector_of

@@ -1,7 +1,5 @@
 """What the ops on pairs share. A pair is a token and one of its choices, numbered `token * top_k + choice`."""
 
-from numbers import Integral
-
 import torch
 from torch import Tensor
 
@@ -10,12 +8,6 @@ from infernel.runtime.checks import require
 
 # A kernel holds a number for each expert in its registers.
 MAX_EXPERTS = 8192
-
-
-def require_integer(name: str, value: object) -> None:
-    """For a size that a public function allocates by, before its op checks it."""
-    if not isinstance(value, Integral | torch.SymInt):
-        raise TypeError(f"{name} must be int, got {type(value).__name__}")
 
 
 def check_expert_count(name: str, count: int) -> None:

@@ -3,18 +3,12 @@
 import triton
 import triton.language as tl
 
-from infernel.runtime.strided import Heads
-
-
-@triton.jit
-def choice_pointers(table: Heads, token: tl.tensor, choice: tl.tensor) -> tl.tensor:
-    offset = tl.cast(token, tl.int64) * table.token_stride * table.unit
-    return table.pointer + offset + tl.cast(choice, tl.int64) * table.head_stride
+from infernel.runtime.strided import Heads, matrix_pointers
 
 
 @triton.jit
 def pair_pointers(table: Heads, pair: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
-    return choice_pointers(table, pair // TOP_K, pair % TOP_K)
+    return matrix_pointers(table, pair // TOP_K, pair % TOP_K)
 
 
 @triton.jit

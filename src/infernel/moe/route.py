@@ -6,9 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from infernel.moe.pairs import check_expert_count, require_integer
+from infernel.moe.pairs import check_expert_count
 from infernel.runtime.call import Call
-from infernel.runtime.checks import FLOATS, INDICES, check_choice, check_tensor, require, require_tensor
+from infernel.runtime.checks import (
+    FLOATS,
+    INDICES,
+    check_choice,
+    check_tensor,
+    require,
+    require_integer,
+    require_tensor,
+)
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan

@@ -10,12 +10,10 @@ from infernel.quant.absmax import E4M3
 from infernel.quant.fp8 import encode_fp8
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
-from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require, require_tensor
+from infernel.runtime.checks import FLOATS, INDICES, WORDS, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
-
-INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def gather_rows(x: Tensor, index: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -115,7 +113,7 @@ class GatherRows(Call):
 
     def check(self) -> None:
         check_tensor("x", self.x, None, ["rows", "width"])
-        require(self.x.itemsize in INTEGER_OF_SIZE, "x", "have a dtype of up to 8 bytes", self.x.dtype)
+        require(self.x.itemsize in WORDS, "x", "have a dtype of up to 8 bytes", self.x.dtype)
         check_tensor("index", self.index, INDICES, ["count"])
         check_tensor("out", self.out, self.x.dtype, [len(self.index), self.x.shape[1]])
 
@@ -123,7 +121,7 @@ class GatherRows(Call):
         yield row_bound("index", self.index, "x", self.x)
 
     def reference(self, precision: torch.dtype) -> None:
-        bits = INTEGER_OF_SIZE[self.x.itemsize]
+        bits = WORDS[self.x.itemsize]
         self.out.view(bits).copy_(take_rows(self.x.view(bits), self.index))
 
     def plan(self, gpu: Gpu) -> Plan:

@@ -9,14 +9,25 @@ from torch import Tensor
 
 from infernel.activation.gated_kernel import activate
 from infernel.moe.activation import ActivateLocalRows
-from infernel.moe.pairs_device import choice_pointers, local_expert
-from infernel.moe.rows import INTEGER_OF_SIZE, CombineRows, GatherRows, ScatterLocalRows
+from infernel.moe.pairs_device import local_expert
+from infernel.moe.rows import CombineRows, GatherRows, ScatterLocalRows
 from infernel.quant.absmax_device import divide
 from infernel.quant.fp8_device import Fp8Format, fp8_as_bytes, fp8_format, to_fp8
+from infernel.runtime.checks import WORDS
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, Reinterpreted, ceil_div, next_power_of_2
-from infernel.runtime.strided import Heads, Rows, Vector, heads_of, load_at, row_pointers, rows_of, vector_of
+from infernel.runtime.strided import (
+    Heads,
+    Rows,
+    Vector,
+    heads_of,
+    load_at,
+    matrix_pointers,
+    row_pointers,
+    rows_of,
+    vector_of,
+)
 
 WARPS = 4
 # 16 bytes to a thread where a program has several loads or stores, and twice that where it has one of each.
@@ -90,14 +101,14 @@ def combine_kernel(
         if slots is None:
             slot = token * CHOICES.top_k + choice
         else:
-            slot = tl.load(choice_pointers(slots, token, choice), is_token, -1)
+            slot = tl.load(matrix_pointers(slots, token, choice), is_token, -1)
         counts = is_token & (slot >= 0) & (slot < slot_count)
         if ids is not None:
-            stored = tl.load(choice_pointers(ids, token, choice), is_token, 0)
+            stored = tl.load(matrix_pointers(ids, token, choice), is_token, 0)
             counts &= local_expert(stored, CHOICES.first_expert, CHOICES.expert_count) >= 0
         values = tl.load(row_pointers(x, slot, column), counts[:, None] & is_column, 0.0).to(tl.float32)
         if weights is not None:
-            values *= tl.load(choice_pointers(weights, token, choice), counts, 0.0).to(tl.float32)[:, None]
+            values *= tl.load(matrix_pointers(weights, token, choice), counts, 0.0).to(tl.float32)[:, None]
         total += values
     tl.store(row_pointers(out, token, column), total, is_token[:, None] & is_column)
 
@@ -119,8 +130,8 @@ def scatter_kernel(
     token, is_token, column, is_column = _tile(row_count, TILE)
     values = tl.load(row_pointers(x, token, column), is_token[:, None] & is_column, 0.0).to(tl.float32)
     for choice in range(CHOICES.top_k):
-        slot = tl.load(choice_pointers(slots, token, choice), is_token, -1)
-        stored = tl.load(choice_pointers(ids, token, choice), is_token, 0)
+        slot = tl.load(matrix_pointers(slots, token, choice), is_token, -1)
+        stored = tl.load(matrix_pointers(ids, token, choice), is_token, 0)
         expert = local_expert(stored, CHOICES.first_expert, CHOICES.expert_count)
         moves = (expert >= 0) & (slot >= 0) & (slot < slot_count)
         scaled = values
@@ -164,14 +175,8 @@ def _launch(kernel: Any, tiled: Tensor, elements: int, arguments: dict[str, Any]
     return [Launch(kernel, (programs,), arguments | {"row_count": row_count, "TILE": tile}, WARPS)]
 
 
-def rows_at(tensor: Tensor, pointer: Any) -> Rows:
-    rows = rows_of(tensor)
-    assert rows is not None
-    return rows._replace(pointer=pointer)
-
-
 def plan_gather(call: GatherRows) -> Plan:
-    x, out = (rows_at(item, Reinterpreted(item, INTEGER_OF_SIZE[item.itemsize])) for item in (call.x, call.out))
+    x, out = (rows_of(item, Reinterpreted(item, WORDS[item.itemsize])) for item in (call.x, call.out))
     arguments = {"x": x, "index": vector_of(call.index), "out": out, "source_count": len(call.x)}
     return _launch(gather_kernel, call.out, GATHER_TILE_BYTES // call.x.itemsize, arguments)
 
@@ -188,7 +193,7 @@ def plan_combine(call: CombineRows) -> Plan:
 
 
 def _scaled_rows(call: ScatterLocalRows | ActivateLocalRows) -> dict[str, Any]:
-    return {"x": rows_of(call.x), "scales": vector_of(call.scales), "out": rows_at(call.out, fp8_as_bytes(call.out))}
+    return {"x": rows_of(call.x), "scales": vector_of(call.scales), "out": rows_of(call.out, fp8_as_bytes(call.out))}
 
 
 def plan_scatter(call: ScatterLocalRows, gpu: Gpu) -> Plan:

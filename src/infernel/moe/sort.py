@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from infernel.moe.pairs import check_expert_count, check_first_expert, id_bound, local_experts, require_integer
+from infernel.moe.pairs import check_expert_count, check_first_expert, id_bound, local_experts
 from infernel.quant.packing import SWIZZLE_ROWS
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
-from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
+from infernel.runtime.checks import INDICES, check_tensor, require, require_integer, require_tensor
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan

@@ -6,13 +6,13 @@ import torch
 import triton
 import triton.language as tl
 
-from infernel.moe.pairs_device import choice_pointers, local_expert, pair_pointers
+from infernel.moe.pairs_device import local_expert, pair_pointers
 from infernel.moe.sort import SortByExpert
 from infernel.quant.packing import SWIZZLE_ROWS
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, Scratch, ceil_div, clamp, next_power_of_2
-from infernel.runtime.strided import Heads, Vector, heads_of, vector_of
+from infernel.runtime.strided import Heads, Vector, heads_of, matrix_pointers, store_at, vector_of
 
 WARPS = 4
 # Pairs that are ranked together, each against all the others.
@@ -55,11 +55,6 @@ def _experts(ids: Heads, pair: tl.tensor, end: tl.tensor, SORT: tl.constexpr) ->
 @triton.jit
 def _histogram(expert: tl.tensor, counts_it: tl.tensor, SORT: tl.constexpr) -> tl.tensor:
     return tl.histogram(tl.maximum(expert, 0), SORT.bins, counts_it & (expert >= 0))
-
-
-@triton.jit
-def _store(vector: Vector, index: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(vector.pointer + index.to(tl.int64) * vector.stride, values, mask)
 
 
 @triton.jit(do_not_specialize=["pair_count", "span"])
@@ -113,7 +108,7 @@ def _store_offsets(offsets: Vector, counts: tl.tensor, BLOCK: tl.constexpr, SORT
     if offsets is not None:
         expert = tl.arange(0, SORT.bins)
         _, ends = _runs(counts, BLOCK)
-        _store(offsets, expert + 1, ends, expert < SORT.expert_count)
+        store_at(offsets, expert + 1, ends, expert < SORT.expert_count)
         tl.store(offsets.pointer, 0)
 
 
@@ -121,9 +116,9 @@ def _store_offsets(offsets: Vector, counts: tl.tensor, BLOCK: tl.constexpr, SORT
 def _store_shapes(shapes: Heads, counts: tl.tensor, N: tl.constexpr, K: tl.constexpr, SORT: tl.constexpr) -> None:
     if shapes is not None:
         expert = tl.arange(0, SORT.bins)
-        tl.store(choice_pointers(shapes, expert, 0), counts, expert < SORT.expert_count)
-        tl.store(choice_pointers(shapes, expert, 1), N, expert < SORT.expert_count)
-        tl.store(choice_pointers(shapes, expert, 2), K, expert < SORT.expert_count)
+        tl.store(matrix_pointers(shapes, expert, 0), counts, expert < SORT.expert_count)
+        tl.store(matrix_pointers(shapes, expert, 1), N, expert < SORT.expert_count)
+        tl.store(matrix_pointers(shapes, expert, 2), K, expert < SORT.expert_count)
 
 
 @triton.jit
@@ -133,7 +128,7 @@ def _fill_tail(
     TILE: tl.constexpr = PAD_EXPERTS * PAD_SLOTS
     for start in range(begin + part * TILE, end, parts * TILE):
         index = start + tl.arange(0, TILE)
-        _store(vector, index, value, index < end)
+        store_at(vector, index, value, index < end)
 
 
 @triton.jit(do_not_specialize=["pair_count", "span", "span_count", "slot_count", "block_count", "padding"])
@@ -174,11 +169,11 @@ def place_kernel(
             # Summed along the first axis, which lies within a thread.
             is_ahead = (expert[:, None] == expert[None, :]) & (lane[:, None] < lane[None, :])
             slot = tl.gather(cursors, tl.maximum(expert, 0), 0) + tl.sum(is_ahead.to(tl.int32), 0)
-            _store(pairs, slot, pair // SORT.top_k if SORT.as_tokens else pair, expert >= 0)
+            store_at(pairs, slot, pair // SORT.top_k if SORT.as_tokens else pair, expert >= 0)
             if slots is not None:
                 tl.store(pair_pointers(slots, pair, SORT.top_k), tl.where(expert >= 0, slot, -1), pair < end)
             if block_experts is not None:
-                _store(block_experts, slot // BLOCK, expert, (expert >= 0) & (slot % BLOCK == 0))
+                store_at(block_experts, slot // BLOCK, expert, (expert >= 0) & (slot % BLOCK == 0))
             if tallies is not None:
                 cursors += _histogram(expert, pair < end, SORT)
     else:
@@ -192,7 +187,7 @@ def place_kernel(
                 last = tl.where(own < SORT.expert_count, tl.gather(ends, inside, 0), 0)
                 for step in range(0, BLOCK - 1, PAD_SLOTS):
                     spare = first[:, None] + (step + tl.arange(0, PAD_SLOTS))[None, :]
-                    _store(pairs, spare, padding, spare < last[:, None])
+                    store_at(pairs, spare, padding, spare < last[:, None])
             _fill_tail(pairs, used, slot_count, padding, part, parts)
         if SORT.clears_blocks:
             _fill_tail(block_experts, used // BLOCK, block_count, -1, part, parts)

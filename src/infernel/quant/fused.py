@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from infernel.activation.gated import ACTIVATIONS
+from infernel.activation.gated import ACTIVATIONS, gate_shape
 from infernel.quant.absmax import E4M3, RANGES, Quantize, allocate
 from infernel.runtime.checks import FLOATS, check_choice, check_tensor, require, require_tensor
 from infernel.runtime.op import define_op
@@ -49,16 +49,9 @@ def gated_activation_and_quantize(
 ) -> tuple[Tensor, Tensor]:
     """`quantize(gated_activation(x, ...), ...)` with no rounding in between. The arguments are those of the two ops."""
     require_tensor("x", x)
-    out, scales = allocate(x, _gate_shape(x, up), dtype, group_size, out, scales)
+    out, scales = allocate(x, gate_shape(x, up), dtype, group_size, out, scales)
     _run_gated(x, out, scales, group_size, power_of_two, 0.0, *RANGES[dtype], False, up, activation)
     return out, scales
-
-
-def _gate_shape(x: Tensor, up: Tensor | None) -> tuple[int, ...]:
-    if up is not None or not x.ndim:
-        return x.shape
-    require(x.shape[-1] % 2 == 0, "x", "have an even last dimension", x.shape[-1])
-    return (*x.shape[:-1], x.shape[-1] // 2)
 
 
 @dataclass
@@ -89,7 +82,7 @@ class GatedActivationAndQuantize(Quantize):
     activation: str
 
     def shape(self) -> tuple[int, ...]:
-        return _gate_shape(self.x, self.up)
+        return gate_shape(self.x, self.up)
 
     def check(self) -> None:
         super().check()

@@ -1,6 +1,7 @@
 """Argument checks. Each error names the argument, what was expected and what came."""
 
 from collections.abc import Collection, Sequence
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch import Tensor
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 INDICES = (torch.int32, torch.int64)
+# By their size, the integers as which elements of any dtype are moved bit for bit.
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def check_tensor(
@@ -48,3 +51,9 @@ def require_tensor(name: str, value: object) -> None:
     """For a public function that must look at an argument before its op checks it."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be Tensor, got {type(value).__name__}")
+
+
+def require_integer(name: str, value: object) -> None:
+    """For a size that a public function allocates by, before its op checks it."""
+    if not isinstance(value, Integral | torch.SymInt):
+        raise TypeError(f"{name} must be int, got {type(value).__name__}")

@@ -33,3 +33,14 @@ def read_scalar(pointer: tl.tensor, number: tl.tensor) -> tl.tensor:
 def prefetch(pointer: tl.tensor) -> None:
     """Brings an address into L2. It reads no value, so it may come before `await_inputs`. NVIDIA only."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointer], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def last_at_most(pointer: tl.tensor, stride: tl.tensor, count: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """For each value, the index of the last of `count` ascending entries that does not exceed it; 0 if none."""
+    index = tl.zeros(value.shape, tl.int32)
+    while count > 1:
+        half = count // 2
+        index = tl.where(tl.load(pointer + (index + half).to(tl.int64) * stride) <= value, index + half, index)
+        count -= half
+    return index

@@ -73,14 +73,16 @@ def _unit(*strides: int) -> int:
     return 1 if unit == 16 else unit
 
 
-def rows_of(tensor: Tensor | None) -> Rows | None:
+def rows_of(tensor: Tensor | None, pointer: Any = None) -> Rows | None:
+    """`pointer` stands in for the tensor's own, to reach its elements as another dtype of their size."""
     if tensor is None:
         return None
     levels = _merge(zip(tensor.shape[-2::-1], tensor.stride()[-2::-1], strict=True)) or [[1, tensor.shape[-1]]]
     sizes, strides = zip(*levels, strict=True)
     unit = -_unit(*strides)
     steps = tuple(stride // unit for stride in strides)
-    return Rows(tensor, sizes[:-1], steps, tl.constexpr(unit), tl.constexpr(tensor.stride(-1)))
+    pointer = tensor if pointer is None else pointer
+    return Rows(pointer, sizes[:-1], steps, tl.constexpr(unit), tl.constexpr(tensor.stride(-1)))
 
 
 def heads_of(tensor: Tensor | None) -> Heads | None:
@@ -121,5 +123,17 @@ def head_pointers(heads: Heads, token: tl.tensor, head: tl.tensor, column: tl.te
 
 
 @triton.jit
+def matrix_pointers(matrix: Heads, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Pointers to `[row, column]` of a matrix that was passed with `heads_of`, for indices that broadcast together."""
+    offset = tl.cast(row, tl.int64) * matrix.token_stride * matrix.unit
+    return matrix.pointer + offset + tl.cast(column, tl.int64) * matrix.head_stride
+
+
+@triton.jit
 def load_at(vector: Vector, index: tl.tensor, mask: tl.tensor, other: tl.constexpr = 0) -> tl.tensor:
     return tl.load(vector.pointer + index.to(tl.int64) * vector.stride, mask, other)
+
+
+@triton.jit
+def store_at(vector: Vector, index: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(vector.pointer + index.to(tl.int64) * vector.stride, values, mask)

@@ -6,9 +6,8 @@ import triton.language as tl
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, ceil_div
-from infernel.runtime.strided import Heads, Vector, heads_of, vector_of
+from infernel.runtime.strided import Heads, Vector, heads_of, matrix_pointers, vector_of
 from infernel.sampling.bitmask import ApplyTokenBitmask
-from infernel.sampling.matrix_device import matrix_pointers
 
 COLUMNS = 2048
 

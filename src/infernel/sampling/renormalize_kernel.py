@@ -6,11 +6,10 @@ import triton.language as tl
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, ceil_div
-from infernel.runtime.strided import Heads, heads_of
+from infernel.runtime.strided import Heads, heads_of, matrix_pointers
 from infernel.sampling import renormalize
 from infernel.sampling.cutoff_device import COUNT_LIMIT, FLOOR, MASS_LIMIT, TOTAL, settle_cutoff
 from infernel.sampling.cutoff_kernel import plan_passes
-from infernel.sampling.matrix_device import matrix_pointers
 from infernel.sampling.row_device import INFINITY, Source, source_of
 from infernel.sampling.tiling import warps_for
 

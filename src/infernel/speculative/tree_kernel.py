@@ -6,8 +6,7 @@ import triton.language as tl
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
-from infernel.runtime.strided import Heads, Vector, heads_of, load_at, vector_of
-from infernel.sampling.matrix_device import matrix_pointers
+from infernel.runtime.strided import Heads, Vector, heads_of, load_at, matrix_pointers, vector_of
 from infernel.speculative.tree import BuildTree
 
 # The most entries of the mask that one program writes, unless one row is longer.

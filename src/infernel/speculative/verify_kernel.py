@@ -9,9 +9,8 @@ import triton.language as tl
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, Scratch, ceil_div, clamp, next_power_of_2
-from infernel.runtime.strided import Heads, Vector, heads_of, vector_of
+from infernel.runtime.strided import Heads, Vector, heads_of, matrix_pointers, vector_of
 from infernel.sampling.draw_device import draw_chunk, draw_index
-from infernel.sampling.matrix_device import matrix_pointers
 from infernel.speculative.verify import MIN_THRESHOLD, TreeWalk, VerifyTreeGreedy, VerifyTreeSampling
 
 NODES_PER_WARP = 256

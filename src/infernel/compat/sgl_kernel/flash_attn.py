@@ -244,7 +244,6 @@ def _slots(cache: Tensor, table: Tensor, sequence: Tensor, position: Tensor, wan
 
 
 def _rotated(tokens: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    rotated, rows = _widened(tokens).clone(), positions.clamp(0, len(cos) - 1)
-    order = torch.arange(len(tokens), device=tokens.device)
-    apply_rope(rotated, None, torch.cat([cos[rows], sin[rows]], 1), order, interleaved=interleaved)
+    rotated = _widened(tokens).clone()
+    apply_rope(rotated, None, (cos, sin), positions.clamp(0, len(cos) - 1), interleaved=interleaved)
     return rotated

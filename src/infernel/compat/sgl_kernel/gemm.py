@@ -13,13 +13,12 @@ from infernel.gemm.nvfp4 import nvfp4_matmul
 from infernel.gemm.qserve import qserve_matmul
 from infernel.gemm.scaled import block_scaled_matmul, scaled_matmul
 from infernel.moe import nvfp4 as grouped_nvfp4
-from infernel.moe.pairs import require_integer
 from infernel.moe.rows import gather_rows
 from infernel.quant.absmax import E4M3, quantize
 from infernel.quant.awq import dequantize_awq
 from infernel.quant.nvfp4 import quantize_nvfp4
 from infernel.quant.per_tensor import quantize_per_tensor
-from infernel.runtime.checks import FP8, check_scale, check_tensor, require, require_tensor
+from infernel.runtime.checks import FP8, check_scale, check_tensor, require, require_integer, require_tensor
 
 __all__ = [
     "awq_dequantize",

@@ -13,11 +13,10 @@ from infernel.gemm.common import result_for
 from infernel.moe import nvfp4
 from infernel.moe.activation import activate_local_rows
 from infernel.moe.grouped import run_grouped
-from infernel.moe.pairs import require_integer
 from infernel.moe.route import check_counts, run_route
 from infernel.moe.rows import combine_rows, run_combine, scatter_local_rows
 from infernel.moe.sort import run_sort
-from infernel.runtime.checks import FP8, INDICES, check_tensor, require, require_tensor
+from infernel.runtime.checks import FP8, INDICES, check_tensor, require, require_integer, require_tensor
 from infernel.runtime.plan import ceil_div
 
 __all__ = [

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from infernel import BlockSparsity, paged_attention
 from infernel.attention.partitioned import PARTITION_SIZE, partitioned_attention
-from infernel.cache.copy import WORDS
 from infernel.cache.layout import by_slot
+from infernel.runtime.checks import WORDS
 from infernel.runtime.plan import ceil_div
 from infernel.testing.entry import Arguments, Benchmark, Entry, Peer, Sample, Tolerance
 from infernel.testing.inputs import Inputs
