@@ -48,6 +48,20 @@ def test_no_op_runs_or_is_checked_during_a_warm_up(device):
     assert draw().tolist() == [1, 0]
 
 
+def test_a_staged_copy_does_not_run_during_a_warm_up():
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+
+    source, ids = torch.ones(2, 3), torch.tensor([0])
+    source = source.cuda() if torch.cuda.is_available() else source.as_subclass(OnGpu)
+    pageable = torch.zeros(2, 3)
+    copy = partial(infernel.copy_blocks, [source], [pageable], ids, ids)
+    infernel.warm_up(copy)
+    assert not pageable.any()
+    copy()
+    assert pageable.tolist() == [[1] * 3, [0] * 3]
+
+
 def test_a_bad_argument_is_named():
     with pytest.raises(TypeError, match="work must"):
         infernel.warm_up([])

@@ -13,6 +13,7 @@ from infernel.runtime.gpu import Gpu
 from infernel.runtime.mode import current_mode
 from infernel.runtime.op import check_values, define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.warm_up import is_warming_up
 
 
 def copy_blocks(
@@ -52,6 +53,8 @@ def copy_blocks(
         return _run(_send(source_ids, device), _send(destination_ids, device), sources, destinations, max_programs)
     call = CopyBlocks(source_ids, destination_ids, sources, destinations, max_programs)
     call.check()
+    if is_warming_up():
+        return
     if current_mode().check:
         check_values("copy_blocks", call)
     call.reference(torch.float32)

@@ -50,6 +50,11 @@ def warm_up(work: Callable[[], object]) -> int:
     return len(pending)
 
 
+def is_warming_up() -> bool:
+    """For work that no backend runs, and that must be left out like the rest."""
+    return isinstance(forced_backend.get(), _Rehearsal)
+
+
 class _Rehearsal(TritonBackend):
     """A `TritonBackend`, so that a `Communicator` chooses its kernels. Unlike one, it equals only itself."""
 
