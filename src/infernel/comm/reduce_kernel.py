@@ -11,6 +11,7 @@ from infernel.comm import reduce
 from infernel.comm.barrier_device import calls_pointer, give_up, meet, signal_of
 from infernel.comm.reduce import AllReduce
 from infernel.runtime.call import tensors_in
+from infernel.runtime.compiling import load_kernel
 from infernel.runtime.gpu import INTERPRETER, Gpu, describe_gpu
 from infernel.runtime.launcher import OrdinaryLauncher
 from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
@@ -228,5 +229,4 @@ def load_kernels(world_size: int, dtype: torch.dtype, device: torch.device) -> N
         call = AllReduce(table, table, x, x, 0, world_size, True, 1.0, None, None, 0.0, 0.0)
         tensors = tensors_in(vars(call).values())
         for kernel in OrdinaryLauncher(plan(call, gpu), tensors, gpu, device).run(tensors, compile_only=True):
-            with torch.cuda.device(device):
-                _ = kernel.run  # The first access loads the binary.
+            load_kernel(kernel, device)
