@@ -8,9 +8,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from infernel import use_backend
+from infernel.runtime.call import tensors_in
 from infernel.runtime.gpu import Gpu
-from infernel.testing.catalogue import CATALOGUE
-from infernel.testing.compare import worst_error
+from infernel.testing.catalogue import CATALOGUE, find_entry
+from infernel.testing.compare import check_sample, worst_error
+from infernel.testing.entry import Sample
 
 H100 = Gpu("sm_90", 132, 227 * 1024)
 BEST_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -33,6 +35,12 @@ def in_rotation(index, sample):
 
 every_entry = pytest.mark.parametrize("entry", CATALOGUE, ids=lambda entry: entry.name)
 every_op = cases(lambda index, sample: sample.dtypes[:1] if index == 0 else [])
+
+
+def assert_op_matches(op, make, dtype, device, backend="triton"):
+    """The catalogue's op of that name, on the arguments that `make` gives, against its float64 reference."""
+    error, where = check_sample(find_entry(op), Sample(op, make), dtype, device, backend)
+    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
 
 
 def assert_identical(actual, expected):
@@ -79,3 +87,10 @@ def dispatched_by(work):
 def launches_of(work, gpu):
     """What `work` would launch on `gpu`."""
     return [launch for call in calls_of(work) for launch in call.plan(gpu) if all(launch.grid)]
+
+
+def scratch_of(work, gpu):
+    """The buffers that `work` would allocate on `gpu`."""
+    plan_launches = pytest.importorskip("infernel.runtime.launcher").OrdinaryLauncher
+    launchers = (plan_launches(call.plan(gpu), tensors_in(vars(call).values()), gpu, None) for call in calls_of(work))
+    return [buffer for launcher in launchers for buffer in launcher.scratch]

@@ -8,14 +8,14 @@ from functools import partial
 import pytest
 import torch
 from batches import BATCHES, batches, tensors_by_name
-from catalogue_cases import assert_identical, cases, dispatched_by, every_op, in_rotation
+from catalogue_cases import assert_identical, assert_op_matches, cases, dispatched_by, every_op, in_rotation
 
 import infernel
 from infernel.runtime.backend import TritonBackend
 from infernel.runtime.gpu import INTERPRETER, describe_gpu
 from infernel.runtime.plan import Scratch
 from infernel.testing.catalogue import CATALOGUE
-from infernel.testing.compare import check_sample, run_sample, touched_memory
+from infernel.testing.compare import run_sample, touched_memory
 from infernel.testing.inputs import Inputs
 
 ONLY_FOR_COMPAT = {"gather_cos_sin", "pack_bits", "partitioned_attention"}
@@ -49,19 +49,14 @@ def test_every_op_has_a_batch():
     assert {batch.entry.name for batch in BATCHES} == {entry.name for entry in CATALOGUE}
 
 
-def assert_within_tolerance(entry, sample, dtype, device, backend):
-    error, where = check_sample(entry, sample, dtype, device, backend)
-    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
-
-
 @every_case
 def test_pytorch_matches_the_float64_reference(entry, sample, dtype):
-    assert_within_tolerance(entry, sample, dtype, "cpu", "torch")
+    assert_op_matches(entry.name, sample.make, dtype, "cpu", "torch")
 
 
 @every_kernel_case
 def test_the_kernel_matches_the_float64_reference(entry, sample, dtype, kernel_device):
-    assert_within_tolerance(entry, sample, dtype, kernel_device, "triton")
+    assert_op_matches(entry.name, sample.make, dtype, kernel_device, "triton")
 
 
 @cases(lambda index, sample: sample.dtypes[:1] if sample.every_target else [])
@@ -69,7 +64,7 @@ def test_matches_on_the_paths_that_an_older_gpu_takes(entry, sample, dtype, kern
     gpu = describe_gpu(kernel_device) if kernel_device.type == "cuda" else INTERPRETER
     # The interpreter's own plan already lacks fp8 and overlap, so there only the tiles shrink.
     older = replace(gpu, arch="sm_80" if gpu.capability else gpu.arch, shared_memory=min(gpu.shared_memory, 99 * 1024))
-    assert_within_tolerance(entry, sample, dtype, kernel_device, TritonBackend(older))
+    assert_op_matches(entry.name, sample.make, dtype, kernel_device, TritonBackend(older))
 
 
 @every_op

@@ -1,11 +1,10 @@
 """Every op compiles for every target and fits its shared memory. Run as a script, it does one target."""
 
-import os
-import subprocess
 import sys
 from functools import partial
 
 import pytest
+from processes import run_python
 
 ARCHES = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
 # Benchmarks of this size reach the largest tiles and the Gluon kernels.
@@ -15,10 +14,7 @@ LARGE_FLOPS = 5e10
 @pytest.mark.cross_compile
 @pytest.mark.parametrize("arch", ARCHES)
 def test_the_catalogue_compiles(arch):
-    # Triton decides on import whether it interprets, so compiling takes a process of its own.
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    run = subprocess.run([sys.executable, __file__, arch], env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-4000:]
+    run_python(__file__, arch)
 
 
 def cases_for(entry, arch):

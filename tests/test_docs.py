@@ -3,6 +3,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from processes import run_python
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -22,12 +23,26 @@ def test_the_generated_pages_are_current():
     ],
 )
 def test_an_example_runs(code):
-    exec(code, {})
+    # `install` lasts for the process, and would answer to other tests' imports of the real libraries.
+    if "compat.install" in code:
+        run_python("-c", code)
+    else:
+        exec(code, {})
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    for target in re.findall(
-        r"\]\((?!https?:)([^)#]+)", re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
-    ):
-        assert (page.parent / target).exists()
+def test_links_lead_to_files_and_headings(page):
+    text = re.sub(r"`.*?`", "", prose(page), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)

@@ -1,12 +1,12 @@
 """The package as a user gets it, away from this checkout."""
 
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from processes import without_interpreter
 
 ROOT = Path(__file__).parent.parent
 
@@ -32,8 +32,7 @@ def test_an_installed_copy_generates_text(source, tmp_path):
             run("git", *command.split(), cwd=project)
         requirement = f"git+{project.as_uri()}"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    options = {"cwd": tmp_path, "env": environment | {"PYTHONPATH": str(site)}}
+    options = {"cwd": tmp_path, "env": without_interpreter() | {"PYTHONPATH": str(site)}}
     found = run(
         sys.executable, "-c", "from importlib.util import find_spec; print(find_spec('infernel').origin)", **options
     )

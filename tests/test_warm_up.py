@@ -1,7 +1,5 @@
 """After a warm-up nothing is compiled. Run as a script, it does one check for an H100, on `meta` tensors."""
 
-import os
-import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
@@ -11,6 +9,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from batches import BATCHES
+from processes import run_python
 
 import infernel
 from infernel.models import LanguageModel, random_llama
@@ -23,10 +22,7 @@ META = torch.device("meta")
 
 def run_check(*arguments):
     pytest.importorskip("triton")
-    # Triton decides on import whether it interprets, so this takes a process of its own.
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    run = subprocess.run([sys.executable, __file__, *arguments], env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout[-1000:] + run.stderr[-4000:]
+    run_python(__file__, *arguments)
 
 
 @pytest.mark.parametrize("check", ["every_op", "llama", "quantized_llama"])

@@ -1,9 +1,5 @@
 """The kernel's arithmetic and slicing in one process, and its compilation. Run as a script, it compiles."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from messages import (
@@ -141,10 +137,9 @@ def test_ranks_as_streams(tmp_path):
 
 @pytest.mark.cross_compile
 def test_compiles_for_every_target():
-    # Triton decides on import whether it interprets, so compiling takes a process of its own.
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    run = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, timeout=600)
-    assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-4000:]
+    from processes import run_python
+
+    run_python(__file__, timeout=600)
 
 
 def compile_for_every_target():

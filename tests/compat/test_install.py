@@ -1,8 +1,8 @@
-import subprocess
 import sys
 from types import ModuleType
 
 import pytest
+from processes import run_python
 
 from infernel.compat import install
 
@@ -45,8 +45,7 @@ for result in out, sgl_kernel.elementwise.silu_and_mul(x), inference_ops_cuda.si
 
 
 def test_an_unchanged_program_imports_and_runs():
-    run = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-4000:]
+    run_python("-c", PROGRAM)
 
 
 @pytest.mark.parametrize(

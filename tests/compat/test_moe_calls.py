@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from functools import partial
 
 import moe_layers
@@ -9,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from moe_layers import E4M3, LAYERS, dirty
 from plain_moe import plain_moe, row_errors
+from processes import run_python
 
 from infernel import packing, quantize_nvfp4
 from infernel.compat import ixformer, sgl_kernel
@@ -30,9 +28,7 @@ def test_an_engines_chain_computes_the_layer(name, device):
 @pytest.mark.cross_compile
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx942"])
 def test_the_chains_compile(arch):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    run = subprocess.run([sys.executable, moe_layers.__file__, arch], env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-4000:]
+    run_python(moe_layers.__file__, arch)
 
 
 @pytest.mark.parametrize("route", [sgl_kernel.ops.topk_softmax, ixformer.vllm_moe_topk_softmax])

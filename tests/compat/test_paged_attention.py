@@ -5,6 +5,7 @@ import pytest
 import torch
 from recorded import vllm_paged_attention as calls
 
+from infernel import set_mode
 from infernel.compat import paged_attention as vllm
 from infernel.testing.compare import touched_memory, worst_error
 from infernel.testing.inputs import Inputs
@@ -120,8 +121,15 @@ def test_copy_blocks_leaves_neighbouring_layers_alone(device):
     assert torch.equal(buffer, expected)
 
 
-def test_copy_blocks_takes_no_layers():
-    assert vllm.copy_blocks([], [], torch.tensor([[0, 1]])) is None
+def test_copy_blocks_takes_no_layers_but_not_unequal_numbers_of_them():
+    cache, mapping = torch.arange(2.0), torch.tensor([[0, 1]])
+    with set_mode(check=True):
+        vllm.copy_blocks([], [], mapping)
+    with pytest.raises(ValueError, match=r"^block_mapping must"):
+        vllm.copy_blocks([], [], mapping[0])
+    with pytest.raises(ValueError, match=r"^value_caches must have the 1 layers"):
+        vllm.copy_blocks([cache], [], mapping)
+    assert cache.tolist() == [0, 1]
 
 
 PLACES = {"cpu": lambda t: t, "pinned": lambda t: t.pin_memory(), "cuda": lambda t: t.cuda()}

@@ -1,12 +1,12 @@
 """Tensor-parallel models give the single process's tokens."""
 
-import os
 import socket
 import subprocess
 import sys
 
 import pytest
 import torch
+from processes import without_interpreter
 from ranks import LOOPBACK, run_checks
 from tiny_models import CONFIGS, save_with_tokenizer, tiny_model
 
@@ -64,8 +64,7 @@ def torchrun(ranks, *arguments):
         port = probe.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment |= LOOPBACK | {"NCCL_SOCKET_IFNAME": "lo"}
+    environment = without_interpreter() | LOOPBACK | {"NCCL_SOCKET_IFNAME": "lo"}
     command = [*launcher, "-m", "infernel", "generate", *map(str, arguments)]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
         try:

@@ -3,13 +3,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from catalogue_cases import assert_op_matches
 from hypothesis import given
 from hypothesis import strategies as st
 
 from infernel import paged_attention, use_backend
-from infernel.testing.catalogue import find_entry
-from infernel.testing.compare import check_sample
-from infernel.testing.entry import Sample
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import paged_batch
 
@@ -77,9 +75,7 @@ def test_a_bf16_query_beyond_fp16s_range_works_with_an_fp8_cache(device):
 
 
 def assert_kernel_matches(device, dtype, *arguments, **options):
-    sample = Sample("", lambda inputs: paged_batch(inputs, *arguments, **options))
-    error, where = check_sample(find_entry("paged_attention"), sample, dtype, device, "triton")
-    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+    assert_op_matches("paged_attention", lambda inputs: paged_batch(inputs, *arguments, **options), dtype, device)
 
 
 def test_a_batch_of_several_launches(kernel_device, monkeypatch):

@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 import torch
+from catalogue_cases import H100, assert_op_matches, scratch_of
 
 from infernel import use_backend
 from infernel.gemm import tiling
@@ -10,19 +11,11 @@ from infernel.gemm.qserve import qserve_matmul
 from infernel.gemm.scaled import block_scaled_matmul, scaled_matmul
 from infernel.gemm.weight_only import gptq_matmul
 from infernel.quant import packing
-from infernel.runtime.gpu import Gpu
 from infernel.testing.catalogue import CATALOGUE, find_entry
-from infernel.testing.compare import check_sample, relative_error
-from infernel.testing.entry import Sample, Tolerance
+from infernel.testing.compare import relative_error
+from infernel.testing.entry import Tolerance
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops import gemm
-
-H100 = Gpu("sm_90", 132, 227 * 1024)
-
-
-def assert_matches(name, make, device, dtype=torch.float16):
-    error, where = check_sample(find_entry(name), Sample(name, make), dtype, device, "triton")
-    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
 
 
 @pytest.mark.parametrize(
@@ -81,7 +74,7 @@ def test_the_largest_tiles(name, kernel_device, monkeypatch):
         return chosen[-1]
 
     monkeypatch.setattr(tiling, "choose_tiling", choose_for_one_sm)
-    assert_matches(name, LARGE[name], kernel_device)
+    assert_op_matches(name, LARGE[name], torch.float16, kernel_device)
     assert chosen[0].tokens * chosen[0].features >= 128 * 128
 
 
@@ -96,7 +89,7 @@ EXPANDED = {
 @pytest.mark.parametrize("name", EXPANDED)
 def test_a_weight_that_is_expanded_first(name, kernel_device, monkeypatch):
     monkeypatch.setattr(tiling, "EXPAND_ABOVE", 0)
-    assert_matches(name, EXPANDED[name], kernel_device)
+    assert_op_matches(name, EXPANDED[name], torch.float16, kernel_device)
 
 
 def test_nvfp4_codes_that_are_not_aligned(kernel_device):
@@ -104,29 +97,14 @@ def test_nvfp4_codes_that_are_not_aligned(kernel_device):
         arguments = gemm.nvfp4_product(inputs, (3, 20, 80))
         return arguments | {"weight": inputs.poisoned(20, 43, dtype=torch.uint8)[:, 1:41].copy_(arguments["weight"])}
 
-    assert_matches("nvfp4_matmul", make, kernel_device)
+    assert_op_matches("nvfp4_matmul", make, torch.float16, kernel_device)
 
 
-class Planned:
-    """A backend that only notes the scratch which a call would take on an H100."""
-
-    def prepare(self, call):
-        from infernel.runtime.call import tensors_in
-        from infernel.runtime.launcher import OrdinaryLauncher
-
-        scratch = OrdinaryLauncher(call.plan(H100), tensors_in(vars(call).values()), H100, call.device()).scratch
-        self.largest = max((buffer.numel for buffer in scratch), default=0)
-        return lambda *_: None
-
-
-@pytest.mark.usefixtures("kernel_device")
 @pytest.mark.parametrize(("name", "make"), [*EXPANDED.items(), ("gptq_matmul", partial(gemm.gptq_product, bits=3))])
 @pytest.mark.parametrize("tokens", [1, 256, 4096])
 def test_weights_are_not_expanded_for_256_tokens_or_fewer(name, make, tokens):
-    planned = Planned()
-    with use_backend(planned):
-        find_entry(name).function(**make(Inputs("meta", torch.float16), shape=(tokens, 8192, 6144)))
-    assert (planned.largest >= 8192 * 6144) == (tokens > 256)
+    call = partial(find_entry(name).function, **make(Inputs("meta", torch.float16), shape=(tokens, 8192, 6144)))
+    assert any(buffer.numel >= 8192 * 6144 for buffer in scratch_of(call, H100)) == (tokens > 256)
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from catalogue_cases import assert_op_matches
 from hypothesis import given
 from hypothesis import strategies as st
 
 from infernel._extended import mla_attention
 from infernel.mla.cache import gather_mla_cache
-from infernel.testing.catalogue import find_entry
-from infernel.testing.compare import check_sample
-from infernel.testing.entry import Sample
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.mla import mla_batch
 
@@ -26,9 +24,7 @@ def test_the_deepseek_example_gives_the_models_own_logits(device):
 
 
 def assert_kernel_matches(device, dtype, *arguments, **options):
-    sample = Sample("", lambda inputs: mla_batch(inputs, *arguments, **options))
-    error, where = check_sample(find_entry("mla_attention"), sample, dtype, device, "triton")
-    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+    assert_op_matches("mla_attention", lambda inputs: mla_batch(inputs, *arguments, **options), dtype, device)
 
 
 def test_any_lengths(kernel_device):

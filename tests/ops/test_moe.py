@@ -1,16 +1,15 @@
 """The mixture-of-experts ops against oracles that share no code with them."""
 
-from dataclasses import dataclass, field
 from functools import partial
 
 import pytest
 import torch
+from catalogue_cases import scratch_of
 from plain_moe import plain_moe, row_errors
 
 import infernel
 from infernel import fused_moe, grouped_matmul, packing, route_tokens, sort_by_expert
 from infernel.gemm.tiling import preferred_tiling
-from infernel.runtime.call import tensors_in
 from infernel.runtime.gpu import INTERPRETER, Gpu
 from infernel.testing.compare import check_sample
 from infernel.testing.entry import Entry, Sample
@@ -144,24 +143,12 @@ def test_the_results_default_dtype(kind, dtype):
     assert (result.shape, result.dtype) == ((3, 8), dtype)
 
 
-@dataclass(eq=False)
-class ScratchMeter:
-    sizes: list[int] = field(default_factory=list)
-
-    def prepare(self, call):
-        launcher = pytest.importorskip("infernel.runtime.launcher")
-        planned = launcher.OrdinaryLauncher(call.plan(INTERPRETER), tensors_in(vars(call).values()), INTERPRETER, None)
-        self.sizes.append(sum(item.numel * item.dtype.itemsize for item in planned.scratch))
-        return lambda *_: None
-
-
 @pytest.mark.parametrize("experts", [8, 512])
 @pytest.mark.parametrize("tokens", [1, 100, 8192])
 def test_scratch_is_a_row_of_each_product_for_each_pair(tokens, experts):
-    pytest.importorskip("triton")
-    with infernel.use_backend(meter := ScratchMeter()):
-        fused_moe(**layer(Inputs("meta", torch.bfloat16), "float", tokens, 8, (experts, 2048, 768)))
-    assert 1 <= meter.sizes[0] / (tokens * 8 * 2 * (2048 + 768)) < 1.02
+    call = partial(fused_moe, **layer(Inputs("meta", torch.bfloat16), "float", tokens, 8, (experts, 2048, 768)))
+    size = sum(buffer.numel * buffer.dtype.itemsize for buffer in scratch_of(call, INTERPRETER))
+    assert 1 <= size / (tokens * 8 * 2 * (2048 + 768)) < 1.02
 
 
 CPU = Inputs("cpu", torch.float16)

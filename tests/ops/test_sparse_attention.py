@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from catalogue_cases import assert_op_matches
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -8,7 +9,6 @@ from infernel import use_backend
 from infernel._extended import vertical_slash_index
 from infernel.attention.sparse import sparse_attention
 from infernel.testing.catalogue import find_entry
-from infernel.testing.compare import check_sample
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.sparse_attention import lines
 
@@ -82,9 +82,7 @@ def test_matches_dense_attention_and_reads_no_other_key(device):
 
 @pytest.mark.gpu
 def test_a_long_prompt():
-    entry = find_entry("sparse_attention")
-    error, where = check_sample(entry, entry.benchmarks[0], torch.bfloat16, "cuda", "triton")
-    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+    assert_op_matches("sparse_attention", find_entry("sparse_attention").benchmarks[0].make, torch.bfloat16, "cuda")
 
 
 @pytest.mark.gpu
