@@ -4,7 +4,6 @@ python benchmarks/all_reduce.py results.json                       # 2, 4 and 8 
 torchrun --nproc-per-node 8 benchmarks/all_reduce.py results.json  # a GPU for each rank, against NCCL
 """
 
-import datetime
 import json
 import os
 import sys
@@ -15,7 +14,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import triton
 from torch import Tensor
 
 from infernel import rms_norm
@@ -24,6 +22,7 @@ from infernel.comm.peers import CommunicationError, Peers
 from infernel.comm.reduce_kernel import choose_tiling
 from infernel.models.parallel import torchrun_ranks
 from infernel.runtime.gpu import describe_gpu
+from infernel.testing.benchmark import describe_machine
 from infernel.testing.stream_ranks import StreamRanks
 from infernel.testing.timing import time_on_device, time_replays
 
@@ -122,13 +121,8 @@ def main(path: Path) -> None:
             rows.append(row)
             if is_first:
                 print(row, flush=True)
-    results = {
-        "gpu": torch.cuda.get_device_name(),
-        "ranks_are": "GPUs" if communicator else "streams of one GPU",
-        "date": datetime.date.today().isoformat(),
-        "versions": {"torch": torch.__version__, "triton": triton.__version__, "cuda": torch.version.cuda},
-        "rows": rows,
-    }
+    ranks_are = "GPUs" if communicator else "streams of one GPU"
+    results = describe_machine(torch.device("cuda")) | {"ranks_are": ranks_are, "rows": rows}
     if is_first:
         path.write_text(json.dumps(results, indent=1) + "\n")
     if any("error" in row for row in rows):

@@ -1,33 +1,45 @@
-"""Times the warm-up of a model with Llama 3.1 8B's shape: with an empty disk cache, and then in a new process."""
+"""Times the warm-up of a model with Llama 3.1 8B's shape: with an empty disk cache, and then in a new process.
 
+python benchmarks/warm_up.py results.json
+"""
+
+import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
 
 import torch
 
 from infernel.models import LanguageModel, random_llama
+from infernel.testing.benchmark import describe_machine
 
 
-def time_warm_up(label: str) -> None:
+def time_warm_up() -> dict[str, float]:
     model = LanguageModel(random_llama.random_decoder(torch.device("cuda")), None, frozenset())
     torch.cuda.synchronize()
     start = time.perf_counter()
     kernels = model.warm_up()
     torch.cuda.synchronize()
-    print(f"{label}: {kernels} kernels in {time.perf_counter() - start:.1f} s, with {os.cpu_count()} cores")
+    return {"kernels": kernels, "seconds": round(time.perf_counter() - start, 2)}
+
+
+def main(path: Path) -> None:
+    rows = []
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TRITON_CACHE_DIR"] = cache
+        for case in "cold", "from disk":
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                rows.append({"case": case, **process.submit(time_warm_up).result()})
+            print(rows[-1], flush=True)
+    results = describe_machine(torch.device("cuda")) | {"cores": os.cpu_count(), "rows": rows}
+    path.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        sys.exit("It needs a GPU.")
-    if sys.argv[1:]:
-        time_warm_up(sys.argv[1])
-    else:
-        with tempfile.TemporaryDirectory() as cache:
-            for label in "cold", "from disk":
-                subprocess.run(
-                    [sys.executable, __file__, label], env=os.environ | {"TRITON_CACHE_DIR": cache}, check=True
-                )
+    if len(sys.argv) != 2 or not torch.cuda.is_available():
+        sys.exit(f"{__doc__}\nIt needs a GPU.")
+    main(Path(sys.argv[1]))

@@ -82,8 +82,8 @@ def run_benchmark(entry: Entry, benchmark: Benchmark, device: torch.device, ceil
     return row
 
 
-def describe_run(device: torch.device, ceilings: timing.Ceilings, rows: list[Row]) -> dict[str, Any]:
-    """The results file."""
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    """What every results file starts with."""
     versions = {"infernel": infernel.__version__, "python": platform.python_version(), "cuda": torch.version.cuda}
     for package in "torch", "triton", "vllm", "sglang-kernel", "flashinfer-python":
         for distribution in metadata.distributions(name=package):
@@ -93,6 +93,12 @@ def describe_run(device: torch.device, ceilings: timing.Ceilings, rows: list[Row
         "backend": describe_backend(device),
         "date": datetime.date.today().isoformat(),
         "versions": versions,
+    }
+
+
+def describe_run(device: torch.device, ceilings: timing.Ceilings, rows: list[Row]) -> dict[str, Any]:
+    """The results file of `infernel bench`."""
+    return describe_machine(device) | {
         "bandwidth_gb_per_s": round(ceilings.bytes_per_us / 1e3, 1),
         "peak_tflop_per_s": round(ceilings.flops_per_us / 1e6, 2),
         "rows": [row.as_json() for row in rows],
