@@ -8,8 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infernel.cache.copy import CopyBlocks
-from infernel.runtime.checks import WORDS
+from infernel.cache.copy import WORDS, CopyBlocks
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, Reinterpreted, ceil_div, next_power_of_2
