@@ -3,6 +3,9 @@
 import gc
 import threading
 import weakref
+from itertools import product
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,7 +14,9 @@ from torch._subclasses import FakeTensorMode
 
 from infernel import rms_norm, use_backend
 from infernel.runtime.backend import forced_backend
-from infernel.runtime.fingerprint import fingerprint, likeness_tests
+from infernel.runtime.fingerprint import fingerprint, likeness_of
+from infernel.runtime.gpu import INTERPRETER
+from infernel.runtime.plan import Launch, Scratch
 
 
 def expected_norm(x, weight):
@@ -28,11 +33,37 @@ def test_the_fingerprint_tells_apart_all_that_a_plan_may_depend_on():
     assert fingerprint([buffer[4:20].view(4, 4)], []) == keys[0]
 
 
-def test_the_likeness_tests_pass_only_an_alike_value():
-    x = torch.zeros(4, 4)
-    values = [x, x.T, x.view(2, 8), x.int(), x.to("meta"), torch.ones(()), None, 1.0, 2, "1"]
-    passed = [[index for index, value in enumerate(values) if test(value)] for test in likeness_tests(values)]
-    assert passed == [[index] for index in range(len(values))]
+@pytest.mark.parametrize("in_place", [False, True])
+def test_only_an_alike_call_is_recognised_without_a_fingerprint(in_place, monkeypatch):
+    x, weight, out = torch.zeros(4, 4), torch.ones(4), torch.zeros(4, 4)
+    base = {"x": x, "weight": weight, "out": x if in_place else out, "eps": 1.0}
+    shifted = torch.zeros(17)[1:].view(4, 4)
+    tensors = [x.T, x.view(2, 8), x.int(), x.to("meta"), shifted, torch.ones(()), 1.0, [x]]
+    changes = [{name: value} for name in ("x", "weight", "out", "residual") for value in tensors]
+    changes += [{"eps": value} for value in (2.0, None, "1", torch.ones(()), [1.0])] + [{"residual": out}]
+
+    def is_recognised(change):
+        rms_norm(**base)
+        with monkeypatch.context() as patch:
+            patch.setattr("infernel.runtime.op.fingerprint", Mock(side_effect=LookupError))
+            try:
+                rms_norm(**base | change)
+            except LookupError:
+                return False
+        return True
+
+    assert all(map(is_recognised, [{}, {"x": x.clone()}, {"out": x}, {"out": out}]))
+    assert not any(map(is_recognised, changes))
+
+
+@pytest.mark.parametrize("others", [(), (1,), (None, 2.0)])
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_likeness_parts_tensors_from_the_other_arguments(count, others):
+    tensors = tuple(torch.zeros(3) for _ in range(count))
+    likeness = likeness_of(arguments := (*others, *tensors))
+    assert likeness.others_of(arguments) == others
+    assert list(map(id, likeness.tensors_of(arguments))) == list(map(id, tensors))
+    assert likeness.all_alike(*tensors)
 
 
 def test_a_repeated_call_follows_a_change_of_backend():
@@ -138,3 +169,19 @@ def test_the_direct_launch_rebuilds_nested_arguments():
     for place, inner in gather.nested:
         values[place] = inner(values)
     assert pick(values) == (7, ("c", ("a",), (1, 2)), None, "b")
+
+
+def test_each_direct_launch_gets_its_own_addresses_stream_and_scratch(monkeypatch):
+    launcher = pytest.importorskip("infernel.runtime.launcher")
+    start, stream, scratch = Mock(), Mock(), Mock()
+    monkeypatch.setattr(launcher.triton.runtime, "driver", Mock(active=Mock(get_current_stream=stream)))
+    monkeypatch.setattr(launcher, "_entry_point", lambda kernel, grid, *template: (start, template))
+    monkeypatch.setattr(launcher.DirectLauncher, "load", lambda self, tensors: [None])
+    monkeypatch.setattr(launcher.DirectLauncher, "allocate_scratch", lambda self: [Mock(data_ptr=scratch)])
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    x, kernel = torch.zeros(1), SimpleNamespace(arg_names=["x", "scratch"])
+    plans = {size: [Launch(kernel, (1,), {"x": (x, size), "scratch": Scratch(1)})] for size in (2, 3)}
+    launchers = {size: launcher.DirectLauncher(plan, [x], INTERPRETER, x.device) for size, plan in plans.items()}
+    for size, address, stream.return_value, scratch.return_value in 2 * [*product(plans, (16, 32), (0, 7), (48, 64))]:
+        launchers[size]((x,), [address])
+        assert start.call_args.args == (stream.return_value, ((address, size), scratch.return_value))

@@ -1,9 +1,9 @@
 """Tells whether two calls look alike: in everything but their tensors' contents and addresses."""
 
-import operator
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ TENSOR_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _SCALAR_TYPES = frozenset({type(None), bool, int, float, str})
 ALIGNMENT = 16
 
-Test = Callable[[Any], bool]
+Picker = Callable[[Sequence[Any]], Sequence[Any]]
+Test = Callable[..., bool]
 
 
 def fingerprint(arguments: Sequence[Any], pointers: list[int]) -> tuple[Any, ...] | None:
@@ -33,35 +34,48 @@ def fingerprint(arguments: Sequence[Any], pointers: list[int]) -> tuple[Any, ...
     return tuple(key)
 
 
-def likeness_tests(arguments: Sequence[Any]) -> list[Test] | None:
-    """A test for each argument, that an alike call's passes. They leave alignment to the caller.
+class Likeness(NamedTuple):
+    """Recognises a call in a fraction of a fingerprint's time. It leaves alignment to the caller."""
 
-    Together they take a third of the time of a fingerprint. None if this call or this PyTorch cannot have them.
-    """
+    tensors_of: Picker
+    all_alike: Test
+    """Takes all of the tensors. It also fails if two are one object, as in a call that works in place."""
+    each_alike: list[Test]
+    """A test for each tensor, for those calls."""
+    others_of: Picker
+    others: frozenset[Sequence[Any]]
+    """It has one member. A set compares by hash first, so it never asks a tensor whether it equals a number."""
+
+
+def likeness_of(arguments: tuple[Any, ...]) -> Likeness | None:
+    """None if this call or this PyTorch cannot have one."""
     if not _has_tensor_guards() or any(isinstance(value, list) for value in arguments):
         return None
-    # A set compares by hash first, so it never asks a tensor whether it equals a number.
-    return [
-        _tensor_test(value)
-        if isinstance(value, Tensor)
-        else partial(operator.is_, None)
-        if value is None
-        else frozenset([value]).__contains__
-        for value in arguments
-    ]
+    tensors_of = _picker([place for place, value in enumerate(arguments) if isinstance(value, Tensor)])
+    others_of = _picker([place for place, value in enumerate(arguments) if not isinstance(value, Tensor)])
+    tensors, others = tensors_of(arguments), frozenset([others_of(arguments)])
+    return Likeness(tensors_of, _tensor_test(*tensors), [*map(_tensor_test, tensors)], others_of, others)
 
 
-def _tensor_test(tensor: Tensor) -> Test:
+def _picker(places: list[int]) -> Picker:
+    # Given one place, `itemgetter` would return the bare item.
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
+def _tensor_test(*tensors: Tensor) -> Test:
     guards: Any = torch._C._dynamo.guards.TensorGuards
-    return guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 @cache
 def _has_tensor_guards() -> bool:
-    """`torch.compile`'s check of a tensor's metadata is private, so it is tried before it is trusted."""
+    """`torch.compile`'s check of tensors' metadata is private, so it is tried before it is trusted."""
     x = torch.empty(2, 2, device="cpu")
+    unlike = x.T, x[:1], x.int(), x.to("meta"), None
     try:
-        test = _tensor_test(x)
-        return test(x.clone()) and not any(map(test, [x.T, x[:1], x.int(), x.to("meta"), None]))
+        test = _tensor_test(x, x.clone())
+        return test(x.clone(), x.clone()) and not any(test(x, other) or test(other, x) for other in unlike)
     except (AttributeError, TypeError):
         return False

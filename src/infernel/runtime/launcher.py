@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
-from functools import partial
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -129,12 +129,18 @@ class DirectLauncher(OrdinaryLauncher):
         if self.scratch:
             scratch = self.allocate_scratch()
             pointers += [buffer.data_ptr() for buffer in scratch]
-        pointers.append(self.current_stream(self.index))
-        pointers += self.tail
-        for place, pick in self.nested:
-            pointers[place] = pick(pointers)
-        for start, pick in self.steps:
-            start(*pick(pointers))
+        for start, values in _filled_steps(self, self.current_stream(self.index), *pointers):
+            start(*values)
+
+
+# A model's steps pass the same addresses again and again: its weights stay, and the allocator reuses its blocks.
+@lru_cache(maxsize=4096)
+def _filled_steps(launcher: DirectLauncher, stream: int, *pointers: int) -> list[tuple[Any, tuple[Any, ...]]]:
+    """Each launch's function with its arguments, which are numbers and constants and so keep no tensor alive."""
+    values = [*pointers, stream, *launcher.tail]
+    for place, pick in launcher.nested:
+        values[place] = pick(values)
+    return [(start, pick(values)) for start, pick in launcher.steps]
 
 
 def _entry_point(kernel: Any, grid: tuple[int, ...], stream: _Slot, arguments: tuple[Any, ...]) -> tuple[Any, Any]:

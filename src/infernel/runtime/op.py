@@ -3,18 +3,17 @@
 import operator
 from collections.abc import Callable
 from functools import partial
-from itertools import compress
 from math import gcd
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from infernel.runtime.backend import Backend, Runner, backend_for, forced_backend, run_nothing
+from infernel.runtime.backend import Runner, backend_for, forced_backend, run_nothing
 from infernel.runtime.bounds import check_bounds
 from infernel.runtime.call import Call
-from infernel.runtime.fingerprint import ALIGNMENT, TENSOR_TYPES, Test, fingerprint, likeness_tests
+from infernel.runtime.fingerprint import ALIGNMENT, TENSOR_TYPES, Likeness, fingerprint, likeness_of
 from infernel.runtime.mode import current_mode, on_change
 from infernel.runtime.schema import Schema, to_dispatcher
 
@@ -24,17 +23,13 @@ _MAX_PREPARED = 4096
 
 _apply = getattr(operator, "call", lambda function, value: function(value))
 _address = Tensor.data_ptr
+_forced_backend = forced_backend.get
 
-
-class _Prepared(NamedTuple):
-    runner: Runner
-    backend: Backend | None
-    tests: list[Test] | None
-    """Only for a call whose tensors are all aligned."""
-    is_tensor: list[bool]
-
-
-_NO_CALL: tuple[Any, ...] = (None,) * len(_Prepared._fields)
+# A call's runner, its forced backend, and the fields of its `Likeness`. A plain tuple is the quickest to unpack.
+_Prepared = tuple[Any, ...]
+# Stands for the backend and the likeness of a call that must be looked up every time. No backend is this object.
+_UNRECOGNISED = (object(), *(None for _ in Likeness._fields))
+_NO_CALL: _Prepared = (None, *_UNRECOGNISED)
 
 
 def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
@@ -51,13 +46,15 @@ def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
         if is_compiling():
             return registered(*to_dispatcher(is_split, arguments))
         # A model repeats one call layer after layer, and recognising it is quicker than looking it up.
-        runner, backend, tests, is_tensor = latest
+        runner, backend, tensors_of, all_alike, each_alike, others_of, others = latest
         try:
-            repeats = tests and backend is forced_backend.get() and all(map(_apply, tests, arguments))
+            repeats = backend is _forced_backend() and others_of(arguments) in others
         except TypeError:  # A list, where there was a number.
             repeats = False
-        if repeats and gcd(ALIGNMENT, *(pointers := [*map(_address, compress(arguments, is_tensor))])) == ALIGNMENT:
-            return runner(arguments, pointers)
+        if repeats and (all_alike(*(tensors := tensors_of(arguments))) or all(map(_apply, each_alike, tensors))):
+            pointers = [*map(_address, tensors)]
+            if gcd(ALIGNMENT, *pointers) == ALIGNMENT:
+                return runner(arguments, pointers)
         look_up_and_run(arguments)
 
     def look_up_and_run(arguments: tuple[Any, ...]) -> None:
@@ -73,7 +70,7 @@ def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
                 prepared.clear()
             found = prepared[key] = prepare(arguments, pointers)
         latest = found
-        found.runner(arguments, pointers)
+        found[0](arguments, pointers)
 
     def prepare(arguments: tuple[Any, ...], pointers: list[int]) -> _Prepared:
         call = schema.bind(arguments)
@@ -82,8 +79,8 @@ def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
         runner = backend_for(call.device()).prepare(call)
         if current_mode().check and runner is not run_nothing:
             runner = partial(check_and_run, runner)
-        tests = likeness_tests(arguments) if gcd(ALIGNMENT, *pointers) == ALIGNMENT else None
-        return _Prepared(runner, forced_backend.get(), tests, [isinstance(value, Tensor) for value in arguments])
+        likeness = likeness_of(arguments) if gcd(ALIGNMENT, *pointers) == ALIGNMENT else None
+        return (runner, forced_backend.get(), *likeness) if likeness else (runner, *_UNRECOGNISED)
 
     def check_and_run(runner: Runner, arguments: tuple[Any, ...], pointers: list[Any]) -> None:
         check_values(name, schema.bind(arguments))
