@@ -10,8 +10,18 @@ from torch import Tensor
 from infernel.gemm.scaled import scaled_matmul
 from infernel.runtime.checks import require
 from infernel.runtime.mode import current_mode
+from infernel.runtime.plan import ceil_div
 
 Transform = Callable[[Tensor], Tensor]
+
+# The numbers here are a Skylake Xeon's. MKL's fp32 product of this many rows takes twice as long as that of one row,
+# unless the weight is cut into bands that stay in the cache.
+BANDED_ROWS = range(4, 9)
+BAND = 32
+# From this many rows on, converting a bf16 weight to fp32 costs less than emulating the bf16 product.
+WIDEN_FROM_ROWS = 32
+# Bounds the memory of that conversion.
+WIDENED_ELEMENTS = 2**21
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> Transform:
@@ -19,17 +29,52 @@ def linear(weight: Tensor, bias: Tensor | None = None) -> Transform:
     if current_mode().batch_invariant:
         require(weight.itemsize == 2, "dtype", "be float16 or bfloat16 in batch-invariant mode", weight.dtype)
         return lambda x: scaled_matmul(x, weight, bias=bias, dtype=x.dtype)
-    if not _can_pack(weight):
-        return partial(F.linear, weight=weight, bias=bias)
-    # oneDNN reorders a plain weight on every call, which doubles the time of a decode step's products.
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 1)
-    product = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: product(x, packed, bias, "none", [], "") if len(x) else x.new_empty(0, len(packed))
+    if weight.is_cpu and weight.dtype == torch.bfloat16:
+        return _cpu_bf16_linear(weight, bias)
+    plain = partial(F.linear, weight=weight, bias=bias)
+    if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkl.is_available() and not len(weight) % BAND:
+        bands = weight.unflatten(0, (-1, BAND)).mT
+        return lambda x: _banded_linear(x, bands, bias) if x.shape[0] in BANDED_ROWS else plain(x)
+    return plain
 
 
-def _can_pack(weight: Tensor) -> bool:
-    if not (weight.is_cpu and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
-        return False
-    return weight.dtype == torch.float32 or (
-        weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+def _banded_linear(x: Tensor, bands: Tensor, bias: Tensor | None) -> Tensor:
+    out = x.expand(bands.shape[0], -1, -1).bmm(bands).transpose(0, 1).flatten(1)
+    return out if bias is None else out.add_(bias)
+
+
+def _cpu_bf16_linear(weight: Tensor, bias: Tensor | None) -> Transform:
+    if _emulates_bf16():
+        narrow = partial(_onednn_linear if _has_onednn_bf16() else F.linear, weight=weight, bias=bias)
+        return lambda x: narrow(x) if x.shape[0] < WIDEN_FROM_ROWS else _widened_linear(x, weight, bias)
+    if _has_onednn_bf16():
+        # oneDNN reorders a plain weight on every call, which doubles the time of a decode step's products.
+        return partial(_onednn_linear, weight=torch.ops.mkldnn._reorder_linear_weight(weight, 1), bias=bias)
+    return partial(F.linear, weight=weight, bias=bias)
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not x.shape[0]:
+        return x.new_empty(0, len(weight))
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def _widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Multiplies in fp32 and rounds once, as the bf16 product does."""
+    rows, out = x.float(), x.new_empty(len(x), len(weight))
+    step = ceil_div(WIDENED_ELEMENTS, weight.shape[1])
+    for start in range(0, len(weight), step):
+        part = slice(start, start + step)
+        out[:, part] = F.linear(rows, weight[part].float(), None if bias is None else bias[part].float())
+    return out
+
+
+def _emulates_bf16() -> bool:
+    """Whether this is an x86 CPU with no instruction that multiplies bf16."""
+    cpu = torch.cpu
+    return cpu._is_avx2_supported() and not (cpu._is_avx512_bf16_supported() or cpu._is_amx_tile_supported())
+
+
+def _has_onednn_bf16() -> bool:
+    has_product = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return has_product and torch.ops.mkldnn._is_mkldnn_bf16_supported()
