@@ -50,6 +50,15 @@ def test_a_mixed_batch_matches_pytorchs_dense_attention(device):
         torch.testing.assert_close(lse, expected_lse.T.float())
 
 
+@pytest.mark.parametrize("layout", ["NHD", "HND", "TRANSPOSED"])
+def test_a_small_decode_matches_one_that_is_padded_and_masked(layout):
+    batch = paged_batch(Inputs("cpu", torch.float32), [5, 300, 0, 16, 1], layouts=(layout, layout))
+    batch["seq_lens"][4] = -20
+    padded = paged_attention(**batch).clone()
+    # Without `lse`, PyTorch takes so few sequences one by one.
+    torch.testing.assert_close(paged_attention(**batch | {"lse": None, "out": None}), padded)
+
+
 def test_an_empty_sequence_gives_zeros_and_minus_infinity(device):
     batch = paged_batch(Inputs(device, torch.float16), [5, 9, 3, 0], page_size=4)
     out = paged_attention(**batch)

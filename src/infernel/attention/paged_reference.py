@@ -19,6 +19,8 @@ from infernel.runtime.plan import ceil_div
 MAX_ELEMENTS = 2**26
 # Sequences up to this long are padded to one length; longer ones share a group only within a factor of two.
 SHORT = 256
+# Up to this many decoding sequences, a loop costs a CPU less than padding and masking them.
+FEW = 8
 
 
 class Scored(NamedTuple):
@@ -35,6 +37,34 @@ class Scored(NamedTuple):
 
 
 def attend(call: PagedAttention, precision: torch.dtype) -> None:
+    (_attend_one_by_one if _is_small_decode(call) else _attend_in_groups)(call, precision)
+
+
+def _is_small_decode(call: PagedAttention) -> bool:
+    """Whether each of a few sequences has one query, which sees all of its keys, and no option applies."""
+    starts, masks = (call.query_starts, call.key_starts), (call.window, call.sparsity, call.tree_mask)
+    return (
+        call.query.shape[0] <= FEW
+        and call.block_table is not None
+        and call.key_cache.ndim == call.value_cache.ndim == 4
+        and call.key_cache.dtype not in FP8
+        and all(option is None for option in (*starts, *masks, call.softcap, call.alibi_slopes, call.sinks, call.lse))
+    )
+
+
+def _attend_one_by_one(call: PagedAttention, precision: torch.dtype) -> None:
+    assert call.block_table is not None
+    _, page_size, kv_heads, head_size = call.key_cache.shape
+    queries = call.query.type(precision) * call.logit_scale
+    for sequence, length in enumerate(call.seq_lens.tolist()):
+        pages = call.block_table[sequence, : ceil_div(max(length, 0), page_size)]
+        keys = call.key_cache.index_select(0, pages).flatten(0, 1)[:length].type(precision)
+        values = call.value_cache.index_select(0, pages).flatten(0, 1)[:length].type(precision)
+        logits = queries[sequence].view(kv_heads, -1, head_size).bmm(keys.permute(1, 2, 0))
+        call.out[sequence] = logits.softmax(-1).bmm(values.transpose(0, 1)).flatten(0, 1)
+
+
+def _attend_in_groups(call: PagedAttention, precision: torch.dtype) -> None:
     for rows, logits, values, hidden in score(call, precision):
         shape = logits.shape
         if call.sinks is not None:

@@ -127,19 +127,23 @@ class WriteCache(Call):
         yield from table_bounds(self.block_table, start, lengths.clamp(max=limit), *pages, may_pad=True)
 
     def reference(self, precision: torch.dtype) -> None:
-        page_size = cache_shape(self.key_cache).page_size
+        blocks, page_size, _, _ = cache_shape(self.key_cache)
         slots = self._slots_from_table(page_size) if self.slots is None else self.slots
-        stored = (slots.clamp(0, self.capacity() - 1) == slots).nonzero().view(-1)
-        slots = slots.index_select(0, stored)
-        where = slots // page_size, slots % page_size
-        for rows, cache, scale in (
-            (self.key, self.key_cache, self.key_scale),
-            (self.value, self.value_cache, self.value_scale),
-        ):
-            target, rows = by_slot(cache), rows.index_select(0, stored)
+        key, value, listed = self.key, self.value, slots.tolist()
+        # Either way the rows are copied, since they may lie in the cache themselves.
+        if listed and min(listed) >= 0 and max(listed) < blocks * page_size:
+            key, value = key.narrow_copy(0, 0, len(listed)), value.narrow_copy(0, 0, len(listed))
+        else:
+            stored = (slots.clamp(0, blocks * page_size - 1) == slots).nonzero().view(-1)
+            slots, key, value = slots[stored], key[stored], value[stored]
+        for rows, cache, scale in (key, self.key_cache, self.key_scale), (value, self.value_cache, self.value_scale):
             if cache.dtype in FP8:
-                target, rows = target.view(torch.uint8), encode_fp8(rows, scale, cache.dtype).view(torch.uint8)
-            target.index_put_(where, rows.view(-1, *target.shape[2:]))
+                cache, rows = cache.view(torch.uint8), encode_fp8(rows, scale, cache.dtype).view(torch.uint8)
+            if cache.ndim == 4 and cache.is_contiguous():
+                cache.flatten(0, 1).index_copy_(0, slots.long(), rows)
+            else:
+                target = by_slot(cache)
+                target[slots // page_size, slots % page_size] = rows.reshape(-1, *target.shape[2:])
 
     def plan(self, gpu: Gpu) -> Plan:
         from infernel.cache.write_kernel import plan

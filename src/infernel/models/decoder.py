@@ -66,7 +66,7 @@ class Attention:
 
     def __call__(self, x: Tensor, batch: Batch, cos_sin: Tensor, key_cache: Tensor, value_cache: Tensor) -> Tensor:
         counts = [self.heads, self.kv_heads, self.kv_heads]
-        query, key, value = self.qkv(x).view(len(x), sum(counts), -1).split_with_sizes(counts, 1)
+        query, key, value = self.qkv(x).view(x.shape[0], sum(counts), -1).split_with_sizes(counts, 1)
         if self.query_norm and self.key_norm:
             self.query_norm(query)
             self.key_norm(key)

@@ -61,11 +61,11 @@ class RmsNorm(Call):
         require(self.eps >= 0, "eps", "be 0 or more", self.eps)
 
     def reference(self, precision: torch.dtype) -> None:
-        z = self.x.to(precision)
+        z = self.x.type(precision)
         if self.residual is not None:
-            z = z + self.residual
+            z = z + self.residual.type(precision)
             self.residual.copy_(z)
-        weight = self.weight.to(precision)
+        weight = self.weight.type(precision)
         if self.weight_offset:
             weight = weight + self.weight_offset
         self.out.copy_(torch.rms_norm(z, weight.shape, weight, self.eps))

@@ -147,25 +147,23 @@ class Rope(Call):
         yield Bound("offsets", self.offsets, -rows, last - rows, reason)
 
     def reference(self, precision: torch.dtype) -> None:
-        rows = self._table_rows()
+        rows, size = self._table_rows(), self.rotary_size
         tables = [self.cos_sin] if self.sin is None else [self.cos_sin, self.sin]
-        angles = [table.index_select(0, rows).to(precision).unsqueeze(1) for table in tables]
+        angles = [table.index_select(0, rows).type(precision).unsqueeze(1) for table in tables]
         cos, sin = angles[0].chunk(2, -1) if self.sin is None else angles
-        (self.query if self.query_out is None else self.query_out).copy_(self._rotated(self.query, cos, sin))
+        heads = torch.cat([self.query] if self.key is None else [self.query, self.key], 1).type(precision)
+        x = heads if size == heads.shape[2] else heads[..., :size]
+        a, b = (x[..., 0::2], x[..., 1::2]) if self.interleaved else x.chunk(2, -1)
+        a_sin, b_sin = a * sin, b * sin
+        a.mul_(cos).sub_(b_sin)
+        b.mul_(cos).add_(a_sin)
+        query, key = heads.tensor_split(self.query.shape[1:2], 1)
+        (self.query if self.query_out is None else self.query_out).copy_(query)
         if self.key is not None:
-            key = self._rotated(self.key, cos, sin)
             if self.norm_weight is not None:
                 bias = None if self.norm_bias is None else self.norm_bias.to(precision)
                 key = torch.layer_norm(key, key.shape[2:], self.norm_weight.to(precision), bias, self.eps)
             (self.key if self.key_out is None else self.key_out).copy_(key)
-
-    def _rotated(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        size, whole = self.rotary_size, heads.to(cos.dtype)
-        x = whole if size == whole.shape[2] else whole[..., :size]
-        a, b = (x[..., 0::2], x[..., 1::2]) if self.interleaved else x.chunk(2, -1)
-        pairs = (a * cos).sub_(b * sin), (b * cos).add_(a * sin)
-        rotated = torch.stack(pairs, -1).flatten(2) if self.interleaved else torch.cat(pairs, -1)
-        return rotated if x is whole else torch.cat([rotated, whole[..., size:]], -1)
 
     def plan(self, gpu: Gpu) -> Plan:
         from infernel.rope.rotary_kernel import plan

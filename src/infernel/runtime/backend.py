@@ -32,6 +32,9 @@ class TorchBackend:
         kind = type(call)
 
         def run(arguments: tuple[Any, ...], pointers: list[Any]) -> None:
+            # Entering the mode takes as long as a few small operations.
+            if torch.is_inference_mode_enabled():
+                return kind(*arguments).reference(self.precision)
             with torch.inference_mode():
                 kind(*arguments).reference(self.precision)
 

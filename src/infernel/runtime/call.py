@@ -38,7 +38,10 @@ class Call(ABC):
 
     @abstractmethod
     def reference(self, precision: torch.dtype) -> None:
-        """The op in PyTorch, with its arithmetic in `precision`."""
+        """The op in PyTorch, with its arithmetic in `precision`.
+
+        Ops of a decode step convert with `Tensor.type`, since `Tensor.to` is slow to parse its arguments.
+        """
 
     @abstractmethod
     def plan(self, gpu: Gpu) -> Plan:
