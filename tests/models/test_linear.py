@@ -25,7 +25,7 @@ def test_a_cpus_bf16_product_rounds_once(rows, has_bias, emulated, monkeypatch):
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
-@pytest.mark.parametrize("outputs", [50, projections.BAND, 3 * projections.BAND])
-@pytest.mark.parametrize("rows", [0, 1, projections.BANDED_ROWS[0]])
+@pytest.mark.parametrize("outputs", [50, projections.STREAMS, 3 * projections.STREAMS])
+@pytest.mark.parametrize("rows", [0, 1, 3, projections.STREAMED_ROWS.stop])
 def test_a_cpus_fp32_product(rows, outputs, has_bias):
     assert_exact(rows, outputs, has_bias, torch.float32)

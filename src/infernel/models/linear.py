@@ -14,10 +14,10 @@ from infernel.runtime.plan import ceil_div
 
 Transform = Callable[[Tensor], Tensor]
 
-# The numbers here are a Skylake Xeon's. MKL's fp32 product of this many rows takes twice as long as that of one row,
-# unless the weight is cut into bands that stay in the cache.
-BANDED_ROWS = range(4, 9)
-BAND = 32
+# The numbers here are a Skylake Xeon's. A product of a few rows waits for memory, which delivers more when this many
+# distant parts of the weight are read side by side. MKL's batched product of small matrices does that.
+STREAMS = 8
+STREAMED_ROWS = range(1, 9)
 # From this many rows on, converting a bf16 weight to fp32 costs less than emulating the bf16 product.
 WIDEN_FROM_ROWS = 32
 # Bounds the memory of that conversion.
@@ -32,14 +32,16 @@ def linear(weight: Tensor, bias: Tensor | None = None) -> Transform:
     if weight.is_cpu and weight.dtype == torch.bfloat16:
         return _cpu_bf16_linear(weight, bias)
     plain = partial(F.linear, weight=weight, bias=bias)
-    if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkl.is_available() and not len(weight) % BAND:
-        bands = weight.unflatten(0, (-1, BAND)).mT
-        return lambda x: _banded_linear(x, bands, bias) if x.shape[0] in BANDED_ROWS else plain(x)
+    uses_mkl = weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkl.is_available()
+    if uses_mkl and len(weight) % STREAMS == 0:
+        slices = weight.unflatten(0, (STREAMS, -1)).permute(1, 2, 0)
+        return lambda x: _streamed_linear(x, slices, bias) if x.shape[0] in STREAMED_ROWS else plain(x)
     return plain
 
 
-def _banded_linear(x: Tensor, bands: Tensor, bias: Tensor | None) -> Tensor:
-    out = x.expand(bands.shape[0], -1, -1).bmm(bands).transpose(0, 1).flatten(1)
+def _streamed_linear(x: Tensor, slices: Tensor, bias: Tensor | None) -> Tensor:
+    """`slices` is `[outputs / STREAMS, inputs, STREAMS]`: each has one row of every part of the weight."""
+    out = x.expand(slices.shape[0], -1, -1).bmm(slices).permute(1, 2, 0).flatten(1)
     return out if bias is None else out.add_(bias)
 
 
