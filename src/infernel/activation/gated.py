@@ -64,7 +64,8 @@ class GatedActivation(Call):
         check_choice("activation", self.activation, ACTIVATIONS)
 
     def reference(self, precision: torch.dtype) -> None:
-        gate, up = self.x.chunk(2, -1) if self.up is None else (self.x, self.up)
+        width = self.out.shape[-1]
+        gate, up = self.x.split_with_sizes((width, width), -1) if self.up is None else (self.x, self.up)
         self.out.copy_(ACTIVATIONS[self.activation](gate.type(precision)).mul_(up.type(precision)))
 
     def plan(self, gpu: Gpu) -> Plan:

@@ -41,10 +41,11 @@ def attend(call: PagedAttention, precision: torch.dtype) -> None:
 
 
 def _is_small_decode(call: PagedAttention) -> bool:
-    """Whether each of a few sequences has one query, which sees all of its keys, and no option applies."""
+    """Whether each of a few sequences on a CPU has one query, which sees all of its keys, and no option applies."""
     starts, masks = (call.query_starts, call.key_starts), (call.window, call.sparsity, call.tree_mask)
     return (
-        call.query.shape[0] <= FEW
+        call.query.is_cpu
+        and call.query.shape[0] <= FEW
         and call.block_table is not None
         and call.key_cache.ndim == call.value_cache.ndim == 4
         and call.key_cache.dtype not in FP8
@@ -55,13 +56,14 @@ def _is_small_decode(call: PagedAttention) -> bool:
 def _attend_one_by_one(call: PagedAttention, precision: torch.dtype) -> None:
     assert call.block_table is not None
     _, page_size, kv_heads, head_size = call.key_cache.shape
+    _, heads, value_size = call.out.shape
     queries = call.query.type(precision) * call.logit_scale
     for sequence, length in enumerate(call.seq_lens.tolist()):
         pages = call.block_table[sequence, : ceil_div(max(length, 0), page_size)]
-        keys = call.key_cache.index_select(0, pages).flatten(0, 1)[:length].type(precision)
-        values = call.value_cache.index_select(0, pages).flatten(0, 1)[:length].type(precision)
+        keys = call.key_cache.index_select(0, pages).view(-1, kv_heads, head_size)[:length].type(precision)
+        values = call.value_cache.index_select(0, pages).view(-1, kv_heads, value_size)[:length].type(precision)
         logits = queries[sequence].view(kv_heads, -1, head_size).bmm(keys.permute(1, 2, 0))
-        call.out[sequence] = logits.softmax(-1).bmm(values.transpose(0, 1)).flatten(0, 1)
+        call.out[sequence] = logits.softmax(-1).bmm(values.transpose(0, 1)).view(heads, value_size)
 
 
 def _attend_in_groups(call: PagedAttention, precision: torch.dtype) -> None:

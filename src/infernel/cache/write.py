@@ -140,7 +140,7 @@ class WriteCache(Call):
             if cache.dtype in FP8:
                 cache, rows = cache.view(torch.uint8), encode_fp8(rows, scale, cache.dtype).view(torch.uint8)
             if cache.ndim == 4 and cache.is_contiguous():
-                cache.flatten(0, 1).index_copy_(0, slots.long(), rows)
+                cache.view(-1, *cache.shape[2:]).index_copy_(0, slots.long(), rows)
             else:
                 target = by_slot(cache)
                 target[slots // page_size, slots % page_size] = rows.reshape(-1, *target.shape[2:])

@@ -147,23 +147,32 @@ class Rope(Call):
         yield Bound("offsets", self.offsets, -rows, last - rows, reason)
 
     def reference(self, precision: torch.dtype) -> None:
-        rows, size = self._table_rows(), self.rotary_size
-        tables = [self.cos_sin] if self.sin is None else [self.cos_sin, self.sin]
-        angles = [table.index_select(0, rows).type(precision).unsqueeze(1) for table in tables]
-        cos, sin = angles[0].chunk(2, -1) if self.sin is None else angles
-        heads = torch.cat([self.query] if self.key is None else [self.query, self.key], 1).type(precision)
-        x = heads if size == heads.shape[2] else heads[..., :size]
-        a, b = (x[..., 0::2], x[..., 1::2]) if self.interleaved else x.chunk(2, -1)
-        a_sin, b_sin = a * sin, b * sin
-        a.mul_(cos).sub_(b_sin)
-        b.mul_(cos).add_(a_sin)
-        query, key = heads.tensor_split(self.query.shape[1:2], 1)
+        query, key = self.rotated(precision)
         (self.query if self.query_out is None else self.query_out).copy_(query)
         if self.key is not None:
             if self.norm_weight is not None:
                 bias = None if self.norm_bias is None else self.norm_bias.to(precision)
                 key = torch.layer_norm(key, key.shape[2:], self.norm_weight.to(precision), bias, self.eps)
             (self.key if self.key_out is None else self.key_out).copy_(key)
+
+    def rotated(self, precision: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Rotated copies of the query and the key. An absent key has no heads."""
+        rows, half = self._table_rows(), self.rotary_size // 2
+        table = self.cos_sin.index_select(0, rows)
+        if self.sin is not None:
+            table = torch.cat([table, self.sin.index_select(0, rows)], 1)
+        cos, sin = table.type(precision).view(-1, 2, half).split_with_sizes((1, 1), 1)
+        parts = self.query, self.query[:, :0] if self.key is None else self.key
+        heads = torch.cat(parts, 1).type(precision)
+        if self.interleaved:
+            a, b = heads[..., 0 : 2 * half : 2], heads[..., 1 : 2 * half : 2]
+        else:
+            a, b, _ = heads.split_with_sizes((half, half, heads.shape[2] - 2 * half), 2)
+        a_sin, b_sin = a * sin, b * sin
+        a.mul_(cos).sub_(b_sin)
+        b.mul_(cos).add_(a_sin)
+        query, key = heads.split_with_sizes([part.shape[1] for part in parts], 1)
+        return query, key
 
     def plan(self, gpu: Gpu) -> Plan:
         from infernel.rope.rotary_kernel import plan
@@ -190,31 +199,34 @@ class RopeAndWriteCache(Call):
 
     writes = ("query", "key_cache", "value_cache")
 
-    def steps(self, key: Tensor) -> tuple[Rope, WriteCache]:
+    def steps(self) -> tuple[Rope, WriteCache]:
         caches, scales = (self.key_cache, self.value_cache), (self.key_scale, self.value_scale)
         return (
-            Rope(self.query, key, self.cos_sin, self.sin, self.positions, self.interleaved),
-            WriteCache(key, self.value, *caches, self.slots, *scales, self.block_table, self.seq_lens),
+            Rope(self.query, self.key, self.cos_sin, self.sin, self.positions, self.interleaved),
+            WriteCache(self.key, self.value, *caches, self.slots, *scales, self.block_table, self.seq_lens),
         )
 
     def check(self) -> None:
-        for step in self.steps(self.key):
+        for step in self.steps():
             step.check()
         check_tensor("slots", self.slots, INDICES, self.query.shape[:1])
         check_tensor("seq_lens", self.seq_lens, INDICES, self.query.shape[:1])
 
     def bounds(self) -> Bounds:
-        for step in self.steps(self.key):
+        for step in self.steps():
             yield from step.bounds()
 
     def reference(self, precision: torch.dtype) -> None:
-        for step in self.steps(self.key.clone()):
-            step.reference(precision)
+        rope, write = self.steps()
+        query, key = rope.rotated(precision)
+        self.query.copy_(query)
+        write.key = key.type(self.key.dtype)
+        write.reference(precision)
 
     def plan(self, gpu: Gpu) -> Plan:
         from infernel.rope.rotary_kernel import plan
 
-        return plan(*self.steps(self.key), gpu)
+        return plan(*self.steps(), gpu)
 
 
 run_rope = define_op("apply_rope", Rope)
