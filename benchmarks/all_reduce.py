@@ -70,7 +70,7 @@ def time_streams(group: StreamRanks, size: int) -> Row:
         out.fill_(torch.nan)
         replay = group.capture(lambda *rank, step=step: [step(*rank) for _ in range(CALLS_PER_GRAPH)])
         with torch.cuda.stream(group.streams[0]):
-            row[f"{step.__name__}_us"] = round(time_replays(replay) / CALLS_PER_GRAPH, 2)
+            row[f"{step.__name__}_us"] = round(time_replays([replay])[0] / CALLS_PER_GRAPH, 2)
         group.finish()
         if step is not with_norm:
             torch.testing.assert_close(out, x.sum(0).expand_as(out), rtol=0, atol=0)

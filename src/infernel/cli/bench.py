@@ -20,7 +20,7 @@ from infernel.models.quantize import QUANTIZERS
 from infernel.runtime.mode import set_mode
 from infernel.testing.benchmark import Row, describe_run, fits_a_cpu, run_benchmark
 from infernel.testing.catalogue import CATALOGUE
-from infernel.testing.timing import Ceilings, Work, measure_ceilings, time_in_graph, time_replays
+from infernel.testing.timing import Ceilings, Graph, Work, measure_ceilings, time_graphs, time_replays
 
 MODEL_FAMILY = "model"
 MODEL_CONTEXT = 1024
@@ -77,15 +77,17 @@ def _decode_step(variant: str, batch: int, device: torch.device, ceilings: Ceili
         loop.step()
     floor = ceilings.floor_us(random_llama.step_bytes(batch, MODEL_CONTEXT, quantize), 2 * batch * random_llama.WEIGHTS)
     case = f"Llama 3.1 8B shape, random weights, {variant}, {batch} x {MODEL_CONTEXT}"
-    row = Row(MODEL_FAMILY, "decode step", case, time_replays(loop.step), floor)
+    row = Row(MODEL_FAMILY, "decode step", case, time_replays([loop.step])[0], floor)
     del loop  # The peers' step has weights of its own.
-    for name, attention in ATTENTIONS.items() if variant == "bf16" else ():
-        row.time_peer(name, partial(_time_peer_step, attention, batch, device))
+    if variant == "bf16":
+        row.peers = row.try_peers(
+            {name: partial(_time_peer_step, kind, batch, device) for name, kind in ATTENTIONS.items()}
+        )
     return row
 
 
 def _time_peer_step(attention: Callable[..., Work], batch: int, device: torch.device) -> float:
-    return time_in_graph([peer_step(attention, batch, MODEL_CONTEXT, device)])
+    return time_graphs([Graph([peer_step(attention, batch, MODEL_CONTEXT, device)], least=1)])[0]
 
 
 def _print(rows: list[Row], title: str) -> None:

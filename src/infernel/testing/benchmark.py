@@ -2,11 +2,11 @@
 
 import datetime
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,6 +17,8 @@ from infernel.testing.entry import Benchmark, Entry, Peer
 from infernel.testing.inputs import Inputs
 
 CPU_BYTES, CPU_FLOPS = 2**27, 2**33
+
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -38,14 +40,17 @@ class Row:
     def peer_us(self) -> float | None:
         return min(self.peers.values(), default=None)
 
-    def time_peer(self, name: str, measure: Callable[[], float]) -> None:
-        """One that is not installed is left out."""
-        try:
-            self.peers[name] = measure()
-        except ImportError:
-            return
-        except Exception as error:  # Another release of a peer may lack the op, or take other arguments.
-            self.failed_peers[name] = repr(error)
+    def try_peers(self, attempts: Mapping[str, Callable[[], Result]]) -> dict[str, Result]:
+        """The results of those that work. One that is not installed is left out."""
+        results = {}
+        for name, attempt in attempts.items():
+            try:
+                results[name] = attempt()
+            except ImportError:
+                continue
+            except Exception as error:  # Another release of a peer may lack the op, or take other arguments.
+                self.failed_peers[name] = repr(error)
+        return results
 
     def as_json(self) -> dict[str, Any]:
         times = {name: getattr(self, name) for name in ("us", "floor_us", "torch_us", "peer_us")}
@@ -63,19 +68,25 @@ def fits_a_cpu(benchmark: Benchmark) -> bool:
 def run_benchmark(entry: Entry, benchmark: Benchmark, device: torch.device, ceilings: timing.Ceilings) -> Row:
     copies = timing.copies_for(benchmark.bytes) if device.type == "cuda" and not benchmark.host_time else 1
     inputs = [benchmark.make(Inputs(device, benchmark.dtype, seed)) for seed in range(copies)]
-
-    def measure(calls: Sequence[timing.Work]) -> float:
-        return timing.time_on_host(calls[0], device) if benchmark.host_time else timing.time_on_device(calls, device)
-
-    def measure_peer(peer: Peer) -> float:
-        return measure([peer(**arguments) for arguments in inputs])
-
     ours = [partial(entry.function, **arguments) for arguments in inputs]
-    row = Row(
-        entry.family, entry.name, benchmark.case, measure(ours), ceilings.floor_us(benchmark.bytes, benchmark.flops)
-    )
-    for name, peer in benchmark.peers.items() if device.type == "cuda" else ():
-        row.time_peer(name, partial(measure_peer, peer))
+    row = Row(entry.family, entry.name, benchmark.case, 0.0, ceilings.floor_us(benchmark.bytes, benchmark.flops))
+
+    def host_time(peer: Peer) -> float:
+        return timing.time_on_host(peer(**inputs[0]), device)
+
+    def capture(peer: Peer) -> timing.Graph:
+        return timing.Graph([peer(**arguments) for arguments in inputs])
+
+    peers = benchmark.peers if device.type == "cuda" else {}
+    if benchmark.host_time:
+        row.us = timing.time_on_host(ours[0], device)
+        row.peers = row.try_peers({name: partial(host_time, peer) for name, peer in peers.items()})
+    elif peers:
+        graphs = row.try_peers({name: partial(capture, peer) for name, peer in peers.items()})
+        row.us, *times = timing.time_graphs([timing.Graph(ours), *graphs.values()])
+        row.peers = dict(zip(graphs, times, strict=True))
+    else:
+        row.us = timing.time_on_device(ours, device)
     # The PyTorch implementations may read values on the host, so they cannot be captured.
     with use_backend("torch"):
         row.torch_us = timing.time_eagerly(ours[0], device)

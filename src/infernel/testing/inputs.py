@@ -9,8 +9,8 @@ from torch import Tensor
 from infernel.cache.layout import cache_view
 from infernel.runtime.checks import FP8
 
-# Elements on either side of a tensor, which no op may change. A multiple of 16 keeps the tensor aligned.
-GUARD = 64
+# Elements on either side of a tensor, which no op may change. The tensor stays aligned as PyTorch allocates it.
+GUARD = 512
 
 
 class Inputs:

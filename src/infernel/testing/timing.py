@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import torch
 
 Work = Callable[[], object]
 
 REPLAYS = 11
+UNTIMED_REPLAYS = 4
 CALLS_PER_GRAPH = 16
 # Inputs are rotated until they add up to this, which is several times any GPU's L2 cache.
 ROTATION_BYTES = 200_000_000
@@ -27,29 +28,41 @@ def time_on_device(calls: Sequence[Work], device: torch.device) -> float:
     """Median microseconds a call, taking them in turn: inside a CUDA graph on a GPU, eagerly on a CPU."""
     if device.type != "cuda":
         return time_eagerly(lambda: [call() for call in calls], device) / len(calls)
-    return time_in_graph(list(calls) * max(1, CALLS_PER_GRAPH // len(calls)))
+    return time_graphs([Graph(calls)])[0]
 
 
-def time_in_graph(calls: Sequence[Work]) -> float:
-    for call in calls:
-        call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+class Graph:
+    """Calls captured in a CUDA graph, repeated to make at least `least`. It keeps their tensors alive."""
+
+    def __init__(self, calls: Sequence[Work], least: int = CALLS_PER_GRAPH) -> None:
+        self.calls = list(calls) * max(1, least // len(calls))
         for call in calls:
             call()
-    return time_replays(graph.replay) / len(calls)
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            for call in self.calls:
+                call()
 
 
-def time_replays(replay: Work) -> float:
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-    # The first replay keeps the GPU busy while the rest are queued, so that the host's launch time stays out.
-    replay()
+def time_graphs(graphs: Sequence[Graph]) -> list[float]:
+    """Median microseconds for a call of each."""
+    times = time_replays([item.graph.replay for item in graphs])
+    return [us / len(item.calls) for us, item in zip(times, graphs, strict=True)]
+
+
+def time_replays(replays: Sequence[Work]) -> list[float]:
+    """Median microseconds of each. They alternate, since a busy GPU slows down and would favour whichever ran first."""
+    # These keep the GPU busy while the rest are queued, so that the host's launch time stays out.
+    for replay in [*replays] * UNTIMED_REPLAYS:
+        replay()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS * len(replays) + 1)]
     events[0].record()
-    for event in events[1:]:
+    for event, replay in zip(events[1:], cycle(replays)):
         replay()
         event.record()
     events[-1].synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in pairwise(events)) * 1e3
+    times = [start.elapsed_time(end) * 1e3 for start, end in pairwise(events)]
+    return [statistics.median(times[side :: len(replays)]) for side in range(len(replays))]
 
 
 def time_eagerly(call: Work, device: torch.device) -> float:

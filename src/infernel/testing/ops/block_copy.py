@@ -122,7 +122,7 @@ ENTRIES = [
                     case,
                     partial(_transfer, count=count, layers=layers, item=item),
                     8 * count * layers * item,
-                    peers={"SGLang, whole GPU": partial(_sglang, quota=256)},
+                    peers={"plain copy": _plain_copy, "SGLang, whole GPU": partial(_sglang, quota=256)},
                 )
                 for case, count, layers, item in (
                     ("512 blocks of 32 KiB", 512, 1, 16384),

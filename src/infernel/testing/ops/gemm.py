@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ TOLERANCES = {
 }
 FEATURES, DEPTH = 14336, 4096
 # Qwen2.5 7B's MLP.
-UNTUNED = [(tokens, 18944, 3584) for tokens in (3, 100, 777)]
+UNTUNED = [(tokens, *widths) for widths in permutations((18944, 3584)) for tokens in (3, 100, 777)]
 
 
 def random_codes(inputs: Inputs, dtype: torch.dtype, *shape: int, whole: bool = True) -> tuple[Tensor, float]:
