@@ -8,8 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from infernel.attention.jobs_kernel import END, FIELDS, FIRST_PAIR, FIRST_POSITION, FIRST_ROW, LAST_PAIR, START, TAG
-from infernel.attention.paged_kernel import scratch_pointers
 from infernel.attention.softmax_device import LOWEST
+from infernel.attention.splits_kernel import scratch_pointers
 from infernel.runtime.device import LN_2
 from infernel.runtime.ring_device import LINES, await_empty, copy_async, finish_copies, product_layout, send_copies
 
@@ -138,7 +138,7 @@ def store_statistics(
     W: gl.constexpr,
     HEAD_STRIDES: gl.constexpr,
 ) -> None:
-    """With `store_result`, what `paged_kernel.store_split` does for the rows from FIRST."""
+    """With `store_result`, what `splits_kernel.store_split` does for the rows from FIRST."""
     job, row = read(note, TAG) // 2, FIRST + gl.arange(0, ROWS, total.type.layout)
     pair = read(note, FIRST_PAIR) + row
     is_row = pair < read(note, LAST_PAIR)

@@ -10,8 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
-from infernel.attention.paged_kernel import keys_of_split
 from infernel.attention.schedule_device import locate, tile_extent
+from infernel.attention.splits_kernel import keys_of_split
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, Scratch

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from infernel.attention.paged_kernel import store_result
 from infernel.attention.partitioned import PARTITION_SIZE, PartitionedAttention
 from infernel.attention.softmax_device import LOWEST, absorb_parts, empty_state, normalised
 from infernel.attention.sparsity_device import count_visible_before, visible_blocks
+from infernel.attention.splits_kernel import store_result
 from infernel.attention.tile_device import attend, specify
 from infernel.cache.layout_device import Cache
 from infernel.runtime.device import LN_2, LOG2_E, await_inputs

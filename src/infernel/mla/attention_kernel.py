@@ -1,4 +1,4 @@
-"""The MLA kernel, and the one that merges its splits."""
+"""The MLA kernel."""
 
 from dataclasses import dataclass
 
@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 
 from infernel.attention.axes_device import Axes, loose_axes_of, pointer_at, stride_of
-from infernel.attention.paged_kernel import divide_batch, keys_of_split, merge_rows, prefetch_metadata, store_split
+from infernel.attention.paged_kernel import divide_batch, prefetch_metadata
 from infernel.attention.schedule_device import locate, tile_extent
 from infernel.attention.softmax_device import absorb_keys, capped, empty_state
+from infernel.attention.splits_kernel import keys_of_split, merge_launch, store_split
 from infernel.attention.tile_device import Spec, fp16_factors, keys_of_step, load_block_ids
 from infernel.attention.tiling import MIN_DOT
 from infernel.mla.attention import MlaAttention
@@ -19,11 +20,6 @@ from infernel.runtime.device import LOG2_E, await_inputs, read_scalar
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, next_power_of_2, scalar_argument
 from infernel.runtime.strided import Heads, Vector, head_pointers, heads_of, load_at
-
-# A merging program takes this many columns, of this many rows and splits together.
-MERGE_COLUMNS = 128
-MERGE_TILE = 32
-FEW_SPLITS = tl.constexpr(4)
 
 
 @dataclass(frozen=True)
@@ -225,33 +221,6 @@ def mla_attention_kernel(
     store_split(out, lse, scratch, item, 0, splits, rows, state, S, W)
 
 
-@triton.jit(do_not_specialize=["first", "count"])
-def merge_mla_splits_kernel(
-    seq_lens: Vector,
-    query_starts: Vector,
-    out: Heads,
-    lse: Heads,
-    scratch: tl.tensor,
-    first: tl.int32,
-    count: tl.int32,
-    S: tl.constexpr,
-    W: tl.constexpr,
-    TILE: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """`merge_splits_kernel` for wide rows. Latency limits it, so programs share out the columns as well."""
-    item = tl.program_id(0)
-    sequence, tile, split, splits = locate(seq_lens, query_starts, first, count, item, S, W)
-    first_row, _, first_pair, last_pair = tile_extent(seq_lens, query_starts, sequence, tile, S)
-    await_inputs(OVERLAP)
-    work, column = (item, item * 0, split, splits, first_row, first_pair, last_pair), tl.program_id(1) * COLUMNS
-    if splits > FEW_SPLITS:
-        merge_rows(out, lse, scratch, work, column, S, W, TILE, 1, COLUMNS)
-    elif splits > 1:
-        merge_rows(out, lse, scratch, work, column, S, W, FEW_SPLITS, TILE // FEW_SPLITS, COLUMNS)
-
-
 def plan(call: MlaAttention, gpu: Gpu) -> Plan:
     if not call.query.numel() or not len(call.seq_lens):
         return []
@@ -288,10 +257,8 @@ def plan(call: MlaAttention, gpu: Gpu) -> Plan:
         "table_row_stride": call.block_table.stride(0),
         "capacity": min(call.capacity, 2**30),
     }
-    columns = min(MERGE_COLUMNS, spec.value_columns)
-    merge = {"TILE": MERGE_TILE, "COLUMNS": columns}
     launches: Plan = []
-    for shared, programs, mergers in divide_batch(call, spec, tiling, gpu):
+    for shared, programs in divide_batch(call, spec, tiling, gpu):
         if tiling.gluon:
             from infernel.mla import hopper_kernel
 
@@ -299,5 +266,5 @@ def plan(call: MlaAttention, gpu: Gpu) -> Plan:
         else:
             how = tiling.warps, tiling.stages, tiling.options
             launches.append(Launch(mla_attention_kernel, (programs,), shared | inputs, *how))
-        launches.append(Launch(merge_mla_splits_kernel, (mergers, spec.value_columns // columns), shared | merge))
+        launches.append(merge_launch(shared))
     return launches
