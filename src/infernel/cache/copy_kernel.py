@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infernel.cache.copy import WORDS, CopyBlocks
-from infernel.runtime.device import await_inputs
+from infernel.cache.copy import CopyBlocks
+from infernel.runtime.checks import WORDS
+from infernel.runtime.device import await_inputs, prefetch
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, Reinterpreted, ceil_div, next_power_of_2
 from infernel.runtime.strided import Vector, Walk, flat_offsets, load_at, vector_of, walk_of
@@ -88,6 +89,10 @@ def copy_blocks_kernel(
 
     One program copies one tile or, if it LOOPS, its share of all the tensors' tiles.
     """
+    if OVERLAP:
+        pair = tl.minimum(tl.program_id(0).to(tl.int64) // ((LAYOUT.numel + COLUMNS - 1) // COLUMNS) * ROWS, pairs - 1)
+        prefetch(source_ids.pointer + pair * source_ids.stride)
+        prefetch(destination_ids.pointer + pair * destination_ids.stride)
     await_inputs(OVERLAP)
     limits = pairs, source_blocks, destination_blocks
     if LOOPS:
