@@ -171,6 +171,18 @@ def test_the_direct_launch_rebuilds_nested_arguments():
     assert pick(values) == (7, ("c", ("a",), (1, 2)), None, "b")
 
 
+def test_direct_launch_describes_each_new_address():
+    launcher = pytest.importorskip("infernel.runtime.launcher")
+    gather = launcher.ArgumentGather(2)
+    described = launcher._Slot(1, torch.int8, lambda buffer: (buffer.data_ptr(), buffer.dtype))
+    pick = gather.picker((launcher._Slot(0), described))
+    for address in 512, 1024:
+        values = [16, address, *gather.tail]
+        for place, inner in gather.nested:
+            values[place] = inner(values)
+        assert pick(values) == (16, (address, torch.int8))
+
+
 def test_each_direct_launch_gets_its_own_addresses_stream_and_scratch(monkeypatch):
     launcher = pytest.importorskip("infernel.runtime.launcher")
     start, stream, scratch = Mock(), Mock(), Mock()

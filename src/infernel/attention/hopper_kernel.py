@@ -29,10 +29,12 @@ from infernel.runtime.ring_device import (
     LINES,
     await_empty,
     await_full,
+    await_turn,
     copy_rows,
     make_ring,
     make_tiles,
     make_vectors,
+    pass_turn,
     product_layout,
     release,
     send_copies,
@@ -40,8 +42,6 @@ from infernel.runtime.ring_device import (
 
 # With two attending warpgroups, these add up to an SM's registers.
 ATTEND_REGISTERS, GATHER_REGISTERS = gl.constexpr(216), gl.constexpr(72)
-# Triton numbers its own barriers from 0, and needs one for each warpgroup and one more.
-TURN_BARRIER = gl.constexpr(8)
 
 
 @dataclass(frozen=True)
@@ -110,13 +110,6 @@ def _gather(
 
 
 @gluon.jit
-def _signal(INSTRUCTION: gl.constexpr, HALF: gl.constexpr) -> None:
-    """`bar.sync` waits for that half's turn, and `bar.arrive` grants it."""
-    barrier = gl.to_tensor(TURN_BARRIER + HALF)
-    gl.inline_asm_elementwise(INSTRUCTION + " $1, 256;", "=r,r", [barrier], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
 def _start_scores(query: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor) -> Any:
     KEYS: gl.constexpr = keys.shape[0]
     unused = gl.zeros((ROWS, KEYS), gl.float32, product_layout(KEYS))
@@ -153,10 +146,10 @@ def _step(
     peak, total, mixed, words = state
     operand = _as_operand(words, mixed, query.dtype)
     key_stage, value_stage = await_full(keys, count), await_full(values, count - 1)
-    _signal("bar.sync", HALF)
+    await_turn(HALF)
     scoring = _start_scores(query, keys[0].index(key_stage))
     mixing = warpgroup_mma(operand, values[0].index(value_stage), mixed, is_async=True)
-    _signal("bar.arrive", 1 - HALF)
+    pass_turn(HALF)
     scores = warpgroup_mma_wait(1, [scoring])
     release(keys, key_stage)
     weights, peak, total, decay = job.weigh(scores, peak, total, gain, limit)
@@ -182,7 +175,7 @@ def _attend(
     queries, keys, values, notes = shared
     out, out_stride, lse_stride, scratch = targets
     if HALF == 1:
-        _signal("bar.arrive", 0)
+        pass_turn(1)
     drawn, count = 0, 0
     stage = await_full(queries, drawn)
     while job.read(notes.index(stage), LAST_PAIR) > 0:
@@ -212,7 +205,7 @@ def _attend(
         drawn, count = drawn + 1, count + steps
         stage = await_full(queries, drawn)
     if HALF == 0:
-        _signal("bar.sync", 0)
+        await_turn(0)
 
 
 @gluon.jit(do_not_specialize=["query_stride", "out_stride", "lse_stride", "table_row_stride", "last_job"])

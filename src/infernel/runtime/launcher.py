@@ -16,7 +16,7 @@ from infernel.runtime.compiling import Refusal, compile_with, load_kernel
 from infernel.runtime.constants import as_constant, check_nesting
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.mode import current_mode
-from infernel.runtime.plan import Launch, Plan, Reinterpreted, Scratch
+from infernel.runtime.plan import Described, Launch, Plan, Reinterpreted, Scratch
 
 # The releases whose private launcher signature has been tested. Others take the ordinary launch.
 DIRECT_LAUNCH_RELEASES = ("3.6.", "3.9.")
@@ -30,6 +30,18 @@ class _Slot:
 
     index: int
     dtype: torch.dtype | None = None
+    describe: Callable[[Any], Any] | None = None
+
+
+@dataclass(frozen=True)
+class _Address:
+    """As much of a tensor as a descriptor reads."""
+
+    address: int
+    dtype: torch.dtype | None
+
+    def data_ptr(self) -> int:
+        return self.address
 
 
 def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -54,6 +66,8 @@ class OrdinaryLauncher:
         def to_slot(value: Any) -> Any:
             if isinstance(value, Reinterpreted):
                 return _Slot(to_slot(value.tensor).index, value.dtype)
+            if isinstance(value, Described):
+                return _Slot(to_slot(value.buffer).index, value.buffer.dtype, value.describe)
             if isinstance(value, Scratch) and id(value) not in indices:
                 indices[id(value)] = len(indices)
                 self.scratch.append(value)
@@ -80,6 +94,8 @@ class OrdinaryLauncher:
             if not isinstance(value, _Slot):
                 return value
             buffer = buffers[value.index]
+            if value.describe:
+                return value.describe(buffer)
             return buffer if value.dtype is None else triton.reinterpret(buffer, value.dtype)
 
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
@@ -161,7 +177,7 @@ class ArgumentGather:
     """Builds argument tuples with `itemgetter`, so that no Python loop runs per argument.
 
     It picks from one flat list: the buffers' addresses, the stream, then `tail`. That holds the constants, and a
-    place for each inner tuple with an address in it, which `nested` says how to fill, innermost first.
+    place for each descriptor or inner tuple with an address, which `nested` says how to fill, innermost first.
     """
 
     def __init__(self, buffer_count: int) -> None:
@@ -174,11 +190,13 @@ class ArgumentGather:
         return itemgetter(*places) if len(places) > 1 else lambda values: (values[places[0]],)
 
     def _place(self, value: Any) -> int:
-        if isinstance(value, _Slot):
+        if isinstance(value, _Slot) and not value.describe:
             return value.index
         place = self.buffer_count + len(self.tail)
         self.tail.append(value)
-        if _holds_slot(value):
+        if isinstance(value, _Slot) and (describe := value.describe):
+            self.nested.append((place, lambda values: describe(_Address(values[value.index], value.dtype))))
+        elif _holds_slot(value):
             self.nested.append((place, self.picker(value)))
         return place
 

@@ -2,10 +2,11 @@
 
 It is made from shapes, strides, dtypes and scalars, never from what the tensors hold, so one plan serves every
 call that looks alike. Its kernel arguments are the call's own tensors (not views of them), `Scratch`,
-`Reinterpreted`, numbers, frozen dataclasses (which are compiled in), and tuples of these.
+`Reinterpreted`, `Described`, numbers, frozen dataclasses (which are compiled in), and tuples of these.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,14 @@ class Reinterpreted:
 
     tensor: Tensor
     dtype: torch.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Described:
+    """A descriptor for Hopper's copy engine (TMA). `describe` makes it from anything with the buffer's address."""
+
+    buffer: Tensor | Scratch
+    describe: Callable[[Any], Any]
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,28 @@
 A ring is `(tiles, full, empty)`, with one barrier of each kind for every stage. Both ends count the tiles that pass.
 """
 
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from infernel.runtime.plan import Described, Scratch
 
 copy_async = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
+load_box = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+store_box = getattr(tma, "async_store", tma.async_copy_shared_to_global)
+synchronize = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+def boxes_of(buffer: Tensor | Scratch, shape: Sequence[int], row_stride: int, box: Sequence[int]) -> Described:
+    """A matrix from which the copy engine moves boxes to or from `make_tiles`. Outside it, it reads zeros."""
+    layout = gl.NVMMASharedLayout(128, 8 * buffer.dtype.itemsize, 2)
+    geometry = {"shape": list(shape), "strides": [row_stride, 1], "block_shape": list(box), "layout": layout}
+    return Described(buffer, partial(TensorDescriptor, **geometry))
 
 
 @gluon.constexpr_function
@@ -17,6 +34,8 @@ def lines_layout(bits: int) -> gl.BlockedLayout:
 
 
 LINES = gl.constexpr(lines_layout(16))
+# Triton numbers its own barriers from 0, and needs one for each warpgroup and one more.
+TURN_BARRIER = gl.constexpr(8)
 
 
 @gluon.constexpr_function
@@ -72,6 +91,13 @@ def send_copies(ring: gl.tuple, stage: gl.tensor) -> None:
 
 
 @gluon.jit
+def expect_bytes(ring: gl.tuple, stage: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The barrier for `load_box`. It counts as one writer, who is done when that many bytes have landed."""
+    mbarrier.expect(ring[1].index(stage), BYTES)
+    return ring[1].index(stage)
+
+
+@gluon.jit
 def finish_copies() -> None:
     async_copy.commit_group()
     async_copy.wait_group(0)
@@ -93,3 +119,20 @@ def await_full(ring: gl.tuple, count: gl.tensor) -> gl.tensor:
 @gluon.jit
 def release(ring: gl.tuple, stage: gl.tensor) -> None:
     mbarrier.arrive(ring[2].index(stage))
+
+
+@gluon.jit
+def _meet(INSTRUCTION: gl.constexpr, HALF: gl.constexpr) -> None:
+    barrier = gl.to_tensor(TURN_BARRIER + HALF)
+    gl.inline_asm_elementwise(INSTRUCTION + " $1, 256;", "=r,r", [barrier], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def await_turn(HALF: gl.constexpr) -> None:
+    """Two warpgroups, halves 0 and 1, take turns on the tensor cores. Half 1 begins by passing."""
+    _meet("bar.sync", HALF)
+
+
+@gluon.jit
+def pass_turn(HALF: gl.constexpr) -> None:
+    _meet("bar.arrive", 1 - HALF)
