@@ -4,12 +4,10 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue_cases import H100, launches_of
+from catalogue_cases import H100, assert_op_matches, launches_of
 
 from infernel.runtime.gpu import describe_gpu
 from infernel.testing.catalogue import find_entry
-from infernel.testing.compare import check_sample
-from infernel.testing.entry import Sample
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops import gemm
 from infernel.testing.ops.attention import paged_batch
@@ -19,7 +17,6 @@ from infernel.testing.ops.moe_products import grouped_product
 pytest.importorskip("triton")
 
 BF16, FP16 = torch.bfloat16, torch.float16
-KERNELS = {"paged_attention": "prefill_kernel", "mla_attention": "wide_mla_kernel"}
 RAGGED = [3000, 9000, 77, 0, 5, 700], [900, 1, 77, 3, 0, 333]
 
 
@@ -37,39 +34,94 @@ def offsets_out_of_range(inputs):
     return arguments
 
 
-CASES = {
-    "ragged prefill": ("paged_attention", BF16, prefill(*RAGGED)),
-    "ragged prefill, head size 64": ("paged_attention", FP16, prefill(*RAGGED, heads=(28, 4), size=64)),
-    "ragged prefill, head size 256": ("paged_attention", BF16, prefill(*RAGGED, heads=(16, 8), size=256)),
-    "a split chunk": ("paged_attention", BF16, prefill([9000], [40])),
-    "a split chunk, head size 256": ("paged_attention", FP16, prefill([9000], [90], heads=(2, 1), size=256)),
-    "300 short prompts": ("paged_attention", BF16, prefill([50] * 300, [40] * 300)),
-    "many sequences": ("mla_attention", BF16, partial(mla_batch, lengths=[500, 0, 33] * 50, heads=128)),
-    "a split sequence": ("mla_attention", FP16, partial(mla_batch, lengths=[9000, 1, 64], heads=32)),
-    "queries": ("mla_attention", BF16, partial(mla_batch, lengths=[400, 2, 150], queries=[4, 4, 90], page_size=5)),
-    "fp8": ("scaled_matmul", BF16, partial(gemm.scaled_product, shape=(1101, 4096, 640), bias=True)),
-    "int8": ("scaled_matmul", FP16, partial(gemm.scaled_product, shape=(1101, 4096, 640), dtype=torch.int8)),
-    "one step": ("scaled_matmul", BF16, partial(gemm.scaled_product, shape=(65, 18944, 128), dtype=torch.int8)),
-    "blocks": ("block_scaled_matmul", BF16, partial(gemm.block_scaled_product, shape=(1101, 4096, 640), bias=True)),
-    "expanded GPTQ": ("gptq_matmul", FP16, partial(gemm.gptq_product, shape=(1101, 4096, 640))),
-    "expanded QServe": ("qserve_matmul", FP16, partial(gemm.qserve_product, shape=(1101, 4096, 640))),
-    "experts": ("grouped_matmul", BF16, grouped("float")),
-    "experts, fp8 blocks": ("grouped_matmul", FP16, grouped("fp8 blocks")),
-    "experts, offsets out of range": ("grouped_matmul", BF16, offsets_out_of_range),
+def gptq(*shape, **options):
+    return partial(gemm.gptq_product, shape=shape, **options)
+
+
+def gptq_views(inputs, tokens):
+    whole = gemm.gptq_product(inputs, (tokens, 384, 512), shuffled=True, zero_offset=0)
+    views = {name: whole[name][:, 32:352] for name in ("weight", "scales", "out")}
+    return whole | views | {"zeros": whole["zeros"][:, 4:44], "x": inputs.normal(tokens, 640)[:, 64:576]}
+
+
+def act_order(inputs):
+    return gemm.gptq_product(inputs, (40, 256, 256), shuffled=True, permutation=inputs.permutation(256))
+
+
+def product_of_views(inputs):
+    whole = gemm.scaled_product(inputs, (1030, 4352, 672))
+    views = {name: whole[name][:, 16:656] for name in ("x", "weight")}
+    features = {"weight": views["weight"][8:4104], "weight_scale": whole["weight_scale"][8:4104]}
+    return whole | views | features | {"out": whole["out"][:, 8:4104]}
+
+
+BY_KERNEL = {
+    "prefill_kernel": {
+        "ragged prefill": ("paged_attention", BF16, prefill(*RAGGED)),
+        "ragged prefill, head size 64": ("paged_attention", FP16, prefill(*RAGGED, heads=(28, 4), size=64)),
+        "ragged prefill, head size 256": ("paged_attention", BF16, prefill(*RAGGED, heads=(16, 8), size=256)),
+        "a split chunk": ("paged_attention", BF16, prefill([9000], [40])),
+        "a split chunk, head size 256": ("paged_attention", FP16, prefill([9000], [90], heads=(2, 1), size=256)),
+        "300 short prompts": ("paged_attention", BF16, prefill([50] * 300, [40] * 300)),
+    },
+    "wide_mla_kernel": {
+        "many sequences": ("mla_attention", BF16, partial(mla_batch, lengths=[500, 0, 33] * 50, heads=128)),
+        "a split sequence": ("mla_attention", FP16, partial(mla_batch, lengths=[9000, 1, 64], heads=32)),
+        "queries": ("mla_attention", BF16, partial(mla_batch, lengths=[400, 2, 150], queries=[4, 4, 90], page_size=5)),
+    },
+    "large_matmul_kernel": {
+        "fp8": ("scaled_matmul", BF16, partial(gemm.scaled_product, shape=(1101, 4096, 640), bias=True)),
+        "int8": ("scaled_matmul", FP16, partial(gemm.scaled_product, shape=(1101, 4096, 640), dtype=torch.int8)),
+        "one step": ("scaled_matmul", BF16, partial(gemm.scaled_product, shape=(65, 18944, 128), dtype=torch.int8)),
+        "views": ("scaled_matmul", BF16, product_of_views),
+        "blocks": ("block_scaled_matmul", BF16, partial(gemm.block_scaled_product, shape=(1101, 4096, 640), bias=True)),
+        "one block": ("block_scaled_matmul", FP16, partial(gemm.block_scaled_product, shape=(1030, 8192, 128))),
+        "expanded GPTQ": ("gptq_matmul", FP16, gptq(1101, 4096, 640, bits=8)),
+        "expanded QServe": ("qserve_matmul", FP16, partial(gemm.qserve_product, shape=(1101, 4096, 640))),
+        "experts": ("grouped_matmul", BF16, grouped("float")),
+        "experts, fp8 blocks": ("grouped_matmul", FP16, grouped("fp8 blocks")),
+        "experts, offsets out of range": ("grouped_matmul", BF16, offsets_out_of_range),
+    },
+    "few_tokens_kernel": {
+        "4 bits, 3 tokens": ("gptq_matmul", FP16, gptq(3, 14336, 1280, shuffled=True)),
+        "4 bits, 8 tokens, plain": ("gptq_matmul", FP16, gptq(8, 192, 768, group_size=256, bias=True)),
+        "4 bits, 13 tokens, deep": ("gptq_matmul", BF16, gptq(13, 256, 4480, shuffled=True)),
+        "4 bits, 9 tokens, views": ("gptq_matmul", FP16, partial(gptq_views, tokens=9)),
+    },
+    "many_tokens_kernel": {
+        "4 bits, split along K": ("gptq_matmul", FP16, gptq(17, 6080, 4096, shuffled=True, bias=True)),
+        "4 bits, four warpgroups": ("gptq_matmul", BF16, gptq(61, 28608, 512, group_size=256, shuffled=True)),
+        "4 bits, one group": ("gptq_matmul", BF16, gptq(100, 18944, 384, group_size=384)),
+        "4 bits, one step": ("gptq_matmul", FP16, gptq(3000, 2048, 128)),
+        "4 bits, overlapping tiles": ("gptq_matmul", BF16, gptq(1801, 4032, 640, bias=True)),
+        "4 bits, 150 tokens, views": ("gptq_matmul", FP16, partial(gptq_views, tokens=150)),
+        "4 bits, act-order": ("gptq_matmul", FP16, act_order),
+    },
 }
-every_case = pytest.mark.parametrize(("op", "dtype", "make"), CASES.values(), ids=CASES)
+CASES = {name: case for cases in BY_KERNEL.values() for name, case in cases.items()}
 
 
-@every_case
-def test_is_chosen_on_an_h100(op, dtype, make):
-    launches = launches_of(partial(find_entry(op).function, **make(Inputs("meta", dtype))), H100)
-    assert KERNELS.get(op, "large_matmul_kernel") in [launch.kernel.__name__ for launch in launches]
+def kernels_on_an_h100(op, arguments):
+    return [launch.kernel.__name__ for launch in launches_of(partial(find_entry(op).function, **arguments), H100)]
+
+
+@pytest.mark.parametrize(("kernel", "name"), [(kernel, name) for kernel in BY_KERNEL for name in BY_KERNEL[kernel]])
+def test_is_chosen_on_an_h100(kernel, name):
+    op, dtype, make = CASES[name]
+    assert kernel in kernels_on_an_h100(op, make(Inputs("meta", dtype)))
+
+
+@pytest.mark.parametrize(
+    "view", [lambda weight: weight[:1].expand_as(weight), lambda weight: weight.repeat(1, 2, 1)[:, :4096]]
+)
+def test_experts_that_are_not_one_tall_matrix_take_the_portable_kernel(view):
+    arguments = grouped("float")(Inputs("meta", BF16))
+    assert kernels_on_an_h100("grouped_matmul", arguments | {"weight": view(arguments["weight"])}) == ["grouped_kernel"]
 
 
 @pytest.mark.gpu
-@every_case
+@pytest.mark.parametrize(("op", "dtype", "make"), CASES.values(), ids=CASES)
 def test_matches_the_float64_reference(op, dtype, make):
     if not describe_gpu(torch.device("cuda")).is_hopper:
         pytest.skip("needs a Hopper GPU")
-    error, where = check_sample(find_entry(op), Sample("", make), dtype, "cuda", "triton")
-    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+    assert_op_matches(op, make, dtype, "cuda")

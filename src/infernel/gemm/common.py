@@ -9,7 +9,7 @@ from infernel.runtime.checks import FLOATS, check_tensor, require, require_tenso
 
 
 def result_for(x: Tensor, weight: Tensor, dtype: torch.dtype | None, out: Tensor | None) -> Tensor:
-    """`out`, or else a new tensor for `x @ weight.mT`, in bf16 by default."""
+    """`out`, or else a new tensor for `x @ weight.mT`, by default in bf16 if `x` is quantized."""
     if out is not None:
         require_tensor("out", out)
         check_tensor("out", out, dtype)
@@ -17,7 +17,9 @@ def result_for(x: Tensor, weight: Tensor, dtype: torch.dtype | None, out: Tensor
     require_tensor("x", x)
     require_tensor("weight", weight)
     require(dtype is None or dtype in FLOATS, "dtype", "be torch.float16, torch.bfloat16 or torch.float32", dtype)
-    return x.new_empty((*x.shape[:-1], *weight.shape[-2:-1]), dtype=dtype or torch.bfloat16)
+    return x.new_empty(
+        (*x.shape[:-1], *weight.shape[-2:-1]), dtype=dtype or (x.dtype if x.dtype in FLOATS else torch.bfloat16)
+    )
 
 
 def check_depth(x: Tensor) -> None:

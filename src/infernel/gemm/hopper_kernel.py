@@ -1,4 +1,4 @@
-"""Large products on Hopper, in Gluon: one warpgroup copies tiles, and two multiply them."""
+"""Large products on Hopper, in Gluon: one warp has the copy engine (TMA) fetch tiles, and two warpgroups multiply."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,36 +7,41 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from infernel.gemm import tiling
 from infernel.gemm.loop_device import BLOCK, BlockScales, Epilogue, banded, finish
+from infernel.gemm.tiling import LARGE_TILE, fewest_programs
 from infernel.quant.tile_device import Operand, Window, load_dense
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import Launch, in_aligned_rows
+from infernel.runtime.plan import Launch, ceil_div, in_aligned_rows
 from infernel.runtime.ring_device import (
     LINES,
     await_empty,
     await_full,
+    await_turn,
+    boxes_of,
     copy_async,
-    copy_rows,
+    expect_bytes,
     finish_copies,
-    lines_layout,
+    load_box,
     make_ring,
     make_tiles,
     make_vectors,
+    pass_turn,
     product_layout,
     release,
     send_copies,
+    store_box,
+    synchronize,
 )
 
-TOKENS, FEATURES = map(gl.constexpr, tiling.HOPPER_TILE)
+TOKENS, FEATURES = map(gl.constexpr, LARGE_TILE)
 ROWS = gl.constexpr(64)
 """The tokens of one warpgroup."""
-STEP_BYTES = 128
+STEP_BYTES = gl.constexpr(128)
 STAGES = gl.constexpr(4)
-BAND = 16
+BAND = gl.constexpr(16)
 # With two multiplying warpgroups, these add up to an SM's registers.
 MULTIPLY_REGISTERS, COPY_REGISTERS = gl.constexpr(232), gl.constexpr(40)
 
@@ -49,10 +54,6 @@ class Layout:
     feature_tiles: int
     step: int
     steps: int
-    band: int
-    x_stride: int
-    matrix_stride: int
-    weight_stride: int
     out_stride: int
     offsets_stride: int
     counts_stride: int
@@ -79,34 +80,31 @@ def _segment(
 @gluon.jit
 def _corner(tile: gl.tensor, start: gl.tensor, end: gl.tensor, L: gl.constexpr) -> gl.tuple:
     """A tile's first token and feature."""
-    token_tile, feature_tile = banded(tile, gl.cdiv(end - start, TOKENS), L.feature_tiles, L.band)
+    token_tile, feature_tile = banded(tile, gl.cdiv(end - start, TOKENS), L.feature_tiles, BAND)
     return start + token_tile * TOKENS, feature_tile * FEATURES
 
 
 @gluon.jit
 def _copy(
     ring: gl.tuple,
-    x: gl.tensor,
-    weight: gl.tensor,
+    x: tma.tensor_descriptor,
+    weight: tma.tensor_descriptor,
     scales: BlockScales,
     offsets: gl.tensor,
     counts: gl.tensor,
     token_count: gl.tensor,
     L: gl.constexpr,
 ) -> None:
+    """A tile may take tokens of the next matrix along. Their results are not stored."""
     x_tiles, weight_tiles, x_factors, weight_factors = ring[0]
     PART: gl.constexpr = weight_tiles.shape[1]
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, lines_layout(x_tiles.dtype.primitive_bitwidth))
-    SINGLY: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    row, feature = gl.arange(0, ROWS, BY_ROW), gl.arange(0, PART, BY_ROW)
+    SINGLY: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
     tile, count = gl.program_id(0), 0
     for matrix in range(L.matrices):
         start, end, tiles = _segment(offsets, counts, matrix, token_count, L)
         while tile < tiles:
             first_token, first_feature = _corner(tile, start, end, L)
-            x_rows = x + first_token.to(gl.int64) * L.x_stride + row.to(gl.int64) * L.x_stride
-            origin = weight + gl.cast(matrix, gl.int64) * L.matrix_stride + first_feature.to(gl.int64) * L.weight_stride
-            weight_rows = origin + feature.to(gl.int64) * L.weight_stride
+            first_row = matrix * (L.feature_tiles * FEATURES) + first_feature
             if scales is not None:
                 token = gl.minimum(first_token + gl.arange(0, TOKENS, SINGLY), end - 1)
                 x_scale = scales.x + token.to(gl.int64) * scales.x_row_stride
@@ -114,25 +112,33 @@ def _copy(
                 weight_scale = scales.weight + gl.cast(matrix, gl.int64) * scales.weight_matrix_stride + blocks
             for step in range(L.steps):
                 stage, column = await_empty(ring, count + step), step * L.step
-                for half in gl.static_range(2):
-                    is_token = row < end - first_token - half * ROWS
-                    copy_rows(x_tiles.index(2 * stage + half), x_rows + column + half * ROWS * L.x_stride, is_token)
+                landed = expect_bytes(ring, stage, (TOKENS + FEATURES) * STEP_BYTES)
                 for part in gl.static_range(FEATURES // PART):
                     target = weight_tiles.index(FEATURES // PART * stage + part)
-                    copy_rows(target, weight_rows + column + part * PART * L.weight_stride)
+                    load_box(weight, [first_row + part * PART, column], landed, target)
+                for half in gl.static_range(2):
+                    load_box(x, [first_token + half * ROWS, column], landed, x_tiles.index(2 * stage + half))
                 if scales is not None:
                     copy_async(x_factors.index(stage), x_scale)
                     copy_async(weight_factors.index(stage), weight_scale)
+                    send_copies(ring, stage)
                     x_scale += scales.x_block_stride
                     weight_scale += scales.weight_block_stride
-                send_copies(ring, stage)
             tile, count = tile + gl.num_programs(0), count + L.steps
         tile -= tiles
     finish_copies()
 
 
 @gluon.jit
-def _sum_steps(ring: gl.tuple, count: gl.tensor, HALF: gl.constexpr, L: gl.constexpr) -> gl.tuple:
+def _sum_steps(
+    ring: gl.tuple,
+    count: gl.tensor,
+    held: gl.tuple,
+    staging: gl.shared_memory_descriptor,
+    targets: gl.tuple,
+    HALF: gl.constexpr,
+    L: gl.constexpr,
+) -> gl.tuple:
     """The two halves of a tile's features. One product is always in flight."""
     x_tiles, weight_tiles, _, _ = ring[0]
     BITS: gl.constexpr = x_tiles.dtype.primitive_bitwidth
@@ -149,6 +155,8 @@ def _sum_steps(ring: gl.tuple, count: gl.tensor, HALF: gl.constexpr, L: gl.const
         x, weight = x_tiles.index(2 * stage + HALF), weight_tiles.index(stage).permute((1, 0))
         total = warpgroup_mma_wait(1, [warpgroup_mma(x, weight, total, is_async=True)])
         release(ring, before)
+        if step == L.steps // 2:
+            _store_held(held, staging, targets, L)
     total = warpgroup_mma_wait(0, [total])
     release(ring, stage)
     left, right = total.reshape(ROWS, 2, BLOCK).permute(0, 2, 1).split()
@@ -157,24 +165,38 @@ def _sum_steps(ring: gl.tuple, count: gl.tensor, HALF: gl.constexpr, L: gl.const
 
 
 @gluon.jit
+def _start_block(
+    ring: gl.tuple, stage: gl.tensor, block: gl.tensor, SIDE: gl.constexpr, HALF: gl.constexpr
+) -> gl.tensor:
+    """The product replaces `block`. If the compiler knew that, it would give it other registers, and spill."""
+    x, weight = ring[0][0].index(2 * stage + HALF), ring[0][1].index(2 * stage + SIDE).permute((1, 0))
+    await_turn(HALF)
+    product = warpgroup_mma(x, weight, block, use_acc=gl.num_programs(1) > 1, is_async=True)
+    pass_turn(HALF)
+    return product
+
+
+@gluon.jit
 def _sum_scaled_blocks(ring: gl.tuple, count: gl.tensor, HALF: gl.constexpr, L: gl.constexpr) -> gl.tuple:
     """Likewise, but each product is waited for and scaled. Meanwhile the other warpgroup has the tensor cores."""
-    x_tiles, weight_tiles, x_factors, weight_factors = ring[0]
+    _, _, x_factors, weight_factors = ring[0]
     LAYOUT: gl.constexpr = product_layout(BLOCK, 8)
     IN_EVERY_THREAD: gl.constexpr = gl.BlockedLayout([2], [32], [4], [0])
     zeros = gl.zeros((ROWS, BLOCK), gl.float32, LAYOUT)
-    left, right = zeros, zeros
+    left, right, block = zeros, zeros, zeros
+    await_full(ring, count)
     for step in range(L.steps):
-        stage = await_full(ring, count + step)
-        # Both products use it, and registers spare shared memory the second read.
-        x = x_tiles.index(2 * stage + HALF).load(gl.DotOperandLayout(0, LAYOUT, 4))
+        stage = (count + step) % STAGES
+        product = _start_block(ring, stage, block, 0, HALF)
         x_scale = x_factors.index(stage).slice(HALF * ROWS, ROWS).load(gl.SliceLayout(1, LAYOUT))
         scales, is_left = weight_factors.index(stage).load(IN_EVERY_THREAD), gl.arange(0, 2, IN_EVERY_THREAD) == 0
         left_scale = x_scale * gl.sum(gl.where(is_left, scales, 0.0), 0)
         right_scale = x_scale * gl.sum(gl.where(is_left, 0.0, scales), 0)
-        block = warpgroup_mma(x, weight_tiles.index(2 * stage).permute((1, 0)), zeros, use_acc=False)
+        block = warpgroup_mma_wait(0, [product])
         left += block * left_scale[:, None]
-        block = warpgroup_mma(x, weight_tiles.index(2 * stage + 1).permute((1, 0)), zeros, use_acc=False)
+        product = _start_block(ring, stage, block, 1, HALF)
+        await_full(ring, count + gl.minimum(step + 1, L.steps - 1))
+        block = warpgroup_mma_wait(0, [product])
         release(ring, stage)
         right += block * right_scale[:, None]
     return left, right
@@ -191,13 +213,34 @@ def _finish(
 
 @gluon.jit
 def _store(
-    result: gl.tensor, staging: gl.shared_memory_descriptor, corner: gl.tensor, rows: gl.tensor, L: gl.constexpr
+    result: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+    targets: gl.tuple,
+    token: gl.tensor,
+    feature: gl.tensor,
+    end: gl.tensor,
+    L: gl.constexpr,
 ) -> None:
-    """It passes through `staging`, to leave in whole lines."""
+    """The copy engine takes it from `staging`, unless that would write the rows of another matrix."""
+    tma.store_wait(0)
+    synchronize()
     staging.store(result)
-    row, column = gl.arange(0, ROWS, gl.SliceLayout(1, LINES)), gl.arange(0, BLOCK, gl.SliceLayout(0, LINES))
-    lines = corner + row.to(gl.int64) * L.out_stride
-    gl.store(lines[:, None] + column[None, :], staging.load(LINES), (row < rows)[:, None])
+    if targets[1] is None or end - token >= ROWS:
+        fence_async_shared()
+        synchronize()
+        store_box(targets[0], [token, feature], staging)
+    else:
+        row, column = gl.arange(0, ROWS, gl.SliceLayout(1, LINES)), gl.arange(0, BLOCK, gl.SliceLayout(0, LINES))
+        lines = targets[1] + (token + row).to(gl.int64) * L.out_stride + feature
+        gl.store(lines[:, None] + column[None, :], staging.load(LINES), (row < end - token)[:, None])
+
+
+@gluon.jit
+def _store_held(held: gl.tuple, staging: gl.shared_memory_descriptor, targets: gl.tuple, L: gl.constexpr) -> None:
+    """Where registers allow, a result's right half is held until the left has gone, so that nothing waits for that."""
+    result, token, feature, end = held
+    if end > 0:
+        _store(result, staging, targets, token, feature, end, L)
 
 
 @gluon.jit
@@ -205,7 +248,7 @@ def _multiply(
     ring: gl.tuple,
     staging: gl.shared_memory_descriptor,
     epilogue: Epilogue,
-    out: gl.tensor,
+    targets: gl.tuple,
     offsets: gl.tensor,
     counts: gl.tensor,
     token_count: gl.tensor,
@@ -213,31 +256,42 @@ def _multiply(
     L: gl.constexpr,
 ) -> None:
     """One half of each tile's tokens."""
+    IS_SCALED: gl.constexpr = ring[0][1].shape[1] == BLOCK
+    if HALF == 1 and IS_SCALED:
+        pass_turn(HALF)
     tile, count = gl.program_id(0), 0
+    held = gl.zeros((ROWS, BLOCK), staging.dtype, product_layout(BLOCK, ring[0][0].dtype.primitive_bitwidth)), 0, 0, 0
     for matrix in range(L.matrices):
         start, end, tiles = _segment(offsets, counts, matrix, token_count, L)
         while tile < tiles:
-            if ring[0][1].shape[1] == BLOCK:
-                halves = _sum_scaled_blocks(ring, count, HALF, L)
-            else:
-                halves = _sum_steps(ring, count, HALF, L)
             token, feature = _corner(tile, start, end, L)
             token += HALF * ROWS
+            if IS_SCALED:
+                halves = _sum_scaled_blocks(ring, count, HALF, L)
+            else:
+                halves = _sum_steps(ring, count, held, staging.index(HALF), targets, HALF, L)
             left = _finish(halves[0], epilogue, token, end, feature).to(staging.dtype)
             right = _finish(halves[1], epilogue, token, end, feature + BLOCK).to(staging.dtype)
-            corner = out + token.to(gl.int64) * L.out_stride + feature
-            _store(left, staging.index(HALF), corner, end - token, L)
-            _store(right, staging.index(HALF), corner + BLOCK, end - token, L)
+            _store(left, staging.index(HALF), targets, token, feature, end, L)
+            if not IS_SCALED and L.steps > 1:
+                held = right, token, feature + BLOCK, end
+            else:
+                _store(right, staging.index(HALF), targets, token, feature + BLOCK, end, L)
             tile, count = tile + gl.num_programs(0), count + L.steps
         tile -= tiles
+    _store_held(held, staging.index(HALF), targets, L)
+    tma.store_wait(0)
+    if HALF == 0 and IS_SCALED:
+        await_turn(HALF)
 
 
 @gluon.jit(do_not_specialize=["token_count"])
 def large_matmul_kernel(
-    x: gl.tensor,
-    weight: gl.tensor,
+    x: tma.tensor_descriptor,
+    weight: tma.tensor_descriptor,
     scales: BlockScales,
     epilogue: Epilogue,
+    out_boxes: tma.tensor_descriptor,
     out: gl.tensor,
     offsets: gl.tensor,
     counts: gl.tensor,
@@ -247,35 +301,43 @@ def large_matmul_kernel(
 ) -> None:
     """One program stays on its SM and computes tile after tile of 128 tokens x 256 features, matrix by matrix.
 
-    The tensor cores limit it, with the bandwidth of shared memory and of the L2 cache close behind.
+    The tensor cores limit it, at the clock that the GPU's power limit allows.
     """
     PART: gl.constexpr = FEATURES if scales is None else BLOCK
-    x_tiles = make_tiles(x.dtype.element_ty, (2 * STAGES, ROWS, L.step))
-    weight_tiles = make_tiles(weight.dtype.element_ty, (FEATURES // PART * STAGES, PART, L.step))
-    staging = make_tiles(out.dtype.element_ty, (2, ROWS, BLOCK))
+    # The copy engine, and the threads that copy scales.
+    WRITERS: gl.constexpr = 1 if scales is None else 33
+    x_tiles = make_tiles(x.dtype, (2 * STAGES, ROWS, L.step))
+    weight_tiles = make_tiles(weight.dtype, (FEATURES // PART * STAGES, PART, L.step))
+    staging = make_tiles(out_boxes.dtype, (2, ROWS, BLOCK))
     factors = make_vectors(gl.float32, (STAGES, TOKENS)), make_vectors(gl.float32, (STAGES, 2))
-    ring = make_ring((x_tiles, weight_tiles, factors[0], factors[1]), STAGES)
+    ring = make_ring((x_tiles, weight_tiles, factors[0], factors[1]), STAGES, WRITERS)
+    fence_async_shared()
     await_inputs(OVERLAP)
     gl.warp_specialize(
         [
-            (_multiply, (ring, staging, epilogue, out, offsets, counts, token_count, 0, L)),
-            (_multiply, (ring, staging, epilogue, out, offsets, counts, token_count, 1, L)),
+            (_multiply, (ring, staging, epilogue, (out_boxes, out), offsets, counts, token_count, 0, L)),
+            (_multiply, (ring, staging, epilogue, (out_boxes, out), offsets, counts, token_count, 1, L)),
             (_copy, (ring, x, weight, scales, offsets, counts, token_count, L)),
         ],
-        [4, 4],
+        [4, 1],
         [MULTIPLY_REGISTERS, COPY_REGISTERS],
     )
 
 
 def suits(x: Operand, weight: Operand, scales: BlockScales | None, out: Tensor) -> bool:
-    """Dense operands in aligned rows, whole tiles of features and of K, and a 16-bit result."""
-    size = x.dtype.itemsize
+    """Dense operands in aligned rows, whole tiles of features and of K, and a 16-bit result.
+
+    To the copy engine a stack of weights is one tall matrix, and no rows may overlap.
+    """
+    size, stack = x.dtype.itemsize, weight.arguments[0]
     tensors = [operand.arguments[0] for operand in (x, weight) if isinstance(operand.arguments[0], Tensor)]
     return (
         all(operand.load is load_dense and operand.dtype.itemsize == size <= 2 for operand in (x, weight))
         and weight.rows % FEATURES.value == 0
         and x.depth > 0
-        and x.depth * size % STEP_BYTES == 0
+        and min(operand.arguments[-1].row_stride for operand in (x, weight)) >= x.depth
+        and (not isinstance(stack, Tensor) or stack.ndim == 2 or stack.stride(0) == weight.rows * stack.stride(1))
+        and x.depth * size % STEP_BYTES.value == 0
         and (scales is None or scales.x.dtype == scales.weight.dtype == torch.float32)
         and in_aligned_rows(size, *tensors)
         and out.ndim == 2
@@ -293,20 +355,27 @@ def launch(
     segments: tuple[int, Tensor | None, Tensor | None] = (1, None, None),
 ) -> Launch:
     """`segments` is the number of matrices, the first token of each, and its tokens unless they reach the next."""
-    (matrices, offsets, counts), step = segments, STEP_BYTES // x.dtype.itemsize
+    (matrices, offsets, counts), step = segments, STEP_BYTES.value // x.dtype.itemsize
     rows, matrix = x.arguments, weight.arguments
-    strides = rows[-1].row_stride, matrix[1], matrix[-1].row_stride, out.stride(0)
     list_strides = (0 if item is None else item.stride(0) for item in (offsets, counts))
-    sizes = matrices, weight.rows // FEATURES.value, step, x.depth // step, BAND
+    sizes = matrices, weight.rows // FEATURES.value, step, x.depth // step
     arguments: dict[str, Any] = {
-        "x": rows[0],
-        "weight": matrix[0],
+        "x": boxes_of(rows[0], (x.rows, x.depth), rows[-1].row_stride, (ROWS.value, step)),
+        "weight": boxes_of(
+            matrix[0],
+            (matrices * weight.rows, x.depth),
+            matrix[-1].row_stride,
+            (FEATURES.value if scales is None else BLOCK.value, step),
+        ),
+        "out_boxes": boxes_of(out, out.shape, out.stride(0), (ROWS.value, BLOCK.value)),
         "scales": scales,
         "epilogue": epilogue,
-        "out": out,
+        "out": None if offsets is None else out,
         "offsets": offsets,
         "counts": counts,
         "token_count": x.rows,
-        "L": Layout(*sizes, *strides, *list_strides),
+        "L": Layout(*sizes, out.stride(0), *list_strides),
     }
-    return Launch(large_matmul_kernel, (gpu.sm_count,), arguments)
+    tiles = ceil_div(x.rows, TOKENS.value) * (weight.rows // FEATURES.value)
+    programs = gpu.sm_count if offsets is not None else fewest_programs(tiles, gpu)
+    return Launch(large_matmul_kernel, (programs,), arguments)

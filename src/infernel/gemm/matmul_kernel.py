@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from infernel.gemm import gptq_tiling
 from infernel.gemm import tiling as tilings
 from infernel.gemm.loop_device import BlockScales, Epilogue, banded, finish, multiply, prefetch_epilogue
 from infernel.quant import expand_kernel
@@ -16,6 +17,7 @@ from infernel.quant.tile_device import (
     dense_operand,
     dense_pointers,
     load_dense,
+    prefetch_dense,
     scratch_operand,
 )
 from infernel.runtime.device import await_inputs
@@ -88,6 +90,8 @@ def matmul_kernel(
         end = (tl.program_id(1) + 1) * STEPS // TILING.splits * TILING.step
     if OVERLAP:
         prefetch_epilogue(epilogue, tokens, features)
+        if TILING.prefetch:
+            prefetch_dense(weight, features, begin, TILING.prefetch)
     await_inputs(OVERLAP)
     total = multiply(x, tokens, weight, features, block_scales, begin, end, LOAD_X, LOAD_WEIGHT, INTEGER, TILING)
     mask = tokens.is_row[:, None] & features.is_row[None, :]
@@ -129,7 +133,7 @@ def problem_of(
     else:
         kind = "per_element" if weight.per_element else "packed"
     bits = x.stored_bits, weight.stored_bits, 8 * x.dtype.itemsize
-    return tilings.Problem(batch, tokens, weight.rows, x.depth, *bits, kind)
+    return tilings.Problem(batch, tokens, weight.rows, x.depth, *bits, kind, weight.by_feature)
 
 
 def plan_product(
@@ -142,45 +146,66 @@ def plan_product(
     if x.load is not load_dense or x.per_element:
         x, launch = _expanded(x, is_weight=False)
         launches.append(launch)
+    if gptq_tiling.suits(x, weight, out, gpu):
+        return [*launches, *_plan_hopper_gptq(x, weight, epilogue, out, gpu)]
     most_tokens = tilings.SLOW_EXPAND_ABOVE if weight.per_element else tilings.EXPAND_ABOVE
     if weight.load is not load_dense and x.rows > most_tokens:
         weight, launch = _expanded(weight, is_weight=True)
         launches.append(launch)
-    batch = out.shape[:-2].numel()
-    problem = problem_of(batch, x.rows, x, weight, block_scales)
+    problem = problem_of(out.shape[:-2].numel(), x.rows, x, weight, block_scales)
     if tilings.prefers_hopper_kernel(problem, gpu):
         from infernel.gemm import hopper_kernel
 
         if hopper_kernel.suits(x, weight, block_scales, out):
             return [*launches, hopper_kernel.launch(x, weight, block_scales, epilogue, out, gpu)]
     tiling = tilings.choose_tiling(problem, gpu)
-    integer = x.dtype == torch.int8
-    sums = Scratch(tiling.splits * out.numel(), torch.int32 if integer else torch.float32)
-    shared = {
-        "epilogue": epilogue,
-        "out": dense_operand(out, gpu).arguments,
-        "sums": sums if tiling.splits > 1 else None,
-        "token_count": x.rows,
-    }
-
-    def programs(tokens: int, features: int) -> int:
-        return batch * ceil_div(x.rows, tokens) * ceil_div(weight.rows, features)
-
+    sums, merge = _split_sums(tiling.splits, x, epilogue, out, gpu)
     arguments = {
         "x": x.arguments,
         "weight": weight.arguments,
         "block_scales": block_scales,
+        "epilogue": epilogue,
+        "out": dense_operand(out, gpu).arguments,
+        "sums": sums,
+        "token_count": x.rows,
         "LOAD_X": x.load,
         "LOAD_WEIGHT": weight.load,
-        "INTEGER": integer,
+        "INTEGER": x.dtype == torch.int8,
         "TILING": tiling,
     }
-    grid = programs(tiling.tokens, tiling.features), tiling.splits
-    launches.append(Launch(matmul_kernel, grid, shared | arguments, tiling.warps, tiling.stages))
-    if tiling.splits > 1:
-        arguments = {"SPLITS": tiling.splits, "TOKENS": MERGE_TILE[0], "FEATURES": MERGE_TILE[1]}
-        launches.append(Launch(merge_kernel, (programs(*MERGE_TILE),), shared | arguments))
-    return launches
+    grid = _tile_count(out, tiling.tokens, tiling.features), tiling.splits
+    return [*launches, Launch(matmul_kernel, grid, arguments, tiling.warps, tiling.stages), *merge]
+
+
+def _plan_hopper_gptq(x: Operand, weight: Operand, epilogue: Epilogue, out: Tensor, gpu: Gpu) -> Plan:
+    from infernel.gemm import few_tokens_kernel, many_tokens_kernel
+
+    if x.rows <= gptq_tiling.FEW_TOKENS:
+        return [few_tokens_kernel.launch(x, weight, epilogue, out, gpu)]
+    tiling = gptq_tiling.choose_ring_tiling(x.rows, weight.rows, x.depth, gpu)
+    sums, merge = _split_sums(tiling.splits, x, epilogue, out, gpu)
+    return [many_tokens_kernel.launch(x, weight, epilogue, out, sums, tiling, gpu), *merge]
+
+
+def _tile_count(out: Tensor, tokens: int, features: int) -> int:
+    return out.shape[:-2].numel() * ceil_div(out.shape[-2], tokens) * ceil_div(out.shape[-1], features)
+
+
+def _split_sums(splits: int, x: Operand, epilogue: Epilogue, out: Tensor, gpu: Gpu) -> tuple[Scratch | None, Plan]:
+    """Where a split product leaves its sums, and the launch that finishes them."""
+    if splits == 1:
+        return None, []
+    sums = Scratch(splits * out.numel(), torch.int32 if x.dtype == torch.int8 else torch.float32)
+    arguments = {
+        "sums": sums,
+        "epilogue": epilogue,
+        "out": dense_operand(out, gpu).arguments,
+        "token_count": x.rows,
+        "SPLITS": splits,
+        "TOKENS": MERGE_TILE[0],
+        "FEATURES": MERGE_TILE[1],
+    }
+    return sums, [Launch(merge_kernel, (_tile_count(out, *MERGE_TILE),), arguments)]
 
 
 def _expanded(source: Operand, *, is_weight: bool) -> tuple[Operand, Launch]:

@@ -39,7 +39,7 @@ def scaled_matmul(
         x_scale: M elements, or one, or None. Like the next two it is a float tensor, and is shared by a batch.
         weight_scale: N elements, or one, or None.
         bias: N elements.
-        dtype: The result's: fp16, bf16 or fp32. By default that of `out`, or bf16.
+        dtype: The result's: fp16, bf16 or fp32. By default that of `out`, of a 16-bit `x`, or else bf16.
         out: `[M, N]` or `[batch, M, N]`. Allocated if absent.
     """
     out = result_for(x, weight, dtype, out)

@@ -15,8 +15,8 @@ MAX_SPLITS = 8
 MIN_SPLIT = 512
 # In batch-invariant mode every product is tiled as one of this many tokens, the most that decode tiles take.
 INVARIANT_TOKENS = 32
-# The tokens and features of `hopper_kernel`.
-HOPPER_TILE = 128, 256
+# The tokens and features of large products, and of all in `hopper_kernel`.
+LARGE_TILE = 128, 256
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Problem:
     dot_bits: int
     kind: str
     """`dense`, `block_scaled`, `packed`, or `per_element` for a weight that is slow to decode."""
+    by_feature: bool
+    """Whether the weight is stored feature by feature, as all are but GPTQ's and AWQ's."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Tiling:
     """Programs that share K. A second kernel adds their sums in a fixed order."""
     band: int = 8
     """Programs go down this many tiles of tokens before they move on, so that they share the L2 cache."""
+    prefetch: int = 0
+    """Lines of each row of a dense weight that are brought into L2 while the kernel before still runs."""
 
 
 def choose_tiling(problem: Problem, gpu: Gpu) -> Tiling:
@@ -55,7 +59,7 @@ def choose_tiling(problem: Problem, gpu: Gpu) -> Tiling:
     problem = replace(problem, tokens=planned_count(problem.tokens, INVARIANT_TOKENS))
     tiling = fit_tiling(preferred_tiling(problem, gpu), problem, gpu)
     programs = _tile_count(problem, tiling.tokens, tiling.features)
-    resident = gpu.sm_count * (2 if tiling.tokens < 64 and tiling.warps == 4 else 1)
+    resident = gpu.sm_count * (2 if tiling.tokens < 64 and tiling.warps == 4 and problem.kind != "dense" else 1)
     splits = clamp(min(resident // programs, problem.depth // MIN_SPLIT), 1, MAX_SPLITS)
     # A power of two, so that few token counts compile a kernel of their own.
     return replace(tiling, splits=1 << splits.bit_length() - 1)
@@ -67,21 +71,26 @@ def _tile_count(problem: Problem, tokens: int, features: int) -> int:
 
 def prefers_hopper_kernel(problem: Problem, gpu: Gpu) -> bool:
     """Once tiles of half its size would take more than one wave."""
-    is_large = 2 * problem.tokens > HOPPER_TILE[0] and 2 * _tile_count(problem, *HOPPER_TILE) > gpu.sm_count
-    return is_large and gpu.is_hopper and not current_mode().batch_invariant
+    fills = 2 * problem.tokens > LARGE_TILE[0] and 2 * _tile_count(problem, *LARGE_TILE) > gpu.sm_count
+    return fills and gpu.is_hopper and not current_mode().batch_invariant
+
+
+def fewest_programs(tiles: int, gpu: Gpu) -> int:
+    """Those that take no more waves than one for each SM would. The rest would only compete for L2 and power."""
+    return ceil_div(tiles, ceil_div(tiles, gpu.sm_count))
 
 
 def preferred_tiling(problem: Problem, gpu: Gpu) -> Tiling:
     tokens = clamp(next_power_of_2(problem.tokens), 16, 128)
     # 128 bytes of a row, the widest that shared memory is swizzled over.
     line = 1024 // problem.dot_bits
-    is_large = tokens == 128 and _tile_count(problem, 128, 256) >= gpu.sm_count and gpu.capability in (90, 100)
+    is_large = tokens == 128 and _tile_count(problem, *LARGE_TILE) >= gpu.sm_count and gpu.capability in (90, 100)
     # Whether tiles of 64 features all run at once, two to an SM.
     is_one_wave = _tile_count(problem, tokens, 64) <= 2 * gpu.sm_count
     if problem.kind == "per_element":
         return Tiling(min(tokens, 64), 64, 32, 4, 1, True)
     if problem.kind == "packed":
-        if tokens <= 32 and is_one_wave and problem.dot_bits == 8:
+        if tokens <= 32 and is_one_wave and problem.by_feature:
             return Tiling(tokens, 128, 256, 8, 4, True)
         if tokens <= 32:
             # In one wave, so many stages that two programs fit an SM but not three, which would spread them unevenly.
@@ -93,12 +102,13 @@ def preferred_tiling(problem: Problem, gpu: Gpu) -> Tiling:
             return Tiling(tokens, 128, 2 * line, 8, 4, True)
         return Tiling(tokens, 64, 128, 4, 3 if problem.dot_bits == 16 else 4, True)
     if tokens <= 32:
-        step, stages = (128, 5) if problem.kind == "block_scaled" else (2 * line, 4)
-        return Tiling(tokens, 64, step, 4, stages, True)
+        if problem.kind == "block_scaled":
+            return Tiling(tokens, 64, 128, 4, 5, True)
+        return Tiling(tokens, 64, 2 * line, 4, 4, True, prefetch=4)
     step = 128 if problem.kind == "block_scaled" else line
     if is_large:
-        return Tiling(128, 256, step, 8, 4, False)
-    return Tiling(tokens, 128, step, tokens // 16, 5, False)
+        return Tiling(*LARGE_TILE, step, 8, 4, False)
+    return Tiling(tokens, 128, step, tokens // 16, 5, False, prefetch=4)
 
 
 def fit_tiling(tiling: Tiling, problem: Problem, gpu: Gpu) -> Tiling:

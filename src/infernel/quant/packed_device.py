@@ -137,7 +137,9 @@ def _grouped(
         depth, features, bits, shuffled, zero_offset, group_count, span, *strides, gpu.capability >= 80
     )
     arguments = Grouped(weight, scales, zeros, groups, layout)
-    return Operand(load, arguments, features, depth, scales.dtype, bits, per_element=bits == 3 or span < 16)
+    return Operand(
+        load, arguments, features, depth, scales.dtype, bits, per_element=bits == 3 or span < 16, by_feature=False
+    )
 
 
 def nvfp4_operand(codes: Tensor, scales: Tensor, gpu: Gpu) -> Operand:
@@ -221,20 +223,24 @@ def _dequantize_pairs(pairs: tl.tensor, zero: tl.tensor, scale: tl.tensor, LAYOU
     BITS: tl.constexpr = LAYOUT.bits
     FITS: tl.constexpr = scale.dtype == tl.float16 or (scale.dtype == tl.bfloat16 and BITS < 8)
     if LAYOUT.has_ptx and LAYOUT.span > 1 and FITS:
-        return _dequantize_in_ptx(pairs, zero, scale, BITS)
+        runs = pairs.reshape(pairs.shape[0], scale.shape[1], pairs.shape[1] // scale.shape[1])
+        values = split_halves(dequantize_in_ptx(runs, zero, scale, BITS), scale.dtype)
+        return values.reshape(pairs.shape[0], 2 * pairs.shape[1])
     else:
         codes = split_halves(pairs & (((1 << BITS) - 1) * 0x10001), tl.int16)
         return _dequantize(codes.reshape(pairs.shape[0], 2 * pairs.shape[1]), zero, scale, BITS)
 
 
 @triton.jit
-def _dequantize_in_ptx(pairs: tl.tensor, zero: tl.tensor, scale: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Three instructions for two weights. Left to itself, the compiler takes twice as many."""
-    ROWS: tl.constexpr = pairs.shape[0]
-    PAIRS: tl.constexpr = pairs.shape[1]
-    RUNS: tl.constexpr = scale.shape[1]
-    UNIT: tl.constexpr = BF16_128 if scale.dtype == tl.bfloat16 else FP16_1024
-    MASK: tl.constexpr = ((1 << BITS) - 1) * 0x10001
+def dequantize_in_ptx(
+    pairs: tl.tensor, zero: tl.tensor, scale: tl.tensor, BITS: tl.constexpr, place: tl.tensor = 0
+) -> tl.tensor:
+    """Words of two weights, in three instructions each. Left to itself, the compiler takes twice as many.
+
+    In fp16 the codes may lie `place` bits up.
+    """
+    unit = BF16_128 if scale.dtype == tl.bfloat16 else FP16_1024 - (place << 10)
+    mask = (((1 << BITS) - 1) << place) * 0x10001
     # Before Hopper, bf16 has no instruction but the fused multiply-add.
     ARITHMETIC: tl.constexpr = (
         "mov.b32 k, 0xBF80BF80; fma.rn.bf16x2 t, $2, k, t; mov.b32 k, 0x80008000; fma.rn.bf16x2 $0, t, $3, k;"
@@ -242,15 +248,24 @@ def _dequantize_in_ptx(pairs: tl.tensor, zero: tl.tensor, scale: tl.tensor, BITS
         else "sub.rn.f16x2 t, t, $2; mul.rn.f16x2 $0, t, $3;"
     )
     scales = scale.to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
-    values = tl.inline_asm_elementwise(
+    return tl.inline_asm_elementwise(
         "{.reg .b32 t, k; lop3.b32 t, $1, $4, $5, 0xEA; " + ARITHMETIC + "}",
         "=r,r,r,r,r,r",
-        [pairs.reshape(ROWS, RUNS, PAIRS // RUNS), (zero | UNIT) * 0x10001, scales, MASK, UNIT * 0x10001],
+        [pairs, (zero << place | unit) * 0x10001, scales, mask, unit * 0x10001],
         tl.int32,
         is_pure=True,
         pack=1,
     )
-    return split_halves(values, scale.dtype).reshape(ROWS, 2 * PAIRS)
+
+
+@triton.jit
+def pair_of(words: tl.tensor, pair: tl.tensor, BITS: tl.constexpr, SHUFFLED: tl.constexpr) -> tl.tensor:
+    """Brings the `pair`-th two codes of GPTQ's words to the low bits of their halves."""
+    if SHUFFLED and BITS != 8:
+        return words >> (pair * BITS)
+    else:
+        codes = (words >> (pair * (2 * BITS))) & ((1 << (2 * BITS)) - 1)
+        return codes | codes << (16 - BITS)
 
 
 @triton.jit
@@ -282,12 +297,7 @@ def load_gptq(weight: Grouped, window: Window, start: tl.tensor, STEP: tl.conste
         words = load_tile(
             weight.words, LAYOUT.words, window, start // PER_WORD, STEP // PER_WORD, LAYOUT.depth // PER_WORD
         )
-        pair = tl.arange(0, PER_WORD // 2)[None, None, :]
-        if LAYOUT.shuffled and BITS != 8:
-            pairs = words[:, :, None] >> (pair * BITS)
-        else:
-            pairs = (words[:, :, None] >> (pair * (2 * BITS))) & ((1 << (2 * BITS)) - 1)
-            pairs |= pairs << (16 - BITS)
+        pairs = pair_of(words[:, :, None], tl.arange(0, PER_WORD // 2)[None, None, :], BITS, LAYOUT.shuffled)
         return _dequantize_pairs(pairs.reshape(ROWS, STEP // 2), zero, scale, LAYOUT)
 
 

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.quant.fp8_device import Fp8Format, fp8_as_bytes, fp8_format, from_fp8
+from infernel.runtime.device import prefetch
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Scratch
 
@@ -49,6 +50,7 @@ class Operand:
     stored_bits: int
     per_element: bool = False
     """Its loader makes an access for each element, so large tiles would not fit the registers."""
+    by_feature: bool = True
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,15 @@ def load_dense(dense: Dense, window: Window, start: tl.tensor, STEP: tl.constexp
         pointers = dense_pointers(dense, window, stored)
     tile = tl.load(pointers, mask, 0.0)
     return tile if LAYOUT.emulated_fp8 is None else from_fp8(tile, LAYOUT.emulated_fp8)
+
+
+@triton.jit
+def prefetch_dense(dense: Dense, window: Window, start: tl.tensor, LINES: tl.constexpr) -> None:
+    """Brings LINES times 128 bytes of each row into L2, from column `start`."""
+    PER_LINE: tl.constexpr = 1024 // dense.pointer.dtype.element_ty.primitive_bitwidth
+    column = tl.minimum(start + tl.arange(0, LINES) * PER_LINE, dense.layout.depth - 1)
+    rows = tl.where(window.is_row, window.rows, window.first)
+    prefetch(dense_pointers(dense, Window(window.matrix, rows, window.is_row, window.first), column))
 
 
 @triton.jit
