@@ -1,4 +1,4 @@
-"""The projections: PyTorch's matrix product, with the weights laid out for the device."""
+"""The projections, by whichever matrix product is quickest on the device."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,12 +9,16 @@ from torch import Tensor
 
 from infernel.gemm.scaled import scaled_matmul
 from infernel.runtime.checks import require
+from infernel.runtime.gpu import describe_gpu
 from infernel.runtime.mode import current_mode
 from infernel.runtime.plan import ceil_div
 
 Transform = Callable[[Tensor], Tensor]
 
-# The numbers here are a Skylake Xeon's. A product of a few rows waits for memory, which delivers more when this many
+# Up to this many rows our product beats cuBLAS on an H100, since it overlaps the kernel before it.
+HOPPER_ROWS = 32
+
+# The numbers below are a Skylake Xeon's. A product of a few rows waits for memory, which delivers more when this many
 # distant parts of the weight are read side by side. MKL's batched product of small matrices does that.
 STREAMS = 8
 STREAMED_ROWS = range(1, 9)
@@ -28,10 +32,12 @@ def linear(weight: Tensor, bias: Tensor | None = None) -> Transform:
     """`x @ weight.T + bias`. Made in batch-invariant mode, it uses our product: cuBLAS picks a kernel by the batch."""
     if current_mode().batch_invariant:
         require(weight.itemsize == 2, "dtype", "be float16 or bfloat16 in batch-invariant mode", weight.dtype)
-        return lambda x: scaled_matmul(x, weight, bias=bias, dtype=x.dtype)
+        return lambda x: scaled_matmul(x, weight, bias=bias)
     if weight.is_cpu and weight.dtype == torch.bfloat16:
         return _cpu_bf16_linear(weight, bias)
     plain = partial(F.linear, weight=weight, bias=bias)
+    if weight.is_cuda and weight.itemsize == 2 and describe_gpu(weight.device).is_hopper:
+        return lambda x: scaled_matmul(x, weight, bias=bias) if x.shape[0] <= HOPPER_ROWS else plain(x)
     uses_mkl = weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkl.is_available()
     if uses_mkl and len(weight) % STREAMS == 0:
         slices = weight.unflatten(0, (STREAMS, -1)).permute(1, 2, 0)
