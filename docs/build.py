@@ -44,6 +44,7 @@ def api_reference() -> str:
     items["models.load_model"] = infernel.models.load_model
     for method in "generate", "warm_up":
         items[f"models.LanguageModel.{method}"] = getattr(infernel.models.LanguageModel, method)
+    items["models.Generation"] = infernel.models.Generation
     items["models.ModelError"] = infernel.models.ModelError
     return "\n".join(describe(name, item) for name, item in items.items())
 

@@ -26,11 +26,19 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @dataclass(frozen=True)
 class Generation:
+    """What `generate` returns.
+
+    Attributes:
+        texts: The new text of each prompt.
+        token_ids: The new tokens of each prompt, with the one that ended it.
+        tokens_per_second: Over all prompts, from the third token on: the first two hold the prefill, compiling and
+            graph capture.
+        backend: What ran the ops, and on which device.
+    """
+
     texts: list[str]
     token_ids: list[list[int]]
-    """The new tokens of each prompt, with the one that ended it."""
     tokens_per_second: float
-    """Over all prompts, from the third token on: the first two hold the prefill, compiling and graph capture."""
     backend: str
 
 
