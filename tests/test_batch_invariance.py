@@ -23,8 +23,7 @@ from infernel.testing.ops.mla import mla_batch
 
 pytest.importorskip("triton")
 
-# Above 256 tokens a packed weight may be decoded first, which takes another kernel.
-COUNTS = 1, 2, 17, 33, 65, 133, 256
+COUNTS = 1, 2, 17, 33, 65, 133, 256, 1025
 # They only decode or count, so no choice of theirs can change a result.
 EXACT_KERNELS = "expand_kernel", "count_kernel", "place_kernel"
 
@@ -44,11 +43,13 @@ def h100_plans(kernel_device):
 
 def choices(work):
     """What is compiled into each kernel that does arithmetic. By convention those arguments are in capitals."""
-    return [
+    every = [
         (launch.kernel, launch.num_warps, {name: value for name, value in launch.arguments.items() if name.isupper()})
         for launch in launches_of(work, H100)
         if launch.kernel.__name__ not in EXACT_KERNELS
     ]
+    # Attention launches its kernels again for every 256 sequences.
+    return [choice for index, choice in enumerate(every) if choice not in every[:index]]
 
 
 @batches(lambda batch: batch.function not in (infernel.dequantize_awq, infernel.sort_by_expert))

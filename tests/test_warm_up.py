@@ -25,7 +25,7 @@ def run_check(*arguments):
     run_python(__file__, *arguments)
 
 
-@pytest.mark.parametrize("check", ["every_op", "llama", "quantized_llama"])
+@pytest.mark.parametrize("check", ["every_op", "experts", "llama", "quantized_llama"])
 def test_no_compile_key_is_new_after_a_warm_up(check):
     run_check(check)
 
@@ -96,6 +96,19 @@ def every_op():
             call([6, 7, 12, 24, 31, 48, 66, 67, 96, 132, 133, 192, 255])
 
 
+def experts():
+    """At these sizes the tiles' height and width would change at different counts."""
+    weight, offsets = torch.empty(16, 768, 4096, dtype=torch.float16, device=META), torch.empty(17, device=META).int()
+
+    def call(counts):
+        for count in counts:
+            infernel.grouped_matmul(weight.new_empty(count, 4096), weight, offsets)
+
+    infernel.warm_up(partial(call, telling_counts(4096)))
+    with infernel.set_mode(strict=True):
+        call(range(3, 4096, 37))
+
+
 def serve(decoder, batches, contexts, token_counts):
     """A decode step for each batch size, and a prefill for each token count, as the contexts come round."""
     samplings = [Sampling(0.0), Sampling(0.7, seed=2**40), Sampling(1.0, 50), Sampling(1.0, 16, 0.9, 0.1, 16)]
@@ -118,6 +131,7 @@ def warmed(decoder):
     return model.decoder
 
 
+@patch("infernel.models.linear._is_on_hopper", lambda _: True)
 def llama():
     decoder = warmed(random_llama.random_decoder(META))
     # A plan sees a context only as the width of a table, and of rope's.

@@ -1,10 +1,11 @@
 """The Gluon kernels. The interpreter cannot run them, so without a Hopper GPU only their choice is tested."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
-from catalogue_cases import H100, assert_op_matches, launches_of
+from catalogue_cases import H100, assert_identical, assert_op_matches, launches_of
 
 from infernel.runtime.gpu import describe_gpu
 from infernel.testing.catalogue import find_entry
@@ -91,6 +92,10 @@ BY_KERNEL = {
     "many_tokens_kernel": {
         "4 bits, split along K": ("gptq_matmul", FP16, gptq(17, 6080, 4096, shuffled=True, bias=True)),
         "4 bits, four warpgroups": ("gptq_matmul", BF16, gptq(61, 28608, 512, group_size=256, shuffled=True)),
+        "4 bits, 32 tokens, four warpgroups": ("gptq_matmul", FP16, gptq(32, 28672, 128)),
+        "4 bits, split tiles of 64": ("gptq_matmul", BF16, gptq(500, 576, 4096, shuffled=True)),
+        "4 bits, split tiles of 128": ("gptq_matmul", FP16, gptq(500, 1024, 14336)),
+        "4 bits, split tiles of 256": ("gptq_matmul", BF16, gptq(4001, 64, 14336, bias=True)),
         "4 bits, one group": ("gptq_matmul", BF16, gptq(100, 18944, 384, group_size=384)),
         "4 bits, one step": ("gptq_matmul", FP16, gptq(3000, 2048, 128)),
         "4 bits, overlapping tiles": ("gptq_matmul", BF16, gptq(1801, 4032, 640, bias=True)),
@@ -119,9 +124,22 @@ def test_experts_that_are_not_one_tall_matrix_take_the_portable_kernel(view):
     assert kernels_on_an_h100("grouped_matmul", arguments | {"weight": view(arguments["weight"])}) == ["grouped_kernel"]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("op", "dtype", "make"), CASES.values(), ids=CASES)
-def test_matches_the_float64_reference(op, dtype, make):
+@pytest.fixture
+def hopper():
     if not describe_gpu(torch.device("cuda")).is_hopper:
         pytest.skip("needs a Hopper GPU")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("op", "dtype", "make"), CASES.values(), ids=CASES)
+def test_matches_the_float64_reference(op, dtype, make, hopper):
     assert_op_matches(op, make, dtype, "cuda")
+
+
+@pytest.mark.gpu
+def test_a_descriptor_can_be_the_first_work_of_a_thread(hopper):
+    op, dtype, make = CASES["fp8"]
+    first, second = (partial(find_entry(op).function, **make(Inputs("cuda", dtype))) for _ in range(2))
+    expected = first()
+    with ThreadPoolExecutor(1) as pool:
+        assert_identical(pool.submit(second).result(), expected)

@@ -22,6 +22,7 @@ from infernel.quant.tile_device import (
 )
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
+from infernel.runtime.mode import planned_count
 from infernel.runtime.plan import Launch, Plan, Scratch, ceil_div
 
 # Tokens and features to a program of the kernel that adds up a split product.
@@ -149,7 +150,7 @@ def plan_product(
     if gptq_tiling.suits(x, weight, out, gpu):
         return [*launches, *_plan_hopper_gptq(x, weight, epilogue, out, gpu)]
     most_tokens = tilings.SLOW_EXPAND_ABOVE if weight.per_element else tilings.EXPAND_ABOVE
-    if weight.load is not load_dense and x.rows > most_tokens:
+    if weight.load is not load_dense and planned_count(x.rows, tilings.INVARIANT_TOKENS) > most_tokens:
         weight, launch = _expanded(weight, is_weight=True)
         launches.append(launch)
     problem = problem_of(out.shape[:-2].numel(), x.rows, x, weight, block_scales)

@@ -1,4 +1,4 @@
-"""Each product's plan: its operands and epilogue, given to the one kernel."""
+"""Each product's plan: its operands and epilogue, given to `plan_product`."""
 
 from infernel.gemm.loop_device import block_scales_of, epilogue_of
 from infernel.gemm.matmul_kernel import plan_product

@@ -36,13 +36,17 @@ def linear(weight: Tensor, bias: Tensor | None = None) -> Transform:
     if weight.is_cpu and weight.dtype == torch.bfloat16:
         return _cpu_bf16_linear(weight, bias)
     plain = partial(F.linear, weight=weight, bias=bias)
-    if weight.is_cuda and weight.itemsize == 2 and describe_gpu(weight.device).is_hopper:
+    if weight.itemsize == 2 and _is_on_hopper(weight):
         return lambda x: scaled_matmul(x, weight, bias=bias) if x.shape[0] <= HOPPER_ROWS else plain(x)
     uses_mkl = weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkl.is_available()
     if uses_mkl and len(weight) % STREAMS == 0:
         slices = weight.unflatten(0, (STREAMS, -1)).permute(1, 2, 0)
         return lambda x: _streamed_linear(x, slices, bias) if x.shape[0] in STREAMED_ROWS else plain(x)
     return plain
+
+
+def _is_on_hopper(weight: Tensor) -> bool:
+    return weight.is_cuda and describe_gpu(weight.device).is_hopper
 
 
 def _streamed_linear(x: Tensor, slices: Tensor, bias: Tensor | None) -> Tensor:

@@ -151,7 +151,7 @@ def launch(
     else:
         height = tilings.height_for(tiles.block_size)
     is_gated = product.activation is not None
-    tiling = tilings.choose_tiling(problem_of(tiles.most(height), height, x, weight, block_scales), is_gated, gpu)
+    tiling = tilings.choose_tiling(problem_of(tiles.planned(height), height, x, weight, block_scales), is_gated, gpu)
     tile_count = tiles.most(tiling.tokens)
     arguments = {
         "x": x.arguments,
@@ -187,7 +187,7 @@ def plan_grouped(call: GroupedMatmul, gpu: Gpu) -> Plan:
     tiles = segment_tiles(call.offsets, call.counts, len(call.x), len(call.weight))
     x, weight, block_scales, scales = operands = _operands(call, gpu)
     height = tilings.tile_height(tiles.row_count, tiles.expert_count)
-    problem = problem_of(tiles.most(height), height, x, weight, block_scales)
+    problem = problem_of(tiles.planned(height), height, x, weight, block_scales)
     if scales.x is None and scales.weight is None and prefers_hopper_kernel(problem, gpu):
         from infernel.gemm import hopper_kernel
 

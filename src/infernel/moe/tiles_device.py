@@ -14,6 +14,7 @@ from torch import Tensor
 
 from infernel.moe.pairs_device import local_expert
 from infernel.moe.sort import most_blocks
+from infernel.moe.tiling import planned_rows
 from infernel.quant.packing import SWIZZLE_ROWS
 from infernel.quant.tile_device import Window, consecutive
 from infernel.runtime.plan import ceil_div, next_power_of_2
@@ -36,6 +37,10 @@ class Tiles:
         if self.block_size is None:
             return most_blocks(self.row_count, self.expert_count, height)
         return self.block_count * ceil_div(self.block_size, height)
+
+    def planned(self, height: int) -> int:
+        """The number of tiles that the tiling is chosen for."""
+        return most_blocks(planned_rows(self.row_count), self.expert_count, height)
 
 
 @dataclass(frozen=True)

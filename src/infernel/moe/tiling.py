@@ -23,8 +23,13 @@ LARGE_STAGES = 4
 BAND = 4
 
 
+def planned_rows(row_count: int) -> int:
+    """Every choice is made for this many rows. Were they to change at different counts, a warm-up would miss some."""
+    return next_power_of_2(row_count)
+
+
 def tile_height(row_count: int, expert_count: int) -> int:
-    return height_for(planned_count(math.ceil(HEADROOM * row_count / expert_count), MIN_HEIGHT))
+    return height_for(planned_count(math.ceil(HEADROOM * planned_rows(row_count) / expert_count), MIN_HEIGHT))
 
 
 def height_for(rows: int) -> int:

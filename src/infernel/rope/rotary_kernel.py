@@ -29,8 +29,6 @@ from infernel.runtime.strided import (
 
 TILE = 2048
 WARPS = 4
-# The fewest tokens whose keys and queries go to neighbouring programs. A power of two.
-MIN_GROUP = 1
 SCAN_TILE = 8192
 SCAN_WARPS = 16
 
@@ -275,7 +273,7 @@ def plan(call: Rope, write: WriteCache | None, gpu: Gpu) -> Plan:
     key_out = call.key if call.key_out is None and call.norm_weight is not None else call.key_out
     whole_heads = write or key_out is not None or call.query_out is not None
     rows = max(1, TILE // next_power_of_2(head_size if whole_heads else size))
-    group = max(MIN_GROUP, rows // math.gcd(rows, heads, kv_heads))
+    group = rows // math.gcd(rows, heads, kv_heads)
     scan, long_offset, long_unit = _long_offset(call)
     padded = next_power_of_2(size // 2), next_power_of_2(head_size - size)
     arguments = dict.fromkeys(["value", "key_cache", "value_cache", "slots", "block_table", "seq_lens"]) | {

@@ -55,18 +55,25 @@ def _holds_slot(value: Any) -> bool:
     return any(map(_holds_slot, value)) if isinstance(value, tuple) else isinstance(value, _Slot)
 
 
+def _make_context_current() -> None:
+    """A new thread has no CUDA context. A launch sets it, but the driver encodes descriptors before that."""
+    torch.cuda.set_device(torch.cuda.current_device())
+
+
 class OrdinaryLauncher:
     """A plan without its tensors, to be run on any that look alike by `kernel[grid](...)`."""
 
     def __init__(self, plan: Plan, tensors: Sequence[Tensor], gpu: Gpu, device: torch.device) -> None:
         self.device = device
         self.scratch: list[Scratch] = []
+        self.needs_context = False
         indices = {id(tensor): index for index, tensor in enumerate(tensors)}
 
         def to_slot(value: Any) -> Any:
             if isinstance(value, Reinterpreted):
                 return _Slot(to_slot(value.tensor).index, value.dtype)
             if isinstance(value, Described):
+                self.needs_context = device.type == "cuda"
                 return _Slot(to_slot(value.buffer).index, value.buffer.dtype, value.describe)
             if isinstance(value, Scratch) and id(value) not in indices:
                 indices[id(value)] = len(indices)
@@ -99,6 +106,8 @@ class OrdinaryLauncher:
             return buffer if value.dtype is None else triton.reinterpret(buffer, value.dtype)
 
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            if self.needs_context:
+                _make_context_current()
             return [
                 kernel.run(*_map_leaves(to_buffer, arguments), grid=grid, warmup=compile_only, **options)
                 for kernel, grid, arguments, options in self.launches
@@ -142,6 +151,8 @@ class DirectLauncher(OrdinaryLauncher):
         if self.may_be_elsewhere and torch._C._cuda_getDevice() != self.index:
             with torch.cuda.device(self.index):
                 return self(arguments, pointers)
+        if self.needs_context:
+            _make_context_current()
         if self.scratch:
             scratch = self.allocate_scratch()
             pointers += [buffer.data_ptr() for buffer in scratch]

@@ -27,13 +27,8 @@ def boxes_of(buffer: Tensor | Scratch, shape: Sequence[int], row_stride: int, bo
     return Described(buffer, partial(TensorDescriptor, **geometry))
 
 
-@gluon.constexpr_function
-def lines_layout(bits: int) -> gl.BlockedLayout:
-    """A warpgroup's hold on a tile, with eight threads to 128 bytes of a row."""
-    return gl.BlockedLayout([1, 128 // bits], [4, 8], [4, 1], [1, 0])
-
-
-LINES = gl.constexpr(lines_layout(16))
+LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+"""A warpgroup's hold on a 16-bit tile, with eight threads to 128 bytes of a row."""
 # Triton numbers its own barriers from 0, and needs one for each warpgroup and one more.
 TURN_BARRIER = gl.constexpr(8)
 
