@@ -257,6 +257,7 @@ def _multiply(
 ) -> None:
     """One half of each tile's tokens."""
     IS_SCALED: gl.constexpr = ring[0][1].shape[1] == BLOCK
+    HOLDS: gl.constexpr = not IS_SCALED and L.steps > 1
     if HALF == 1 and IS_SCALED:
         pass_turn(HALF)
     tile, count = gl.program_id(0), 0
@@ -273,13 +274,14 @@ def _multiply(
             left = _finish(halves[0], epilogue, token, end, feature).to(staging.dtype)
             right = _finish(halves[1], epilogue, token, end, feature + BLOCK).to(staging.dtype)
             _store(left, staging.index(HALF), targets, token, feature, end, L)
-            if not IS_SCALED and L.steps > 1:
+            if HOLDS:
                 held = right, token, feature + BLOCK, end
             else:
                 _store(right, staging.index(HALF), targets, token, feature + BLOCK, end, L)
             tile, count = tile + gl.num_programs(0), count + L.steps
         tile -= tiles
-    _store_held(held, staging.index(HALF), targets, L)
+    if HOLDS:
+        _store_held(held, staging.index(HALF), targets, L)
     tma.store_wait(0)
     if HALF == 0 and IS_SCALED:
         await_turn(HALF)
