@@ -92,6 +92,18 @@ def test_a_weight_that_is_expanded_first(name, kernel_device, monkeypatch):
     assert_op_matches(name, EXPANDED[name], torch.float16, kernel_device)
 
 
+def test_nvfp4_sums_are_exact_with_the_smallest_block_scales(kernel_device):
+    """The kernel's operands are then deep among fp16's subnormals."""
+
+    def make(inputs):
+        arguments = gemm.nvfp4_product(inputs, (5, 70, 256))
+        for name in "x_scales", "weight_scales":
+            arguments[name].view(torch.uint8).bitwise_and_(7)
+        return arguments | {"alpha": inputs.tensor(2.0**10, torch.float32)}
+
+    assert_op_matches("nvfp4_matmul", make, torch.float32, kernel_device)
+
+
 def test_nvfp4_codes_that_are_not_aligned(kernel_device):
     def make(inputs):
         arguments = gemm.nvfp4_product(inputs, (3, 20, 80))
@@ -105,6 +117,11 @@ def test_nvfp4_codes_that_are_not_aligned(kernel_device):
 def test_weights_are_not_expanded_for_256_tokens_or_fewer(name, make, tokens):
     call = partial(find_entry(name).function, **make(Inputs("meta", torch.float16), shape=(tokens, 8192, 6144)))
     assert any(buffer.numel >= 8192 * 6144 for buffer in scratch_of(call, H100)) == (tokens > 256)
+
+
+def test_hopper_never_expands_four_bits_in_groups_of_128():
+    arguments = gemm.gptq_product(Inputs("meta", torch.float16), (4096, 8192, 6144))
+    assert not scratch_of(partial(find_entry("gptq_matmul").function, **arguments), H100)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue_cases import H100, assert_identical, assert_op_matches, launches_of
+from catalogue_cases import H100, assert_op_matches, launches_of
 
 from infernel.runtime.gpu import describe_gpu
 from infernel.testing.catalogue import find_entry
@@ -142,4 +142,4 @@ def test_a_descriptor_can_be_the_first_work_of_a_thread(hopper):
     first, second = (partial(find_entry(op).function, **make(Inputs("cuda", dtype))) for _ in range(2))
     expected = first()
     with ThreadPoolExecutor(1) as pool:
-        assert_identical(pool.submit(second).result(), expected)
+        assert torch.equal(pool.submit(second).result(), expected)

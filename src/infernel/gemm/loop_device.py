@@ -27,7 +27,7 @@ class BlockScales(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """`total * weight_scale * x_scale - weight_offset * x_sum + bias`. Each pointer may be None."""
+    """`total * gain * weight_scale * x_scale - weight_offset * x_sum + bias`. Each pointer may be None."""
 
     x_scale: Any
     weight_scale: Any
@@ -39,6 +39,7 @@ class Epilogue(NamedTuple):
     x_sum_stride: tl.constexpr
     weight_offset_stride: tl.constexpr
     bias_stride: tl.constexpr
+    gain: tl.constexpr
 
 
 def block_scales_of(x_scales: Tensor, weight_scales: Tensor) -> BlockScales:
@@ -53,11 +54,12 @@ def epilogue_of(
     x_sum: Tensor | None = None,
     weight_offset: Tensor | None = None,
     bias: Tensor | None = None,
+    gain: float = 1.0,
 ) -> Epilogue:
     """Each has at most one dimension longer than 1. A single element serves every row."""
     vectors = [x_scale, weight_scale, x_sum, weight_offset, bias]
     strides = [0 if item is None or item.numel() <= 1 else item.squeeze().stride(0) for item in vectors]
-    return Epilogue._make([*vectors, *map(tl.constexpr, strides)])
+    return Epilogue._make([*vectors, *map(tl.constexpr, [*strides, gain])])
 
 
 @triton.jit
@@ -208,7 +210,7 @@ def prefetch_epilogue(epilogue: Epilogue, tokens: Window, features: Window) -> N
 @triton.jit
 def finish(total: tl.tensor, epilogue: Epilogue, tokens: Window, features: Window) -> tl.tensor:
     """The result in fp32."""
-    result = total.to(tl.float32)
+    result = total.to(tl.float32) * epilogue.gain
     if epilogue.weight_scale is not None:
         result *= _vector(epilogue.weight_scale, epilogue.weight_scale_stride, features)[None, :]
     if epilogue.x_scale is not None:

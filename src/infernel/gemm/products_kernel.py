@@ -6,7 +6,7 @@ from infernel.gemm.nvfp4 import Nvfp4Matmul
 from infernel.gemm.qserve import QserveMatmul
 from infernel.gemm.scaled import BlockScaledMatmul, ScaledMatmul
 from infernel.gemm.weight_only import AwqMatmul, GptqMatmul
-from infernel.quant.packed_device import awq_operand, gptq_operand, nvfp4_operand, qserve_operand
+from infernel.quant.packed_device import NVFP4_GAIN, awq_operand, gptq_operand, nvfp4_operand, qserve_operand
 from infernel.quant.tile_device import dense_operand
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Plan
@@ -25,7 +25,8 @@ def plan_block_scaled(call: BlockScaledMatmul, gpu: Gpu) -> Plan:
 
 def plan_nvfp4(call: Nvfp4Matmul, gpu: Gpu) -> Plan:
     x, weight = nvfp4_operand(call.x, call.x_scales, gpu), nvfp4_operand(call.weight, call.weight_scales, gpu)
-    return plan_product(x, weight, epilogue_of(weight_scale=call.alpha, bias=call.bias), call.out, gpu)
+    epilogue = epilogue_of(weight_scale=call.alpha, bias=call.bias, gain=NVFP4_GAIN)
+    return plan_product(x, weight, epilogue, call.out, gpu)
 
 
 def plan_gptq(call: GptqMatmul, gpu: Gpu) -> Plan:

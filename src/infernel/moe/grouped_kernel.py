@@ -45,6 +45,7 @@ class Product:
     rows_per_scale: int = 1
     """Rows of the result that share a row of x, and one of its scales."""
     may_lack_expert: bool = False
+    gain: float = 1.0
 
 
 def scales_of(x_scales: Tensor | None, weight_scales: Tensor | None) -> Scales:
@@ -64,7 +65,7 @@ def _gate_and_up(expert: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, COLUM
 
 @triton.jit
 def _scaled(total: tl.tensor, scales: Scales, rows: Window, features: Window, PRODUCT: tl.constexpr) -> tl.tensor:
-    result = total.to(tl.float32)
+    result = total.to(tl.float32) * PRODUCT.gain
     if scales.weight is not None:
         place = features.matrix.to(tl.int64) * scales.expert_stride + features.rows.to(tl.int64) * scales.feature_stride
         result *= tl.load(scales.weight + place, features.is_row, 0).to(tl.float32)[None, :]

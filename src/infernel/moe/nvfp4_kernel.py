@@ -12,7 +12,7 @@ from infernel.moe.nvfp4 import GroupedNvfp4Matmul, GroupedQuantizeNvfp4
 from infernel.moe.tiles_device import SCALE_ROWS, Segments, Tiles, locate, segment_tiles
 from infernel.quant.fp8_device import fp8_as_bytes, fp8_format
 from infernel.quant.nvfp4_device import encode_nvfp4, scale_word_offsets
-from infernel.quant.packed_device import Nvfp4, load_nvfp4_rows, nvfp4_operand
+from infernel.quant.packed_device import NVFP4_GAIN, Nvfp4, load_nvfp4_rows, nvfp4_operand
 from infernel.quant.tile_device import Dense, Window, dense_pointers, scratch_operand
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
@@ -139,5 +139,5 @@ def plan_matmul(call: GroupedNvfp4Matmul, gpu: Gpu) -> Plan:
     operands = decoded, weight, None, scales_of(None, call.alphas)
     return [
         _launch(decode_kernel, tiles, x.depth, call.scale_offsets, call.x_scales, arguments),
-        launch(operands, tiles, Product(weight.rows, integer=False), call.out, gpu),
+        launch(operands, tiles, Product(weight.rows, integer=False, gain=NVFP4_GAIN), call.out, gpu),
     ]

@@ -30,6 +30,8 @@ from infernel.runtime.plan import Reinterpreted
 
 # The longest run of columns that is worth knowing to share a scale.
 MAX_SPAN = 1024
+# Makes up for the factor that two NVFP4 operands are loaded with. Applying it to each weight would slow the loop.
+NVFP4_GAIN = 2.0**28
 # The bits of two numbers whose last place is 1, so that a code put into the mantissa is added to them.
 BF16_128, FP16_1024 = tl.constexpr(0x4300), tl.constexpr(0x6400)
 
@@ -335,7 +337,7 @@ def load_nvfp4(matrix: Nvfp4, window: Window, start: tl.tensor, STEP: tl.constex
 def load_nvfp4_rows(
     matrix: Nvfp4, window: Window, scale_rows: tl.tensor, start: tl.tensor, STEP: tl.constexpr
 ) -> tl.tensor:
-    """The block scales are those of `scale_rows`. fp16 holds every product of a code and a block scale exactly."""
+    """The values times 2 ** -14, which fp16 still holds exactly, with the block scales of `scale_rows`."""
     LAYOUT: tl.constexpr = matrix.layout
     ROWS: tl.constexpr = window.rows.shape[0]
     if matrix.codes.dtype.element_ty == tl.int32:
@@ -343,7 +345,7 @@ def load_nvfp4_rows(
         packed = _byte_of(fours[:, :, None], tl.arange(0, 4)[None, None, :], LAYOUT.has_ptx)
     else:
         packed = load_tile(matrix.codes, LAYOUT.codes, window, start // 2, STEP // 2, LAYOUT.depth // 2)
-    values = split_halves(decode_e2m1(packed), tl.float16).reshape(ROWS, STEP // 16, 16) * 16384.0
+    values = split_halves(decode_e2m1(packed), tl.float16).reshape(ROWS, STEP // 16, 16)
     word = start // 64 + tl.arange(0, STEP // 64)
     origin = matrix.scale_words + tl.cast(window.matrix, tl.int64) * LAYOUT.scale_words_per_matrix
     mask = window.is_row[:, None] & (word * 64 < LAYOUT.depth)[None, :]

@@ -73,7 +73,7 @@ class OrdinaryLauncher:
             if isinstance(value, Reinterpreted):
                 return _Slot(to_slot(value.tensor).index, value.dtype)
             if isinstance(value, Described):
-                self.needs_context = device.type == "cuda"
+                self.needs_context = True
                 return _Slot(to_slot(value.buffer).index, value.buffer.dtype, value.describe)
             if isinstance(value, Scratch) and id(value) not in indices:
                 indices[id(value)] = len(indices)
@@ -106,7 +106,7 @@ class OrdinaryLauncher:
             return buffer if value.dtype is None else triton.reinterpret(buffer, value.dtype)
 
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-            if self.needs_context:
+            if self.needs_context and not compile_only:
                 _make_context_current()
             return [
                 kernel.run(*_map_leaves(to_buffer, arguments), grid=grid, warmup=compile_only, **options)
