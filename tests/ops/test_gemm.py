@@ -92,11 +92,12 @@ def test_a_weight_that_is_expanded_first(name, kernel_device, monkeypatch):
     assert_op_matches(name, EXPANDED[name], torch.float16, kernel_device)
 
 
-def test_nvfp4_sums_are_exact_with_the_smallest_block_scales(kernel_device):
+@pytest.mark.parametrize("features", [64, 70])
+def test_nvfp4_sums_are_exact_with_the_smallest_block_scales(features, kernel_device):
     """The kernel's operands are then deep among fp16's subnormals."""
 
     def make(inputs):
-        arguments = gemm.nvfp4_product(inputs, (5, 70, 256))
+        arguments = gemm.nvfp4_product(inputs, (5, features, 256))
         for name in "x_scales", "weight_scales":
             arguments[name].view(torch.uint8).bitwise_and_(7)
         return arguments | {"alpha": inputs.tensor(2.0**10, torch.float32)}

@@ -89,6 +89,11 @@ BY_KERNEL = {
         "4 bits, 13 tokens, deep": ("gptq_matmul", BF16, gptq(13, 256, 4480, shuffled=True)),
         "4 bits, 9 tokens, views": ("gptq_matmul", FP16, partial(gptq_views, tokens=9)),
     },
+    "few_tokens_nvfp4_kernel": {
+        "NVFP4, 3 tokens": ("nvfp4_matmul", BF16, partial(gemm.nvfp4_product, shape=(3, 14336, 1280))),
+        "NVFP4, 16 tokens, deep": ("nvfp4_matmul", FP16, partial(gemm.nvfp4_product, shape=(16, 416, 4480), bias=True)),
+        "NVFP4, one step": ("nvfp4_matmul", torch.float32, partial(gemm.nvfp4_product, shape=(9, 160, 128))),
+    },
     "many_tokens_kernel": {
         "4 bits, split along K": ("gptq_matmul", FP16, gptq(17, 6080, 4096, shuffled=True, bias=True)),
         "4 bits, four warpgroups": ("gptq_matmul", BF16, gptq(61, 28608, 512, group_size=256, shuffled=True)),

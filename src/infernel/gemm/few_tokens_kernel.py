@@ -1,7 +1,6 @@
 """Products of a few tokens and a 4-bit GPTQ weight on Hopper, in Gluon.
 
-Words go from memory straight to the thread that decodes them. A thread holds rows `r`, `r + 8`, `r + 16` and `r + 24`
-of the tensor cores' left operand. It gives them to four neighbouring features, so that one load brings it 32 weights.
+One load brings a thread a word of each of its four features.
 """
 
 from torch import Tensor
@@ -10,14 +9,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
 from infernel.gemm import gptq_tiling
-from infernel.gemm.loop_device import Epilogue, finish
+from infernel.gemm.few_tokens_device import FEATURES, STEP, indices, launch_few, store_sums, sums_layout
+from infernel.gemm.loop_device import Epilogue
 from infernel.quant.packed_device import dequantize_in_ptx, pair_of
-from infernel.quant.tile_device import Operand, Window, split_halves
+from infernel.quant.tile_device import Operand, split_halves
 from infernel.runtime.device import await_inputs, prefetch
 from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import Launch, next_power_of_2
-
-FEATURES, STEP = gl.constexpr(32), gl.constexpr(gptq_tiling.STEP)
+from infernel.runtime.plan import Launch
 
 
 @gluon.constexpr_function
@@ -30,20 +28,10 @@ def _pairs_layout(warps: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _grid(A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
-    """The indices along each axis of an A x B x C tile."""
-    return (
-        gl.arange(0, A, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None],
-        gl.arange(0, B, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None],
-        gl.arange(0, C, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :],
-    )
-
-
-@gluon.jit
 def _load_weights(weight: gl.tuple, first: gl.tensor, WARPS: gl.constexpr, L: gl.constexpr) -> gl.tuple:
     """The words, scales and packed zero points of a step for each warp, from step `first`."""
     words, scales, zeros = weight
-    warp, word, feature = _grid(WARPS, STEP // 8, FEATURES, gl.SliceLayout(3, _pairs_layout(WARPS)))
+    warp, word, feature = indices(WARPS, STEP // 8, FEATURES, gl.SliceLayout(3, _pairs_layout(WARPS)))
     step = first + warp
     group, used = (step // L.steps_per_group).to(gl.int64), step < L.steps
     return (
@@ -62,9 +50,9 @@ def _load_weights(weight: gl.tuple, first: gl.tensor, WARPS: gl.constexpr, L: gl
 def _decode(loaded: gl.tuple, LEFT: gl.constexpr, WARPS: gl.constexpr, L: gl.constexpr) -> gl.tensor:
     words, scale, zeros = loaded
     PAIRS: gl.constexpr = _pairs_layout(WARPS)
-    feature = _grid(WARPS, STEP // 8, FEATURES, gl.SliceLayout(3, PAIRS))[2]
+    feature = indices(WARPS, STEP // 8, FEATURES, gl.SliceLayout(3, PAIRS))[2]
     zero = ((zeros >> feature % 8 * 4) & 15) + L.zero_offset
-    pair = _grid(STEP // 8, FEATURES, 4, gl.SliceLayout(0, PAIRS))[2][None, :, :, :]
+    pair = indices(STEP // 8, FEATURES, 4, gl.SliceLayout(0, PAIRS))[2][None, :, :, :]
     # fp16's mantissa is long enough to take a word's second pair where it lies.
     place = pair % 2 * (4 if L.shuffled and scale.dtype == gl.float16 else 0)
     pairs = pair_of(words[:, :, :, None], pair - place // 4, 4, L.shuffled)
@@ -88,7 +76,7 @@ def few_tokens_kernel(
     OVERLAP: gl.constexpr,
 ) -> None:
     """One program computes 32 features of all tokens, and its warps take turns along K. Memory latency limits it."""
-    PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
+    PRODUCT: gl.constexpr = sums_layout(WARPS)
     LEFT: gl.constexpr = gl.DotOperandLayout(0, PRODUCT, 8)
     RIGHT: gl.constexpr = gl.DotOperandLayout(1, PRODUCT, 8)
     first_feature = gl.program_id(0) * FEATURES
@@ -97,7 +85,7 @@ def few_tokens_kernel(
         line = gl.arange(0, WARPS * (STEP // 8), gl.BlockedLayout([1], [32], [WARPS], [0]))
         prefetch(weight[0] + gl.minimum(line, L.steps * (STEP // 8) - 1).to(gl.int64) * L.word_stride)
     await_inputs(OVERLAP)
-    warp, column, token = _grid(WARPS, STEP, TOKENS, RIGHT)
+    warp, column, token = indices(WARPS, STEP, TOKENS, RIGHT)
     rows = x + token.to(gl.int64) * L.x_stride + (warp * STEP + column)
     total = gl.zeros((WARPS, FEATURES, TOKENS), gl.float32, PRODUCT)
     ahead = _load_weights(weight, 0, WARPS, L)
@@ -105,19 +93,10 @@ def few_tokens_kernel(
         tile = gl.load(rows + first * STEP, (token < token_count) & (first + warp < L.steps), 0)
         loaded, ahead = ahead, _load_weights(weight, first + WARPS, WARPS, L)
         total = mma_v2(_decode(loaded, LEFT, WARPS, L), tile, total)
-    # Each thread gets all the warps' sums of an element.
-    GATHERED: gl.constexpr = gl.BlockedLayout([WARPS, 1, 1], [1, 1, 32], [1, WARPS, 1], [2, 1, 0])
-    by_token = total.reshape(WARPS, 4, 8, TOKENS).permute(0, 3, 2, 1).reshape(WARPS, TOKENS, FEATURES)
-    result = gl.sum(gl.convert_layout(by_token, GATHERED), 0)
-    row = gl.arange(0, TOKENS, gl.SliceLayout(1, result.type.layout))
-    feature = first_feature + gl.arange(0, FEATURES, gl.SliceLayout(0, result.type.layout))
-    result = finish(result, epilogue, Window(0, row, row < token_count, 0), Window(0, feature, feature >= 0, 0))
-    gl.store((out + row * L.out_stride)[:, None] + feature[None, :], result, (row < token_count)[:, None])
+    store_sums(total, epilogue, out, token_count, L.out_stride)
 
 
 def launch(x: Operand, weight: Operand, epilogue: Epilogue, out: Tensor, gpu: Gpu) -> Launch:
-    programs = weight.rows // FEATURES.value
-    warps = gptq_tiling.few_tokens_warps(programs, x.depth, gpu)
-    sizes = {"TOKENS": max(next_power_of_2(x.rows), 8), "WARPS": warps}
-    arguments = gptq_tiling.arguments_of(x, weight, epilogue, out, out.stride(0)) | sizes
-    return Launch(few_tokens_kernel, (programs,), arguments, warps)
+    return launch_few(
+        few_tokens_kernel, gptq_tiling.arguments_of(x, weight, epilogue, out, out.stride(0)), x, weight, gpu
+    )

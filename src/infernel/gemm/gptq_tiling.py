@@ -14,14 +14,12 @@ from infernel.quant.packed_device import load_gptq
 from infernel.quant.tile_device import Operand
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.mode import current_mode
-from infernel.runtime.plan import Scratch, ceil_div, clamp, in_aligned_rows, next_power_of_2
+from infernel.runtime.plan import Scratch, ceil_div, in_aligned_rows, next_power_of_2
 
 # The columns of K that are decoded together. They lie in one group.
 STEP = 128
 WARPGROUP_FEATURES = 64
 FEW_TOKENS = 16
-# As many of `few_tokens_kernel`'s warps as an SM's registers hold.
-RESIDENT_WARPS = 16
 # By the tokens of a tile: the microseconds of one warpgroup's step on an H100, and the most warpgroups whose sums fit
 # its registers.
 TILES = {32: (0.19, 4), 64: (0.24, 4), 128: (0.42, 3), 256: (0.7, 2)}
@@ -90,12 +88,6 @@ def arguments_of(
         "token_count": x.rows,
         "L": Layout(weight.rows, steps, steps // stored.group_count, stored.shuffled, stored.zero_offset, *strides),
     }
-
-
-def few_tokens_warps(programs: int, depth: int, gpu: Gpu) -> int:
-    """As many as let all programs run at once, and have a step of their own."""
-    most = min(RESIDENT_WARPS * gpu.sm_count // programs, depth // STEP)
-    return 1 << clamp(most, 4, RESIDENT_WARPS).bit_length() - 1
 
 
 def choose_ring_tiling(token_count: int, features: int, depth: int, gpu: Gpu) -> RingTiling:

@@ -9,6 +9,7 @@ from infernel.gemm import gptq_tiling
 from infernel.gemm import tiling as tilings
 from infernel.gemm.loop_device import BlockScales, Epilogue, banded, finish, multiply, prefetch_epilogue
 from infernel.quant import expand_kernel
+from infernel.quant.packed_device import load_nvfp4
 from infernel.quant.tile_device import (
     Dense,
     Operand,
@@ -22,7 +23,7 @@ from infernel.quant.tile_device import (
 )
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
-from infernel.runtime.mode import planned_count
+from infernel.runtime.mode import current_mode, planned_count
 from infernel.runtime.plan import Launch, Plan, Scratch, ceil_div
 
 # Tokens and features to a program of the kernel that adds up a split product.
@@ -149,6 +150,12 @@ def plan_product(
         launches.append(launch)
     if gptq_tiling.suits(x, weight, out, gpu):
         return [*launches, *_plan_hopper_gptq(x, weight, epilogue, out, gpu)]
+    is_few = x.rows <= gptq_tiling.FEW_TOKENS and not current_mode().batch_invariant
+    if weight.load is load_nvfp4 and is_few and gpu.is_hopper:
+        from infernel.gemm import few_tokens_nvfp4_kernel
+
+        if few_tokens_nvfp4_kernel.suits(weight, out):
+            return [*launches, few_tokens_nvfp4_kernel.launch(x, weight, epilogue, out, gpu)]
     most_tokens = tilings.SLOW_EXPAND_ABOVE if weight.per_element else tilings.EXPAND_ABOVE
     if weight.load is not load_dense and planned_count(x.rows, tilings.INVARIANT_TOKENS) > most_tokens:
         weight, launch = _expanded(weight, is_weight=True)

@@ -8,10 +8,16 @@ from infernel.quant.fp8_device import from_fp8, to_fp8
 
 
 @triton.jit
-def scale_word_offsets(row: tl.tensor, word: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def scale_word_offset(row: tl.tensor, word: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """Where the swizzled scales of `[row, 64 * word : 64 * (word + 1)]` lie, in units of their four bytes."""
     start = (row // 128).to(tl.int64) * ((WIDTH + 63) // 64 * 128) + row % 32 * 4 + row % 128 // 32
-    return start[:, None] + (word * 128)[None, :]
+    return start + word * 128
+
+
+@triton.jit
+def scale_word_offsets(row: tl.tensor, word: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """The same for every row and word."""
+    return scale_word_offset(row, 0, WIDTH)[:, None] + (word * 128)[None, :]
 
 
 @triton.jit

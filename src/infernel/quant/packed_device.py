@@ -342,7 +342,7 @@ def load_nvfp4_rows(
     ROWS: tl.constexpr = window.rows.shape[0]
     if matrix.codes.dtype.element_ty == tl.int32:
         fours = load_tile(matrix.codes, LAYOUT.codes, window, start // 8, STEP // 8, LAYOUT.depth // 8)
-        packed = _byte_of(fours[:, :, None], tl.arange(0, 4)[None, None, :], LAYOUT.has_ptx)
+        packed = byte_of(fours[:, :, None], tl.arange(0, 4)[None, None, :], LAYOUT.has_ptx)
     else:
         packed = load_tile(matrix.codes, LAYOUT.codes, window, start // 2, STEP // 2, LAYOUT.depth // 2)
     values = split_halves(decode_e2m1(packed), tl.float16).reshape(ROWS, STEP // 16, 16)
@@ -358,7 +358,7 @@ def load_nvfp4_rows(
 
 
 @triton.jit
-def _byte_of(words: tl.tensor, index: tl.tensor, HAS_PTX: tl.constexpr) -> tl.tensor:
+def byte_of(words: tl.tensor, index: tl.tensor, HAS_PTX: tl.constexpr) -> tl.tensor:
     if HAS_PTX:
         return tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, 0, $2;", "=r,r,r", [words, index + 0x4440], tl.int32, True, 1
