@@ -1,4 +1,4 @@
-"""What Hopper's two kernels for 4-bit GPTQ weights share: the operands that they take, and the choice between them.
+"""The operands that Hopper's two kernels for 4-bit GPTQ weights take, and the tiles of the one for many tokens.
 
 The choice depends only on the power of two that holds the tokens, so a warm-up meets every kernel.
 """
