@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from infernel.gemm.loop_device import Epilogue
+from infernel.gemm.tiling import allows_gluon
 from infernel.quant.packed_device import load_gptq
 from infernel.quant.tile_device import Operand
 from infernel.runtime.gpu import Gpu
-from infernel.runtime.mode import current_mode
 from infernel.runtime.plan import Scratch, ceil_div, in_aligned_rows, next_power_of_2
 
 # The columns of K that are decoded together. They lie in one group.
@@ -56,7 +56,7 @@ class RingTiling:
 
 def suits(x: Operand, weight: Operand, out: Tensor, gpu: Gpu) -> bool:
     """4 bits in aligned rows, whole warpgroups of features, and groups of whole steps."""
-    if weight.load is not load_gptq or not gpu.is_hopper or current_mode().batch_invariant:
+    if weight.load is not load_gptq or not allows_gluon(gpu):
         return False
     words, scales, zeros, _, layout = weight.arguments
     halves = [tensor for tensor in (x.arguments[0], scales, out) if isinstance(tensor, Tensor)]

@@ -23,8 +23,8 @@ from infernel.quant.tile_device import (
 )
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
-from infernel.runtime.mode import current_mode, planned_count
-from infernel.runtime.plan import Launch, Plan, Scratch, ceil_div
+from infernel.runtime.mode import planned_count
+from infernel.runtime.plan import Launch, Plan, Scratch
 
 # Tokens and features to a program of the kernel that adds up a split product.
 MERGE_TILE = (4, 128)
@@ -150,8 +150,7 @@ def plan_product(
         launches.append(launch)
     if gptq_tiling.suits(x, weight, out, gpu):
         return [*launches, *_plan_hopper_gptq(x, weight, epilogue, out, gpu)]
-    is_few = x.rows <= gptq_tiling.FEW_TOKENS and not current_mode().batch_invariant
-    if weight.load is load_nvfp4 and is_few and gpu.is_hopper:
+    if weight.load is load_nvfp4 and x.rows <= gptq_tiling.FEW_TOKENS and tilings.allows_gluon(gpu):
         from infernel.gemm import few_tokens_nvfp4_kernel
 
         if few_tokens_nvfp4_kernel.suits(weight, out):
@@ -167,7 +166,7 @@ def plan_product(
         if hopper_kernel.suits(x, weight, block_scales, out):
             return [*launches, hopper_kernel.launch(x, weight, block_scales, epilogue, out, gpu)]
     tiling = tilings.choose_tiling(problem, gpu)
-    sums, merge = _split_sums(tiling.splits, x, epilogue, out, gpu)
+    sums, merge = _split_sums(problem, tiling.splits, x, epilogue, out, gpu)
     arguments = {
         "x": x.arguments,
         "weight": weight.arguments,
@@ -181,7 +180,7 @@ def plan_product(
         "INTEGER": x.dtype == torch.int8,
         "TILING": tiling,
     }
-    grid = _tile_count(out, tiling.tokens, tiling.features), tiling.splits
+    grid = tilings.tile_count(problem, tiling.tokens, tiling.features), tiling.splits
     return [*launches, Launch(matmul_kernel, grid, arguments, tiling.warps, tiling.stages), *merge]
 
 
@@ -191,15 +190,13 @@ def _plan_hopper_gptq(x: Operand, weight: Operand, epilogue: Epilogue, out: Tens
     if x.rows <= gptq_tiling.FEW_TOKENS:
         return [few_tokens_kernel.launch(x, weight, epilogue, out, gpu)]
     tiling = gptq_tiling.choose_ring_tiling(x.rows, weight.rows, x.depth, gpu)
-    sums, merge = _split_sums(tiling.splits, x, epilogue, out, gpu)
+    sums, merge = _split_sums(problem_of(1, x.rows, x, weight, None), tiling.splits, x, epilogue, out, gpu)
     return [many_tokens_kernel.launch(x, weight, epilogue, out, sums, tiling, gpu), *merge]
 
 
-def _tile_count(out: Tensor, tokens: int, features: int) -> int:
-    return out.shape[:-2].numel() * ceil_div(out.shape[-2], tokens) * ceil_div(out.shape[-1], features)
-
-
-def _split_sums(splits: int, x: Operand, epilogue: Epilogue, out: Tensor, gpu: Gpu) -> tuple[Scratch | None, Plan]:
+def _split_sums(
+    problem: tilings.Problem, splits: int, x: Operand, epilogue: Epilogue, out: Tensor, gpu: Gpu
+) -> tuple[Scratch | None, Plan]:
     """Where a split product leaves its sums, and the launch that finishes them."""
     if splits == 1:
         return None, []
@@ -213,7 +210,7 @@ def _split_sums(splits: int, x: Operand, epilogue: Epilogue, out: Tensor, gpu: G
         "TOKENS": MERGE_TILE[0],
         "FEATURES": MERGE_TILE[1],
     }
-    return sums, [Launch(merge_kernel, (_tile_count(out, *MERGE_TILE),), arguments)]
+    return sums, [Launch(merge_kernel, (tilings.tile_count(problem, *MERGE_TILE),), arguments)]
 
 
 def _expanded(source: Operand, *, is_weight: bool) -> tuple[Operand, Launch]:

@@ -58,21 +58,26 @@ def choose_tiling(problem: Problem, gpu: Gpu) -> Tiling:
     """Laid out for an H100, and shrunk to the registers and shared memory of other GPUs."""
     problem = replace(problem, tokens=planned_count(problem.tokens, INVARIANT_TOKENS))
     tiling = fit_tiling(preferred_tiling(problem, gpu), problem, gpu)
-    programs = _tile_count(problem, tiling.tokens, tiling.features)
+    programs = tile_count(problem, tiling.tokens, tiling.features)
     resident = gpu.sm_count * (2 if tiling.tokens < 64 and tiling.warps == 4 and problem.kind != "dense" else 1)
     splits = clamp(min(resident // programs, problem.depth // MIN_SPLIT), 1, MAX_SPLITS)
     # A power of two, so that few token counts compile a kernel of their own.
     return replace(tiling, splits=1 << splits.bit_length() - 1)
 
 
-def _tile_count(problem: Problem, tokens: int, features: int) -> int:
+def tile_count(problem: Problem, tokens: int, features: int) -> int:
     return problem.batch * ceil_div(problem.tokens, tokens) * ceil_div(problem.features, features)
+
+
+def allows_gluon(gpu: Gpu) -> bool:
+    """Hopper's own kernels are chosen by the batch, so batch-invariant mode goes without them."""
+    return gpu.is_hopper and not current_mode().batch_invariant
 
 
 def prefers_hopper_kernel(problem: Problem, gpu: Gpu) -> bool:
     """Once tiles of half its size would take more than one wave."""
-    fills = 2 * problem.tokens > LARGE_TILE[0] and 2 * _tile_count(problem, *LARGE_TILE) > gpu.sm_count
-    return fills and gpu.is_hopper and not current_mode().batch_invariant
+    fills = 2 * problem.tokens > LARGE_TILE[0] and 2 * tile_count(problem, *LARGE_TILE) > gpu.sm_count
+    return fills and allows_gluon(gpu)
 
 
 def fewest_programs(tiles: int, gpu: Gpu) -> int:
@@ -84,9 +89,9 @@ def preferred_tiling(problem: Problem, gpu: Gpu) -> Tiling:
     tokens = clamp(next_power_of_2(problem.tokens), 16, 128)
     # 128 bytes of a row, the widest that shared memory is swizzled over.
     line = 1024 // problem.dot_bits
-    is_large = tokens == 128 and _tile_count(problem, *LARGE_TILE) >= gpu.sm_count and gpu.capability in (90, 100)
+    is_large = tokens == 128 and tile_count(problem, *LARGE_TILE) >= gpu.sm_count and gpu.capability in (90, 100)
     # Whether tiles of 64 features all run at once, two to an SM.
-    is_one_wave = _tile_count(problem, tokens, 64) <= 2 * gpu.sm_count
+    is_one_wave = tile_count(problem, tokens, 64) <= 2 * gpu.sm_count
     if problem.kind == "per_element":
         return Tiling(min(tokens, 64), 64, 32, 4, 1, True)
     if problem.kind == "packed":
