@@ -1,6 +1,6 @@
 """Turns an op's annotated fields into a PyTorch schema, and holds arguments to their annotations."""
 
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from numbers import Integral, Real
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -30,11 +30,14 @@ class Schema:
         hints = get_type_hints(kind)
         self.kind = kind
         self.types = {field.name: hints[field.name] for field in fields(kind)}
+        # An argument that is added to a released op needs one, or programs exported before would not load.
+        self.defaults = {field.name: field.default for field in fields(kind) if field.default is not MISSING}
         self.is_split = [annotation == Tensor | float for annotation in self.types.values()]
 
     def __str__(self) -> str:
         declarations = [
             _DECLARATIONS[annotation].format(name=name, write=f"(a{index}!)" if name in self.kind.writes else "")
+            + (f"={self.defaults[name]!r}" if name in self.defaults else "")
             for index, (name, annotation) in enumerate(self.types.items())
         ]
         return f"({', '.join(declarations)}) -> ()"
@@ -44,14 +47,15 @@ class Schema:
 
         A plan finds tensors by identity, and a later call may pass two where this one passes one twice.
         """
-        pairs = zip(self.types.items(), arguments, strict=True)
+        pairs = zip(self.types.items(), arguments, strict=False)
         return self.kind(*(_conform(name, value, annotation) for (name, annotation), value in pairs))
 
     def from_dispatcher(self, arguments: tuple[Any, ...]) -> list[Any]:
+        """The dispatcher leaves out trailing arguments that have their default."""
         rest = iter(arguments)
         joined = []
-        for is_split in self.is_split:
-            value = next(rest)
+        for name, is_split in zip(self.types, self.is_split, strict=True):
+            value = next(rest, self.defaults.get(name))
             number = next(rest) if is_split else None
             joined.append(number if value is None else value)
         return joined
@@ -59,7 +63,7 @@ class Schema:
 
 def to_dispatcher(is_split: list[bool], arguments: tuple[Any, ...]) -> list[Any]:
     flat: list[Any] = []
-    for split, value in zip(is_split, arguments, strict=True):
+    for split, value in zip(is_split, arguments, strict=False):
         if split:
             flat += [value, 0.0] if isinstance(value, Tensor) else [None, value]
         else:
