@@ -200,16 +200,6 @@ def test_check_fails_when_an_op_is_wrong(monkeypatch):
     assert "rms_norm, plain" in result.stderr
 
 
-def test_bench_writes_its_rows(tmp_path):
-    result = infernel("bench", "activation", "--json", tmp_path / "results.json")
-    results = json.loads((tmp_path / "results.json").read_text())
-    assert torch.__version__.startswith(results["versions"]["torch"])
-    assert results["rows"]
-    for row in results["rows"]:
-        assert row.keys() >= {"family", "op", "case", "us", "floor_us", "torch_us", "peer", "peer_us"}
-        assert row["case"] in result.stdout
-
-
 @pytest.mark.parametrize("command", ["check", "bench"])
 def test_an_unknown_family_lists_the_known_ones(command):
     assert_fails_with(infernel(command, "nrom"), "'nrom'.* norm")

@@ -9,6 +9,7 @@ from infernel.quant.fused import gated_activation_and_quantize, rms_norm_and_qua
 from infernel.quant.nvfp4 import quantize_nvfp4
 from infernel.quant.packing import unpack_nvfp4
 from infernel.quant.per_tensor import quantize_per_tensor
+from infernel.testing.benchmarks.quantizers import sglang_quantizer, vllm_quantizer
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops import quantizers
 
@@ -134,7 +135,7 @@ def test_codes_and_scales_agree_with_the_peers(library, dtype, options):
     x = Inputs("cuda", torch.bfloat16).normal(512, 4096)
     ours = quantize(x, dtype, **options)
     theirs = [torch.zeros_like(tensor) for tensor in ours]
-    adapter = quantizers.vllm_quantizer if library == "vllm" else quantizers.sglang_quantizer
+    adapter = vllm_quantizer if library == "vllm" else sglang_quantizer
     try:
         adapter(x, *theirs, **options)()
     except ImportError:

@@ -9,9 +9,10 @@ from infernel.compat.sgl_kernel import attention, flash_attn, sparse_flash_attn
 from infernel.mla.attention import mla_attention
 from infernel.mla.cache import gather_mla_cache, write_mla_cache
 from infernel.testing import peers
+from infernel.testing.benchmarks.mla import flash_mla, vllm_gather, vllm_write
 from infernel.testing.entry import EXACT, ONE_ROUNDING, Tolerance
 from infernel.testing.ops.attention import TOLERANCES
-from infernel.testing.ops.mla import flash_mla, mla_batch, new_rows, rows_to_gather, vllm_gather, vllm_write
+from infernel.testing.ops.mla import mla_batch, new_rows, rows_to_gather
 from infernel.testing.ops.sparse_attention import lines
 from recorded import Recording
 

@@ -7,8 +7,8 @@ from drop_in import stored_as
 
 from infernel.compat import colossalai, ixformer, sgl_kernel
 from infernel.testing import peers
+from infernel.testing.benchmarks import attention_peers
 from infernel.testing.entry import EXACT, ONE_ROUNDING
-from infernel.testing.ops import attention_peers
 from infernel.testing.ops.attention import TOLERANCES
 from recorded import Recording
 from recorded.native_ops import TWO_ROUNDINGS

@@ -8,8 +8,9 @@ from infernel import route_tokens
 from infernel.compat import ixformer
 from infernel.compat import sgl_kernel as ours
 from infernel.testing import peers
+from infernel.testing.benchmarks import moe_peers
 from infernel.testing.entry import EXACT, ONE_ROUNDING, Tolerance
-from infernel.testing.ops import gemm, moe_peers
+from infernel.testing.ops import gemm
 from infernel.testing.ops.moe_products import grouped_product
 from infernel.testing.ops.moe_routing import random_ids
 from recorded import Recording

@@ -6,8 +6,8 @@ import torch
 
 import infernel
 from infernel.testing import peers
+from infernel.testing.benchmarks import attention_peers
 from infernel.testing.entry import ONE_ROUNDING, Tolerance
-from infernel.testing.ops import attention_peers
 from infernel.testing.ops.attention import TOLERANCES, paged_batch
 from recorded import Recording
 

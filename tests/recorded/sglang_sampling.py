@@ -10,6 +10,7 @@ from infernel.speculative.pack import pack_bits
 from infernel.speculative.tree import build_tree
 from infernel.speculative.verify import verify_tree_greedy, verify_tree_sampling
 from infernel.testing import peers
+from infernel.testing.benchmarks.speculative import sglang_build, sglang_greedy, sglang_pack, sglang_sampling
 from infernel.testing.entry import EXACT, Tolerance
 from infernel.testing.ops import speculative as trees
 from infernel.testing.ops.sampling import random_bitmask, random_probs
@@ -64,7 +65,7 @@ RECORDINGS = [
         tree_recording(
             f"build, {shape[2]} nodes",
             partial(trees.tree_to_build, requests=3, shape=shape),
-            trees.sglang_build,
+            sglang_build,
             build_tree,
             ("mask", "positions", *trees.LINKS),
         )
@@ -73,7 +74,7 @@ RECORDINGS = [
     tree_recording(
         "greedy",
         partial(trees.greedy_walk, requests=9, shape=(4, 3, 23)),
-        trees.sglang_greedy,
+        sglang_greedy,
         verify_tree_greedy,
         VERDICT,
     ),
@@ -83,13 +84,13 @@ RECORDINGS = [
             partial(
                 trees.sampled_walk, requests=12, shape=(2, 3, 8), width=64, threshold_single=single, threshold_sum=total
             ),
-            trees.sglang_sampling,
+            sglang_sampling,
             verify_tree_sampling,
             (*VERDICT, "rejected_probs"),
         )
         for single, total in ((1.0, 1.0), (0.3, 0.7))
     ),
     tree_recording(
-        "packing", partial(trees.segments, lengths=[3, 0, 2500, 16, 77], gap=2), trees.sglang_pack, pack_bits, ("out",)
+        "packing", partial(trees.segments, lengths=[3, 0, 2500, 16, 77], gap=2), sglang_pack, pack_bits, ("out",)
     ),
 ]

@@ -9,7 +9,7 @@ from torch import Tensor
 from infernel.models import random_llama as llama
 from infernel.models.kv_cache import KvCache
 from infernel.testing import peers
-from infernel.testing.ops import attention_peers
+from infernel.testing.benchmarks import attention_peers
 from infernel.testing.timing import Work
 
 ATTENTIONS: dict[str, Callable[..., Work]] = {

@@ -2,14 +2,26 @@
 
 import importlib
 import pkgutil
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
 
-from infernel.testing import ops
+from infernel.testing import benchmarks, ops
 from infernel.testing.entry import Entry
 
+
+def _collect(package: ModuleType, name: str) -> list[Any]:
+    """What each of the package's modules calls `name`."""
+    modules = (importlib.import_module(f"{package.__name__}.{m.name}") for m in pkgutil.iter_modules(package.__path__))
+    return [getattr(module, name) for module in modules if hasattr(module, name)]
+
+
+_BENCHMARKS = _collect(benchmarks, "BENCHMARKS")
+
 CATALOGUE: list[Entry] = [
-    entry
-    for module in pkgutil.iter_modules(ops.__path__)
-    for entry in getattr(importlib.import_module(f"{ops.__name__}.{module.name}"), "ENTRIES", [])
+    replace(entry, benchmarks=[item for by_op in _BENCHMARKS for item in by_op.get(entry.name, [])])
+    for entries in _collect(ops, "ENTRIES")
+    for entry in entries
 ]
 
 

@@ -61,7 +61,8 @@ class Entry:
     tolerances: Mapping[torch.dtype, Tolerance]
     """By the dtype of the result. Any other dtype must match exactly."""
     samples: Sequence[Sample]
-    benchmarks: Sequence[Benchmark]
+    benchmarks: Sequence[Benchmark] = ()
+    """The catalogue fills these in from `testing/benchmarks`."""
 
     @property
     def name(self) -> str:

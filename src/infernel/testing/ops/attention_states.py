@@ -1,16 +1,13 @@
-"""Samples and benchmarks of the ops on attention states: the merge, and lightning attention."""
+"""Samples of the ops on attention states: the merge, and lightning attention."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from infernel.attention.lightning import lightning_attention
 from infernel.attention.merge import merge_attention
-from infernel.testing import peers
-from infernel.testing.entry import ONE_ROUNDING, Arguments, Benchmark, Entry, Sample
+from infernel.testing.entry import ONE_ROUNDING, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
 
 
@@ -30,10 +27,6 @@ def _with_empty_sides(inputs: Inputs) -> Arguments:
 def _head_major(inputs: Inputs) -> Arguments:
     arguments = two_results(inputs, (3, 70, 21), base=2, out=None, lse=None)
     return arguments | {"a": inputs.normal(70, 3, 21).transpose(0, 1), "b_lse": arguments["b_lse"].T.contiguous().T}
-
-
-def _sglang_merge(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor, out: Tensor, lse: Tensor) -> Callable[[], Any]:
-    return partial(peers.sglang_ops().merge_state_v2.default, a, a_lse, b, b_lse, out, lse)
 
 
 def lightning_step(inputs: Inputs, shape: tuple[int, int, int, int], in_place: bool = False) -> Arguments:
@@ -67,15 +60,6 @@ ENTRIES = [
             Sample("base 2, head-major", _head_major),
             Sample("no tokens", partial(two_results, shape=(0, 4, 128))),
         ],
-        benchmarks=[
-            Benchmark(
-                f"{t} x 32 x 128",
-                partial(two_results, shape=(t, 32, 128)),
-                t * 32 * 780,
-                peers={"SGLang": _sglang_merge},
-            )
-            for t in (16, 4096)
-        ],
     ),
     Entry(
         "attention_states",
@@ -86,10 +70,6 @@ ENTRIES = [
             Sample("in place", partial(lightning_step, shape=(3, 2, 40, 96), in_place=True)),
             Sample("transposed state", _transposed_state),
             Sample("no sequences", partial(lightning_step, shape=(0, 2, 32, 64))),
-        ],
-        benchmarks=[
-            Benchmark(f"{b} x 64 heads of 128 x 128", partial(lightning_step, shape=(b, 64, 128, 128)), b * 64 * 132096)
-            for b in (1, 64)
         ],
     ),
 ]

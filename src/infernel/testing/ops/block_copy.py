@@ -1,15 +1,9 @@
-"""Samples and benchmarks of the block copies, on the GPU and to and from host memory."""
-
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+"""Samples of the block copies, on the GPU and to and from host memory."""
 
 import torch
-from torch import Tensor
 
 from infernel import copy_blocks
-from infernel.testing import peers
-from infernel.testing.entry import EXACT, Arguments, Benchmark, Entry, Peer, Sample
+from infernel.testing.entry import EXACT, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.cache import E4M3
 
@@ -29,12 +23,6 @@ def _between_layouts(inputs: Inputs) -> Arguments:
     }
 
 
-def _forked_blocks(inputs: Inputs) -> Arguments:
-    layers = [inputs.normal(128, 16, 8, 128) for _ in range(64)]
-    source_ids, destination_ids = inputs.permutation(128).chunk(2)
-    return {"sources": layers, "destinations": layers, "source_ids": source_ids, "destination_ids": destination_ids}
-
-
 def _few_programs(inputs: Inputs) -> Arguments:
     """Blocks of several tiles, which the programs do not share evenly."""
     return {
@@ -46,65 +34,6 @@ def _few_programs(inputs: Inputs) -> Arguments:
     }
 
 
-def _transfer(inputs: Inputs, count: int, layers: int, item: int, host_side: str | None = None) -> Arguments:
-    """Half of the slots of a key and a value pool. Each is `[layers, slots, item]`, viewed with its slots first."""
-
-    def pool(side: str) -> Tensor:
-        values = inputs.normal(layers, 2 * count, item)
-        if side == host_side:
-            # The values do not matter on `meta`, where only the host's side having another device does.
-            host = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
-            values = host if values.is_meta else host.copy_(values)
-        return values.transpose(0, 1)
-
-    return {
-        **{side: [pool(side), pool(side)] for side in ("sources", "destinations")},
-        **{name: inputs.permutation(2 * count)[:count] for name in ("source_ids", "destination_ids")},
-    }
-
-
-def _plain_copy(
-    sources: list[Tensor], destinations: list[Tensor], source_ids: Tensor, **_: Tensor
-) -> Callable[[], Any]:
-    """As many bytes, in one piece for each pool."""
-    size = len(source_ids) * sources[0][0].numel()
-    pieces = [
-        [pool.transpose(0, 1).view(-1)[:size] for pool in pair] for pair in zip(sources, destinations, strict=True)
-    ]
-    return lambda: [target.copy_(source, non_blocking=True) for source, target in pieces]
-
-
-def _sglang(
-    sources: list[Tensor], destinations: list[Tensor], source_ids: Tensor, destination_ids: Tensor, *, quota: int
-) -> Callable[[], Any]:
-    """Since 0.1.9 it counts bytes, and takes tables of the layers' addresses."""
-    ops, (_, layers, item) = peers.sglang_ops(), sources[0].shape
-    pools = sources[0], destinations[0], sources[1], destinations[1]
-    rest = source_ids, destination_ids, item * sources[0].itemsize
-    if layers == 1:
-        return partial(ops.transfer_kv_per_layer, *pools, *rest, quota, 32)
-    addresses = [[layer.data_ptr() for layer in pool.unbind(1)] for pool in pools]
-    tables = torch.tensor(addresses, device=source_ids.device).view(torch.uint64)
-    return partial(ops.transfer_kv_all_layer, *tables.unbind(), *rest, layers, quota, 32)
-
-
-def _vllm(
-    sources: list[Tensor], destinations: list[Tensor], source_ids: Tensor, destination_ids: Tensor
-) -> Callable[[], Any]:
-    """One copy for each block. A graph hides what the host spends on queueing them."""
-    swap, mapping = peers.vllm()._C_cache_ops.swap_blocks, torch.stack([source_ids, destination_ids], 1).cpu()
-    size = sources[0][0].nbytes
-    return lambda: [swap(source, target, size, mapping) for source, target in zip(sources, destinations, strict=True)]
-
-
-SGLANG: dict[str, Peer] = {"SGLang": partial(_sglang, quota=2), "SGLang, 16 blocks": partial(_sglang, quota=16)}
-HOST_PEERS: dict[str, Peer] = {"plain pinned copy": _plain_copy, **SGLANG}
-TRANSFERS: dict[str, tuple[int, int, int, dict[str, Peer]]] = {
-    "512 blocks of 32 KiB": (512, 1, 16384, {**HOST_PEERS, "vLLM": _vllm}),
-    "8192 tokens of one layer": (8192, 1, 1024, HOST_PEERS),
-    "512 tokens of 32 layers": (512, 32, 1024, HOST_PEERS),
-}
-
 ENTRIES = [
     Entry(
         "cache",
@@ -114,32 +43,6 @@ ENTRIES = [
             Sample("layers of one buffer", _layers_of_one_buffer),
             Sample("between layouts", _between_layouts),
             Sample("few programs", _few_programs, every_target=True),
-        ],
-        benchmarks=[
-            Benchmark("64 blocks of 32 KiB, 32 layers", _forked_blocks, 2 * 64 * 64 * 32768),
-            *(
-                Benchmark(
-                    case,
-                    partial(_transfer, count=count, layers=layers, item=item),
-                    8 * count * layers * item,
-                    peers={"plain copy": _plain_copy, "SGLang, whole GPU": partial(_sglang, quota=256)},
-                )
-                for case, count, layers, item in (
-                    ("512 blocks of 32 KiB", 512, 1, 16384),
-                    ("8192 tokens of one layer", 8192, 1, 1024),
-                    ("8192 latent rows of 4 layers", 8192, 4, 576),
-                )
-            ),
-            *(
-                Benchmark(
-                    f"{direction}, {case}",
-                    partial(_transfer, count=count, layers=layers, item=item, host_side=side),
-                    4 * count * layers * item,
-                    peers=rivals,
-                )
-                for direction, side in (("from the host", "sources"), ("to the host", "destinations"))
-                for case, (count, layers, item, rivals) in TRANSFERS.items()
-            ),
         ],
     )
 ]

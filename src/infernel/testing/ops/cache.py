@@ -1,24 +1,20 @@
-"""Samples and benchmarks of the cache writes, and of advancing a decode step."""
+"""Samples of the cache writes, and of advancing a decode step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from infernel._extended import write_cache
 from infernel.cache.step import advance_step
 from infernel.runtime.plan import ceil_div
-from infernel.testing import peers
-from infernel.testing.entry import EXACT, Arguments, Benchmark, Entry, Sample
+from infernel.testing.entry import EXACT, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
 
 VLLM_LAYOUT = ("SPLIT", "TRANSPOSED")
 COLOSSAL_LAYOUT = ("SPLIT", "HND")
-# Lengths whose last tokens fall on every offset of a page.
-LAST_TOKENS = [*range(1, 17)] * 512
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
@@ -84,14 +80,14 @@ def _capped_prompts(inputs: Inputs) -> Arguments:
     return arguments | {"block_table": table, "prompt_starts": starts, "max_length": 11}
 
 
-def _whole_pages(inputs: Inputs, blocks: int, heads: int, size: int, **write: Any) -> Arguments:
+def whole_pages(inputs: Inputs, blocks: int, heads: int, size: int, **write: Any) -> Arguments:
     """A prefill's slots."""
     arguments = cache_write(inputs, blocks * 16, (blocks, 16, heads, size), hostile=False, **write)
     slots = inputs.permutation(blocks)[:, None] * 16 + torch.arange(16, device=inputs.device)
     return arguments | {"slots": slots.flatten()}
 
 
-def _step(inputs: Inputs, sequences: int, live: int, page_size: int = 16) -> Arguments:
+def decode_step(inputs: Inputs, sequences: int, live: int, page_size: int = 16) -> Arguments:
     """Some blocks are negative, and some lengths lie past the table."""
     return {
         "sampled": inputs.permutation(1000)[:live],
@@ -102,14 +98,6 @@ def _step(inputs: Inputs, sequences: int, live: int, page_size: int = 16) -> Arg
         "block_table": ((inputs.permutation(sequences * 6, torch.int32) - 40) * 2**20).view(sequences, 6),
         "page_size": page_size,
     }
-
-
-def _vllm_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> Callable[[], Any]:
-    ops, one = peers.vllm()._C_cache_ops, torch.ones((), device=key.device)
-    if key_cache.ndim == 5:
-        value_cache = value_cache.permute(0, 2, 3, 1)
-    write = ops.reshape_and_cache if key_cache.ndim == 5 else ops.reshape_and_cache_flash
-    return partial(write, key, value, key_cache, value_cache, slots, "auto", one, one)
 
 
 ENTRIES = [
@@ -131,46 +119,8 @@ ENTRIES = [
             Sample("prompts cut at a maximum length", _capped_prompts),
             Sample(
                 "a prefill's slots",
-                partial(_whole_pages, blocks=65, heads=1, size=16, layouts=VLLM_LAYOUT),
+                partial(whole_pages, blocks=65, heads=1, size=16, layouts=VLLM_LAYOUT),
                 [torch.float16],
-            ),
-        ],
-        benchmarks=[
-            *(
-                Benchmark(
-                    f"{tokens} tokens{label}",
-                    partial(cache_write, tokens=tokens, shape=(512, 16, 8, 128), layouts=layouts, hostile=False),
-                    8192 * tokens,
-                    peers={"vLLM": _vllm_write},
-                )
-                for label, layouts in (("", ("NHD", "NHD")), (", vLLM layout", VLLM_LAYOUT), (", HND", ("HND", "HND")))
-                for tokens in (16, 8192)
-            ),
-            Benchmark(
-                "8192 tokens in whole pages, vLLM layout",
-                partial(_whole_pages, blocks=512, heads=8, size=128, layouts=VLLM_LAYOUT),
-                8192 * 8192,
-                peers={"vLLM": _vllm_write},
-            ),
-            *(
-                Benchmark(
-                    f"{case}, ColossalAI layout",
-                    partial(
-                        table_write,
-                        lengths=lengths,
-                        prompts=prompts,
-                        heads=8,
-                        size=128,
-                        hostile=False,
-                        layouts=COLOSSAL_LAYOUT,
-                    ),
-                    8192 * (sum(lengths) if prompts else len(lengths)),
-                )
-                for case, lengths, prompts in (
-                    ("8 prompts of 1024 tokens", [1024] * 8, True),
-                    ("last tokens of 16 sequences", LAST_TOKENS[:16], False),
-                    ("last tokens of 8192 sequences", LAST_TOKENS, False),
-                )
             ),
         ],
     ),
@@ -179,10 +129,9 @@ ENTRIES = [
         advance_step,
         EXACT,
         samples=[
-            Sample("padded", partial(_step, sequences=150, live=141), [torch.bfloat16]),
-            Sample("page size 5", partial(_step, sequences=40, live=40, page_size=5), [torch.bfloat16]),
-            Sample("only padding", partial(_step, sequences=3, live=0), [torch.bfloat16]),
+            Sample("padded", partial(decode_step, sequences=150, live=141), [torch.bfloat16]),
+            Sample("page size 5", partial(decode_step, sequences=40, live=40, page_size=5), [torch.bfloat16]),
+            Sample("only padding", partial(decode_step, sequences=3, live=0), [torch.bfloat16]),
         ],
-        benchmarks=[Benchmark("256 sequences", partial(_step, sequences=256, live=256), 256 * 44)],
     ),
 ]

@@ -1,8 +1,7 @@
-"""Samples and benchmarks of the matrix products. Their results have a size of about 1."""
+"""Samples of the matrix products. Their results have a size of about 1."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from itertools import permutations
 from typing import Any
 
 import torch
@@ -15,9 +14,8 @@ from infernel.gemm.weight_only import awq_matmul, gptq_matmul
 from infernel.quant.absmax import E4M3
 from infernel.quant.packing import swizzle_scales, swizzled_shape
 from infernel.runtime.plan import ceil_div
-from infernel.testing.entry import Arguments, Benchmark, Entry, Peer, Sample, Tolerance
+from infernel.testing.entry import Arguments, Entry, Sample, Tolerance
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops import gemm_peers
 from infernel.testing.ops.quantizers import BF16, FP16, FP32, awq_weight, random_bits
 
 Shape = tuple[int, int, int]
@@ -29,9 +27,6 @@ TOLERANCES = {
     torch.bfloat16: Tolerance(5e-5, 2**-7),
     torch.float32: Tolerance(5e-5, 2e-6),
 }
-FEATURES, DEPTH = 14336, 4096
-# Qwen2.5 7B's MLP.
-UNTUNED = [(tokens, *widths) for widths in permutations((18944, 3584)) for tokens in (3, 100, 777)]
 
 
 def random_codes(inputs: Inputs, dtype: torch.dtype, *shape: int, whole: bool = True) -> tuple[Tensor, float]:
@@ -147,37 +142,8 @@ def qserve_product(inputs: Inputs, shape: Shape, group_size: int | None = None) 
     return _with_result(inputs, shape, False, **operands)
 
 
-def _benchmarks(
-    label: str,
-    make: Callable[..., Arguments],
-    token_counts: Sequence[int],
-    bits: tuple[float, float],
-    peers: Mapping[str, Peer],
-    dtype: torch.dtype = torch.bfloat16,
-) -> list[Benchmark]:
-    """`bits` are those of an activation and of a weight. A format that has several cases gets the untuned ones too."""
-    shapes = [(tokens, FEATURES, DEPTH) for tokens in token_counts] + (UNTUNED if len(token_counts) > 1 else [])
-    return [
-        Benchmark(
-            f"{'untuned, ' * (depth != DEPTH)}{label}, {tokens} x {features} x {depth}",
-            partial(make, shape=(tokens, features, depth)),
-            int(depth * (tokens * bits[0] + features * bits[1]) / 8) + 2 * tokens * features,
-            # The floor knows only the 16-bit peak, and 8-bit products run at twice that.
-            2 * tokens * features * depth // (2 if bits[0] == 8 else 1),
-            peers,
-            dtype,
-        )
-        for tokens, features, depth in shapes
-    ]
-
-
-_int8_product = partial(scaled_product, dtype=torch.int8)
-_shuffled_product = partial(gptq_product, shuffled=True)
-TOKENS = (16, 128, 4096)
-FP8_PEERS: dict[str, Peer] = {"SGLang": gemm_peers.sglang_scaled, "torch._scaled_mm": gemm_peers.torch_scaled}
-BLOCK_PEERS: dict[str, Peer] = {"SGLang": gemm_peers.sglang_block_scaled, "DeepGEMM": gemm_peers.deep_gemm}
-GPTQ_PEERS: dict[str, Peer] = {"vLLM": gemm_peers.vllm_gptq, "Machete": gemm_peers.machete, "Marlin": gemm_peers.marlin}
-QSERVE_PEERS: dict[str, Peer] = {"QServe": gemm_peers.sglang_qserve}
+int8_product = partial(scaled_product, dtype=torch.int8)
+shuffled_product = partial(gptq_product, shuffled=True)
 
 ENTRIES = [
     Entry(
@@ -186,14 +152,10 @@ ENTRIES = [
         TOLERANCES,
         samples=[
             Sample("fp8", partial(scaled_product, shape=(150, 200, 400), bias=True), BF16, every_target=True),
-            Sample("int8, split along K", partial(_int8_product, shape=(3, 70, 2064), bias=True), FP16),
-            Sample("int8, odd sizes", partial(_int8_product, shape=(33, 9, 77)), FP32),
+            Sample("int8, split along K", partial(int8_product, shape=(3, 70, 2064), bias=True), FP16),
+            Sample("int8, odd sizes", partial(int8_product, shape=(33, 9, 77)), FP32),
             Sample("a batch of views, mixed formats", _batched_views, FP16),
             Sample("no tokens", partial(scaled_product, shape=(0, 16, 32))),
-        ],
-        benchmarks=[
-            *_benchmarks("fp8", partial(scaled_product, whole=False), TOKENS, (8, 8), FP8_PEERS),
-            *_benchmarks("int8", _int8_product, TOKENS, (8, 8), {"SGLang": gemm_peers.sglang_scaled}),
         ],
     ),
     Entry(
@@ -204,7 +166,6 @@ ENTRIES = [
             Sample("ragged blocks", partial(block_scaled_product, shape=(70, 200, 320)), BF16, every_target=True),
             Sample("split along K", partial(block_scaled_product, shape=(5, 320, 1152), bias=True), FP16),
         ],
-        benchmarks=_benchmarks("fp8", partial(block_scaled_product, whole=False), TOKENS, (8, 8), BLOCK_PEERS),
     ),
     Entry(
         "gemm",
@@ -214,23 +175,21 @@ ENTRIES = [
             Sample("NaN in the padding", partial(nvfp4_product, shape=(5, 150, 336)), BF16, every_target=True),
             Sample("many tokens", partial(nvfp4_product, shape=(150, 40, 128), bias=True), FP32),
         ],
-        benchmarks=_benchmarks("NVFP4", nvfp4_product, (16,), (4.5, 4.5), {"cuBLAS, bf16": gemm_peers.cublas_bf16}),
     ),
     Entry(
         "gemm",
         gptq_matmul,
         TOLERANCES,
         samples=[
-            Sample("4 bits, shuffled", partial(_shuffled_product, shape=(8, 136, 1152), bias=True), FP16 + BF16),
+            Sample("4 bits, shuffled", partial(shuffled_product, shape=(8, 136, 1152), bias=True), FP16 + BF16),
             Sample("4 bits, plain", partial(gptq_product, shape=(130, 136, 192), group_size=64), BF16),
             Sample("act-order", _act_order, FP16),
             Sample("a group for each row", _group_of_each_row, FP16),
-            Sample("2 bits", partial(_shuffled_product, shape=(1, 80, 96), bits=2, group_size=48), BF16),
-            Sample("3 bits", partial(_shuffled_product, shape=(2, 96, 96), bits=3, group_size=32), FP16),
+            Sample("2 bits", partial(shuffled_product, shape=(1, 80, 96), bits=2, group_size=48), BF16),
+            Sample("3 bits", partial(shuffled_product, shape=(2, 96, 96), bits=3, group_size=32), FP16),
             Sample("8 bits, one group, views", _gptq_views, BF16),
             Sample("expanded first", partial(gptq_product, shape=(260, 32, 64), bits=3, group_size=32), BF16),
         ],
-        benchmarks=_benchmarks("4 bits", _shuffled_product, (1, *TOKENS), (16, 4), GPTQ_PEERS, torch.float16),
     ),
     Entry(
         "gemm",
@@ -240,9 +199,6 @@ ENTRIES = [
             Sample("few tokens", partial(awq_product, shape=(3, 72, 384), bias=True), FP16),
             Sample("many tokens", partial(awq_product, shape=(70, 136, 192), group_size=64), BF16),
         ],
-        benchmarks=_benchmarks(
-            "4 bits", awq_product, (16,), (16, 4), {"SGLang, two calls": gemm_peers.sglang_awq}, torch.float16
-        ),
     ),
     Entry(
         "gemm",
@@ -252,12 +208,6 @@ ENTRIES = [
             Sample("per channel", partial(qserve_product, shape=(5, 96, 352)), FP16),
             Sample("per group", partial(qserve_product, shape=(70, 160, 384), group_size=128), FP16),
             Sample("small groups, split along K", partial(qserve_product, shape=(1, 32, 1056), group_size=96), BF16),
-        ],
-        benchmarks=[
-            *_benchmarks("per channel", qserve_product, (1, *TOKENS), (8, 4), QSERVE_PEERS, torch.float16),
-            *_benchmarks(
-                "per 128", partial(qserve_product, group_size=128), (16,), (8, 4), QSERVE_PEERS, torch.float16
-            ),
         ],
     ),
 ]

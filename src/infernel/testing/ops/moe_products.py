@@ -1,6 +1,6 @@
-"""Samples and benchmarks of the experts' products, and of the whole layer. Their results have a size of about 1."""
+"""Samples of the experts' products, and of the whole layer. Their results have a size of about 1."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -12,9 +12,8 @@ from infernel import fused_moe, grouped_matmul, grouped_nvfp4_matmul, grouped_qu
 from infernel.moe.nvfp4 import scales_shape
 from infernel.quant.absmax import E4M3
 from infernel.runtime.plan import ceil_div
-from infernel.testing.entry import EXACT, Arguments, Benchmark, Entry, Peer, Sample, Tolerance
+from infernel.testing.entry import EXACT, Arguments, Entry, Sample, Tolerance
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops import moe_peers
 from infernel.testing.ops.gemm import TOLERANCES, nvfp4_scales, random_codes
 from infernel.testing.ops.moe_routing import random_ids
 from infernel.testing.ops.quantizers import BF16, FP16, FP32, random_bits
@@ -25,10 +24,7 @@ LAYER_TOLERANCES = {
     torch.bfloat16: Tolerance(2**-7, 2**-7),
     torch.float32: TOLERANCES[torch.float32],
 }
-WEIGHT_BITS = {"float": 16, "int8": 8, "fp8": 8, "fp8 blocks": 8, "4 bits": 4}
 CODE_TYPES = {"int8": torch.int8, "fp8": E4M3, "fp8 blocks": E4M3}
-# Experts, H and I.
-QWEN3 = (128, 2048, 768)
 
 
 def expert_weights(
@@ -134,50 +130,6 @@ def _one_expert(inputs: Inputs) -> Arguments:
     return layer(inputs, "float", 40, 1, (6, 64, 32), ids=inputs.tensor([[4]] * 40))
 
 
-def _grouped_benchmarks(label: str, kind: str, shares: Sequence[int], peers: Mapping[str, Peer]) -> list[Benchmark]:
-    experts, features, depth = 32, 4096, 7168
-    x_bytes = 1 if kind in CODE_TYPES else 2
-    return [
-        Benchmark(
-            f"{label}, {experts} experts x {rows} rows x {features} x {depth}",
-            partial(
-                grouped_product,
-                kind=kind,
-                counts=[rows] * experts,
-                features=features,
-                depth=depth,
-                spare=0,
-                whole=False,
-            ),
-            experts * (features * depth * WEIGHT_BITS[kind] // 8 + rows * (depth * x_bytes + 2 * features)),
-            # 8-bit products run at twice the 16-bit peak, which is the only one that the floor knows.
-            experts * rows * features * depth * x_bytes,
-            peers,
-        )
-        for rows in shares
-    ]
-
-
-def _benchmark_ids(tokens: int) -> Tensor:
-    """The same on every run, since the floor counts the experts that they touch."""
-    return random_ids(Inputs("cpu", torch.float32), tokens, 8, QWEN3[0])
-
-
-def _qwen3_layer(inputs: Inputs, kind: str, tokens: int) -> Arguments:
-    return layer(inputs, kind, tokens, 8, QWEN3, ids=_benchmark_ids(tokens).to(inputs.device))
-
-
-def _layer_benchmark(label: str, kind: str, tokens: int) -> Benchmark:
-    _, hidden, width = QWEN3
-    per_expert, touched = 3 * hidden * width, len(_benchmark_ids(tokens).unique())
-    return Benchmark(
-        f"Qwen3-30B-A3B, {label}, {tokens} tokens",
-        partial(_qwen3_layer, kind=kind, tokens=tokens),
-        touched * per_expert * WEIGHT_BITS[kind] // 8 + 4 * tokens * hidden,
-        8 * tokens * per_expert * (1 if kind in CODE_TYPES else 2),
-    )
-
-
 def _grouped(kind: str, counts: Sequence[int], features: int, depth: int) -> partial[Arguments]:
     return partial(grouped_product, kind=kind, counts=counts, features=features, depth=depth)
 
@@ -202,11 +154,6 @@ ENTRIES = [
             Sample("views, and offsets out of range", _grouped_views, FP32),
             Sample("no rows", partial(_grouped("float", (0, 0), 16, 32), spare=0)),
         ],
-        benchmarks=[
-            *_grouped_benchmarks("bf16", "float", (128, 512), {"torch._grouped_mm": moe_peers.torch_grouped}),
-            *_grouped_benchmarks("fp8 blocks", "fp8 blocks", (128, 512), {"DeepGEMM": moe_peers.deep_gemm}),
-            *_grouped_benchmarks("int8", "int8", (128,), {}),
-        ],
     ),
     Entry(
         "moe",
@@ -216,13 +163,6 @@ ENTRIES = [
             Sample("an expert of two tiles", partial(nvfp4_rows, counts=(3, 0, 130, 1), width=80)),
             Sample("wide", partial(nvfp4_rows, counts=(0, 5), width=528)),
         ],
-        benchmarks=[
-            Benchmark(
-                "32 experts x 128 rows x 7168",
-                partial(nvfp4_rows, counts=[128] * 32, width=7168, spare=0),
-                int(32 * 128 * 7168 * (2 + 4.5 / 8)),
-            )
-        ],
     ),
     Entry(
         "moe",
@@ -231,13 +171,6 @@ ENTRIES = [
         samples=[
             Sample("NaN in the padding", partial(nvfp4_product, counts=(3, 0, 18), features=150, depth=336), BF16),
             Sample("an expert of two tiles", partial(nvfp4_product, counts=(130, 9), features=40, depth=64), FP32),
-        ],
-        benchmarks=[
-            Benchmark(
-                "32 experts x 8 rows x 4096 x 7168",
-                partial(nvfp4_product, counts=[8] * 32, features=4096, depth=7168, spare=0),
-                int(32 * ((4096 + 8) * 7168 * 4.5 / 8 + 2 * 8 * 4096)),
-            )
         ],
     ),
     Entry(
@@ -255,10 +188,6 @@ ENTRIES = [
             Sample("fp8 blocks, tall tiles", _layer("fp8 blocks", 50, 2, (2, 128, 128)), BF16),
             Sample("4 bits", _layer("4 bits", 4, 2, (3, 128, 96)), FP16),
             Sample("no tokens", _layer("float", 0, 2, (4, 32, 16))),
-        ],
-        benchmarks=[
-            *(_layer_benchmark("bf16", "float", tokens) for tokens in (1, 16, 64, 4096)),
-            *(_layer_benchmark(kind, kind, 16) for kind in ("fp8 blocks", "int8", "4 bits")),
         ],
     ),
 ]

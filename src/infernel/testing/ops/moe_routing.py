@@ -1,4 +1,4 @@
-"""Samples and benchmarks of routing, sorting and row movement."""
+"""Samples of routing, sorting and row movement."""
 
 from functools import partial
 from typing import Any
@@ -8,16 +8,14 @@ from torch import Tensor
 
 from infernel import combine_rows, gather_rows, route_tokens, sort_by_expert
 from infernel.quant.absmax import E4M3
-from infernel.testing.entry import EXACT, ONE_ROUNDING, Arguments, Benchmark, Entry, Peer, Sample
+from infernel.testing.entry import EXACT, ONE_ROUNDING, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops import moe_peers
 from infernel.testing.ops.quantizers import BF16, FP32
 
 DEEPSEEK: Arguments = {"scoring": "sigmoid", "renormalize": True, "groups": 8, "top_groups": 4}
-TOKENS = (16, 8192)
 
 
-def _routed(inputs: Inputs, tokens: int, experts: int, top_k: int, **options: Any) -> Arguments:
+def routing(inputs: Inputs, tokens: int, experts: int, top_k: int, **options: Any) -> Arguments:
     shape = tokens, top_k + options.get("shared_experts", 0)
     outputs = {
         "weights": inputs.poisoned(*shape, dtype=torch.float32),
@@ -26,8 +24,8 @@ def _routed(inputs: Inputs, tokens: int, experts: int, top_k: int, **options: An
     return {"logits": inputs.normal(tokens, experts), "top_k": top_k, **outputs, **options}
 
 
-def _biased(inputs: Inputs, tokens: int, experts: int, top_k: int, **options: Any) -> Arguments:
-    return _routed(inputs, tokens, experts, top_k, **DEEPSEEK | options, bias=inputs.normal(experts, std=0.5))
+def biased_routing(inputs: Inputs, tokens: int, experts: int, top_k: int, **options: Any) -> Arguments:
+    return routing(inputs, tokens, experts, top_k, **DEEPSEEK | options, bias=inputs.normal(experts, std=0.5))
 
 
 def _degenerate_rows(inputs: Inputs, **options: Any) -> Arguments:
@@ -52,7 +50,7 @@ def random_ids(inputs: Inputs, tokens: int, top_k: int, experts: int) -> Tensor:
     return inputs.normal(tokens, experts, dtype=torch.float32).topk(top_k).indices.int()
 
 
-def _sorting(inputs: Inputs, tokens: int, top_k: int, experts: int, block_size: int) -> Arguments:
+def ids_to_sort(inputs: Inputs, tokens: int, top_k: int, experts: int, block_size: int) -> Arguments:
     return {"ids": random_ids(inputs, tokens, top_k, experts), "expert_count": experts, "block_size": block_size}
 
 
@@ -66,7 +64,7 @@ def _one_id(inputs: Inputs, expert: int) -> Arguments:
     return {"ids": inputs.tensor([[expert] * 2] * 75), "expert_count": 5, "block_size": 128}
 
 
-def _gathered(inputs: Inputs, rows: int, copies: int, width: int, dtype: torch.dtype | None = None) -> Arguments:
+def rows_by_index(inputs: Inputs, rows: int, copies: int, width: int, dtype: torch.dtype | None = None) -> Arguments:
     index = inputs.permutation(rows * copies, torch.int32) // copies
     out = inputs.poisoned(len(index), width, dtype=dtype)
     return {"x": inputs.normal(rows, width, dtype=dtype), "index": index, "out": out}
@@ -77,7 +75,7 @@ def _gather_views(inputs: Inputs) -> Arguments:
     return {"x": inputs.normal(37, 5).T, "index": index, "out": inputs.poisoned(5, 40)[:, 1:38]}
 
 
-def _combined(inputs: Inputs, tokens: int, top_k: int, width: int) -> Arguments:
+def rows_to_combine(inputs: Inputs, tokens: int, top_k: int, width: int) -> Arguments:
     return {
         "x": inputs.normal(tokens * top_k, width),
         "slots": inputs.permutation(tokens * top_k, torch.int32).view(tokens, top_k),
@@ -92,36 +90,20 @@ def _missing_rows(inputs: Inputs) -> Arguments:
     return {"x": x, "slots": inputs.tensor([[3, -1], [-1, 4], [1, 2]], torch.int64), "weights": weights}
 
 
-SOFTMAX_PEERS: dict[str, Peer] = {"SGLang": moe_peers.sglang_softmax, "vLLM": moe_peers.vllm_softmax}
-GATE_PEERS: dict[str, Peer] = {"SGLang": moe_peers.sglang_gate, "vLLM": moe_peers.vllm_gate}
-SORT_PEERS: dict[str, Peer] = {"vLLM": moe_peers.vllm_alignment, "SGLang": moe_peers.sglang_alignment}
-ROUTERS = ("topk_softmax", _routed, 128, SOFTMAX_PEERS), ("moe_fused_gate", _biased, 256, GATE_PEERS)
-
 ENTRIES = [
     Entry(
         "moe",
         route_tokens,
         ONE_ROUNDING,
         samples=[
-            Sample("softmax", partial(_routed, tokens=3, experts=60, top_k=4, renormalize=True, scale=0.22)),
-            Sample("groups", partial(_biased, tokens=3, experts=256, top_k=8, shared_experts=2, scale=2.5)),
-            Sample("groups of 20", partial(_biased, tokens=4, experts=120, top_k=6, groups=6, top_groups=2)),
+            Sample("softmax", partial(routing, tokens=3, experts=60, top_k=4, renormalize=True, scale=0.22)),
+            Sample("groups", partial(biased_routing, tokens=3, experts=256, top_k=8, shared_experts=2, scale=2.5)),
+            Sample("groups of 20", partial(biased_routing, tokens=4, experts=120, top_k=6, groups=6, top_groups=2)),
             Sample("groups of one, views", _route_views),
             Sample("NaN and ties", _degenerate_rows, FP32),
             Sample("NaN and ties in groups", partial(_degenerate_rows, **DEEPSEEK), BF16),
-            Sample("several warps", partial(_routed, tokens=2, experts=1100, top_k=11), FP32),
-            Sample("no tokens", partial(_routed, tokens=0, experts=8, top_k=2)),
-        ],
-        benchmarks=[
-            Benchmark(
-                f"{case}, {t} x {experts} experts",
-                partial(make, tokens=t, experts=experts, top_k=8),
-                (4 * experts + 64) * t,
-                peers=peers,
-                dtype=torch.float32,
-            )
-            for case, make, experts, peers in ROUTERS
-            for t in TOKENS
+            Sample("several warps", partial(routing, tokens=2, experts=1100, top_k=11), FP32),
+            Sample("no tokens", partial(routing, tokens=0, experts=8, top_k=2)),
         ],
     ),
     Entry(
@@ -129,21 +111,12 @@ ENTRIES = [
         sort_by_expert,
         EXACT,
         samples=[
-            Sample("mostly empty experts", partial(_sorting, tokens=5, top_k=8, experts=160, block_size=16), BF16),
-            Sample("counted first", partial(_sorting, tokens=350, top_k=3, experts=9, block_size=1), BF16),
+            Sample("mostly empty experts", partial(ids_to_sort, tokens=5, top_k=8, experts=160, block_size=16), BF16),
+            Sample("counted first", partial(ids_to_sort, tokens=350, top_k=3, experts=9, block_size=1), BF16),
             Sample("some experts local, some ids -1", _some_local, BF16),
             Sample("all on one expert", partial(_one_id, expert=3), BF16),
             Sample("all -1", partial(_one_id, expert=-1), BF16),
-            Sample("no tokens", partial(_sorting, tokens=0, top_k=2, experts=4, block_size=8), BF16),
-        ],
-        benchmarks=[
-            Benchmark(
-                f"moe_align_block_size, {t} x 256 experts",
-                partial(_sorting, tokens=t, top_k=8, experts=256, block_size=64),
-                64 * t,
-                peers=SORT_PEERS,
-            )
-            for t in TOKENS
+            Sample("no tokens", partial(ids_to_sort, tokens=0, top_k=2, experts=4, block_size=8), BF16),
         ],
     ),
     Entry(
@@ -151,19 +124,10 @@ ENTRIES = [
         gather_rows,
         EXACT,
         samples=[
-            Sample("wide", partial(_gathered, rows=3, copies=2, width=2500)),
-            Sample("fp8", partial(_gathered, rows=9, copies=3, width=56, dtype=E4M3), BF16),
+            Sample("wide", partial(rows_by_index, rows=3, copies=2, width=2500)),
+            Sample("fp8", partial(rows_by_index, rows=9, copies=3, width=56, dtype=E4M3), BF16),
             Sample("out of range, views", _gather_views),
-            Sample("no rows", partial(_gathered, rows=0, copies=1, width=16)),
-        ],
-        benchmarks=[
-            Benchmark(
-                f"{t} x 8 x 2048",
-                partial(_gathered, rows=t, copies=8, width=2048),
-                18 * t * 2048,
-                peers={"SGLang": moe_peers.sglang_gather},
-            )
-            for t in TOKENS
+            Sample("no rows", partial(rows_by_index, rows=0, copies=1, width=16)),
         ],
     ),
     Entry(
@@ -171,18 +135,9 @@ ENTRIES = [
         combine_rows,
         ONE_ROUNDING,
         samples=[
-            Sample("wide", partial(_combined, tokens=3, top_k=6, width=1100)),
+            Sample("wide", partial(rows_to_combine, tokens=3, top_k=6, width=1100)),
             Sample("missing rows", _missing_rows),
-            Sample("no tokens", partial(_combined, tokens=0, top_k=2, width=16)),
-        ],
-        benchmarks=[
-            Benchmark(
-                f"{t} x 8 x 2048",
-                partial(_combined, tokens=t, top_k=8, width=2048),
-                18 * t * 2048,
-                peers={"SGLang": moe_peers.sglang_combine},
-            )
-            for t in TOKENS
+            Sample("no tokens", partial(rows_to_combine, tokens=0, top_k=2, width=16)),
         ],
     ),
 ]

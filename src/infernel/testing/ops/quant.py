@@ -1,16 +1,12 @@
-"""Samples and benchmarks of the number formats."""
+"""Samples of the number formats."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from infernel import convert_fp8
 from infernel.runtime.checks import FP8
-from infernel.testing import peers
-from infernel.testing.entry import EXACT, Arguments, Benchmark, Entry, Sample
+from infernel.testing.entry import EXACT, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
 
 FP8_NAMES = dict(zip(FP8, ("e4m3", "e5m2"), strict=True))
@@ -32,15 +28,6 @@ def _strided(inputs: Inputs) -> Arguments:
     return {"x": x, "dtype": out.dtype, "scale": inputs.tensor(0.05, torch.float32), "out": out}
 
 
-def _whole_cache(inputs: Inputs) -> Arguments:
-    out = inputs.poisoned(2048, 16384, dtype=torch.float8_e4m3fn)
-    return {"x": inputs.normal(2048, 16384), "dtype": out.dtype, "scale": 0.05, "out": out}
-
-
-def _vllm(x: Tensor, dtype: torch.dtype, scale: float, out: Tensor) -> Callable[[], Any]:
-    return partial(peers.vllm()._C_cache_ops.convert_fp8, out.view(torch.uint8), x, scale, "fp8")
-
-
 ENTRIES = [
     Entry(
         "quant",
@@ -57,6 +44,5 @@ ENTRIES = [
             ),
             Sample("strided, with a scale tensor", _strided),
         ],
-        benchmarks=[Benchmark("encode 2048 x 16384", _whole_cache, 3 * 2048 * 16384, peers={"vLLM": _vllm})],
     )
 ]

@@ -1,6 +1,5 @@
-"""Samples and benchmarks of the quantizers, alone and fused, and of AWQ's dequantization."""
+"""Samples of the quantizers, alone and fused, and of AWQ's dequantization."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,8 +13,7 @@ from infernel.quant.fused import gated_activation_and_quantize, rms_norm_and_qua
 from infernel.quant.nvfp4 import quantize_nvfp4
 from infernel.quant.packing import swizzled_shape
 from infernel.quant.per_tensor import quantize_per_tensor
-from infernel.testing import peers
-from infernel.testing.entry import EXACT, ONE_ROUNDING, Arguments, Benchmark, Entry, Peer, Sample, Tolerance
+from infernel.testing.entry import EXACT, ONE_ROUNDING, Arguments, Entry, Sample, Tolerance
 from infernel.testing.inputs import Inputs
 
 BF16, FP16, FP32 = [torch.bfloat16], [torch.float16], [torch.float32]
@@ -49,7 +47,7 @@ def _rows(inputs: Inputs, shape: tuple[int, ...], **options: Any) -> Arguments:
     return {"x": uneven_rows(inputs, *shape), **_outputs(inputs, shape, **options)}
 
 
-def _dense_rows(inputs: Inputs, shape: tuple[int, ...], **options: Any) -> Arguments:
+def dense_rows(inputs: Inputs, shape: tuple[int, ...], **options: Any) -> Arguments:
     return {"x": inputs.normal(*shape), **_outputs(inputs, shape, **options)}
 
 
@@ -68,18 +66,18 @@ def _strided(inputs: Inputs) -> Arguments:
     return {"x": x, "dtype": torch.int8, "group_size": 36, "truncate": True, "limits": (-100.0, 119.0)}
 
 
-def _norm(inputs: Inputs, shape: tuple[int, ...], adds: bool = True, **options: Any) -> Arguments:
+def normed_rows(inputs: Inputs, shape: tuple[int, ...], adds: bool = True, **options: Any) -> Arguments:
     residual = inputs.normal(*shape) if adds else None
-    return {"weight": inputs.normal(shape[-1]), "residual": residual, **_dense_rows(inputs, shape, **options)}
+    return {"weight": inputs.normal(shape[-1]), "residual": residual, **dense_rows(inputs, shape, **options)}
 
 
-def _gated(inputs: Inputs, shape: tuple[int, ...], apart: bool = False, **options: Any) -> Arguments:
+def gated_rows(inputs: Inputs, shape: tuple[int, ...], apart: bool = False, **options: Any) -> Arguments:
     x = inputs.normal(*shape[:-1], 2 * shape[-1])
     halves = dict(zip(("x", "up"), x.chunk(2, -1), strict=True))
     return (halves if apart else {"x": x}) | _outputs(inputs, shape, **options)
 
 
-def _whole(inputs: Inputs, shape: tuple[int, ...], scale: float, update_scale: bool) -> Arguments:
+def whole_tensor(inputs: Inputs, shape: tuple[int, ...], scale: float, update_scale: bool) -> Arguments:
     return {
         "x": inputs.normal(*shape),
         "scale": inputs.tensor([scale], torch.float32),
@@ -88,7 +86,7 @@ def _whole(inputs: Inputs, shape: tuple[int, ...], scale: float, update_scale: b
     }
 
 
-def _nvfp4(inputs: Inputs, rows: int, width: int) -> Arguments:
+def nvfp4_rows(inputs: Inputs, rows: int, width: int) -> Arguments:
     return {
         "x": uneven_rows(inputs, rows, width),
         "global_scale": inputs.tensor(37.3, torch.float32),
@@ -105,65 +103,6 @@ def awq_weight(inputs: Inputs, depth: int, features: int, group_size: int) -> Ar
     }
 
 
-def sglang_quantizer(
-    x: Tensor, out: Tensor, scales: Tensor, group_size: int | None = None, *, v2: bool = False, **_: Any
-) -> Callable[[], Any]:
-    ops = peers.sglang_ops()
-    if group_size is None:
-        return partial(ops.sgl_per_token_quant_fp8.default, x, out, scales)
-    limits = (-448.0, 448.0) if out.dtype == E4M3 else (-128.0, 127.0)
-    arguments = x, out, scales, group_size, 1e-10, *limits, False
-    if v2:
-        return partial(ops.sgl_per_token_group_quant_8bit_v2.default, *arguments, False, None)
-    return partial(ops.sgl_per_token_group_quant_8bit.default, *arguments)
-
-
-def vllm_quantizer(
-    x: Tensor, out: Tensor, scales: Tensor, group_size: int | None = None, **_: Any
-) -> Callable[[], Any]:
-    ops = peers.vllm()._C
-    if group_size is not None:
-        return partial(ops.per_token_group_fp8_quant, x, out, scales, group_size, 1e-10, -448, 448, False, False, False)
-    op = ops.dynamic_per_token_scaled_fp8_quant if out.dtype == E4M3 else ops.dynamic_scaled_int8_quant
-    return partial(op, out, x, scales, None)
-
-
-def vllm_per_tensor(x: Tensor, scale: Tensor, update_scale: bool, out: Tensor) -> Callable[[], Any]:
-    ops = peers.vllm()._C
-    return partial(ops.dynamic_scaled_fp8_quant if update_scale else ops.static_scaled_fp8_quant, out, x, scale)
-
-
-def _norm_then_quantize(x: Tensor, weight: Tensor, residual: Tensor | None, **outputs: Any) -> Callable[[], Any]:
-    ops = peers.sglang_ops()
-    if residual is None:
-        normed = torch.empty_like(x)
-        first = partial(ops.rmsnorm.default, normed, x, weight, 1e-6, False)
-    else:
-        normed, first = x, partial(ops.fused_add_rmsnorm.default, x, residual, weight, 1e-6, False)
-    second = sglang_quantizer(normed, **outputs)
-    return lambda: (first(), second())
-
-
-def _activate_then_quantize(x: Tensor, **outputs: Any) -> Callable[[], Any]:
-    activated = x.new_empty(outputs["out"].shape)
-    first = partial(peers.sglang_ops().silu_and_mul.default, activated, x)
-    second = sglang_quantizer(activated, **outputs)
-    return lambda: (first(), second())
-
-
-def _sglang_awq(weight: Tensor, scales: Tensor, zeros: Tensor) -> Callable[[], Any]:
-    return partial(peers.sglang().awq_dequantize, weight, scales, zeros)
-
-
-ROW_PEERS: dict[str, Peer] = {"SGLang": sglang_quantizer, "vLLM": vllm_quantizer}
-# Each scheme's options and peers.
-SCHEMES: dict[str, tuple[Arguments, dict[str, Peer]]] = {
-    "fp8 per token": ({}, ROW_PEERS),
-    "fp8 per 128": ({"group_size": 128}, ROW_PEERS | {"SGLang v2": partial(sglang_quantizer, v2=True)}),
-    "int8 per token": ({"dtype": torch.int8}, {"vLLM": vllm_quantizer}),
-}
-TOKENS = (16, 8192)
-
 ENTRIES = [
     Entry(
         "quant",
@@ -178,30 +117,17 @@ ENTRIES = [
             Sample("wider than the registers", partial(_rows, shape=(3, 20001)), BF16),
             Sample("no rows", partial(_rows, shape=(0, 64))),
         ],
-        benchmarks=[
-            Benchmark(f"{name}, {t} x 4096", partial(_dense_rows, shape=(t, 4096), **options), 3 * t * 4096, 0, rivals)
-            for name, (options, rivals) in SCHEMES.items()
-            for t in TOKENS
-        ],
     ),
     Entry(
         "quant",
         quantize_per_tensor,
         EXACT,
         samples=[
-            Sample("dynamic", partial(_whole, shape=(37, 501), scale=0.0, update_scale=True), BF16),
-            Sample("a larger scale is kept", partial(_whole, shape=(37, 501), scale=0.3, update_scale=True), BF16),
-            Sample("static, saturating", partial(_whole, shape=(37, 501), scale=0.003, update_scale=False), FP32),
-        ],
-        benchmarks=[
-            Benchmark(
-                f"{'dynamic' if update else 'static'}, {t} x 4096",
-                partial(_whole, shape=(t, 4096), scale=0.01, update_scale=update),
-                3 * t * 4096,
-                peers={"vLLM": vllm_per_tensor},
-            )
-            for update in (False, True)
-            for t in TOKENS
+            Sample("dynamic", partial(whole_tensor, shape=(37, 501), scale=0.0, update_scale=True), BF16),
+            Sample(
+                "a larger scale is kept", partial(whole_tensor, shape=(37, 501), scale=0.3, update_scale=True), BF16
+            ),
+            Sample("static, saturating", partial(whole_tensor, shape=(37, 501), scale=0.003, update_scale=False), FP32),
         ],
     ),
     Entry(
@@ -209,30 +135,21 @@ ENTRIES = [
         quantize_nvfp4,
         EXACT,
         samples=[
-            Sample("padded both ways", partial(_nvfp4, rows=150, width=336), BF16),
-            Sample("one row", partial(_nvfp4, rows=1, width=48), FP16, every_target=True),
+            Sample("padded both ways", partial(nvfp4_rows, rows=150, width=336), BF16),
+            Sample("one row", partial(nvfp4_rows, rows=1, width=48), FP16, every_target=True),
         ],
-        benchmarks=[Benchmark(f"{t} x 4096", partial(_nvfp4, rows=t, width=4096), 41 * t * 256) for t in TOKENS],
     ),
     Entry(
         "quant",
         rms_norm_and_quantize,
         ONE_STEP,
         samples=[
-            Sample("residual", partial(_norm, shape=(3, 3584)), BF16),
-            Sample("groups", partial(_norm, shape=(2, 9, 384), adds=False, group_size=128, weight_offset=1.0), FP16),
-            Sample("wider than the registers", partial(_norm, shape=(2, 20000)), FP16),
-            Sample("wide, in groups", partial(_norm, shape=(2, 150 * 128), group_size=128), BF16),
-        ],
-        benchmarks=[
-            Benchmark(
-                f"{'residual, ' if adds else ''}{t} x 4096",
-                partial(_norm, shape=(t, 4096), adds=adds),
-                (7 if adds else 3) * t * 4096,
-                peers={"SGLang, two calls": _norm_then_quantize},
-            )
-            for adds in (False, True)
-            for t in TOKENS
+            Sample("residual", partial(normed_rows, shape=(3, 3584)), BF16),
+            Sample(
+                "groups", partial(normed_rows, shape=(2, 9, 384), adds=False, group_size=128, weight_offset=1.0), FP16
+            ),
+            Sample("wider than the registers", partial(normed_rows, shape=(2, 20000)), FP16),
+            Sample("wide, in groups", partial(normed_rows, shape=(2, 150 * 128), group_size=128), BF16),
         ],
     ),
     Entry(
@@ -240,21 +157,11 @@ ENTRIES = [
         gated_activation_and_quantize,
         ONE_STEP,
         samples=[
-            Sample("SiLU", partial(_gated, shape=(3, 3420)), BF16),
+            Sample("SiLU", partial(gated_rows, shape=(3, 3420)), BF16),
             Sample(
-                "GELU, groups", partial(_gated, shape=(9, 640), apart=True, group_size=128, activation="gelu"), FP16
+                "GELU, groups", partial(gated_rows, shape=(9, 640), apart=True, group_size=128, activation="gelu"), FP16
             ),
-            Sample("wider than the registers", partial(_gated, shape=(2, 18944)), BF16),
-        ],
-        benchmarks=[
-            Benchmark(
-                f"{name}, {t} x 14336",
-                partial(_gated, shape=(t, 14336), **SCHEMES[name][0]),
-                5 * t * 14336,
-                peers={"SGLang, two calls": _activate_then_quantize},
-            )
-            for name in ("fp8 per token", "fp8 per 128")
-            for t in TOKENS
+            Sample("wider than the registers", partial(gated_rows, shape=(2, 18944)), BF16),
         ],
     ),
     Entry(
@@ -264,15 +171,6 @@ ENTRIES = [
         samples=[
             Sample("groups of 64", partial(awq_weight, depth=128, features=328, group_size=64)),
             Sample("groups of 5", partial(awq_weight, depth=35, features=24, group_size=5), FP16),
-        ],
-        benchmarks=[
-            Benchmark(
-                "4096 x 14336",
-                partial(awq_weight, depth=4096, features=14336, group_size=128),
-                5 * 2048 * 14336,
-                peers={"SGLang": _sglang_awq},
-                dtype=torch.float16,
-            )
         ],
     ),
 ]

@@ -1,6 +1,5 @@
-"""Samples and benchmarks of the samplers, their filters and the token bitmask."""
+"""Samples of the samplers, their filters and the token bitmask."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,13 +10,10 @@ from infernel.runtime.plan import ceil_div
 from infernel.sampling.bitmask import apply_token_bitmask
 from infernel.sampling.renormalize import renormalize_probs
 from infernel.sampling.sample import sample, sample_probs
-from infernel.testing import peers
-from infernel.testing.entry import EXACT, ONE_ROUNDING, Arguments, Benchmark, Entry, Peer, Sample, Tolerance
+from infernel.testing.entry import EXACT, ONE_ROUNDING, Arguments, Entry, Sample, Tolerance
 from infernel.testing.inputs import Inputs
 
 FP32, BF16, FP16 = (torch.float32,), (torch.bfloat16,), (torch.float16,)
-VOCABULARY = 128256
-SPREADS = {"peaked": 3.0, "flat": 0.1}
 # Most probabilities are below any useful absolute tolerance, and a wrongly kept token must not pass.
 RELATIVE = {dtype: Tolerance(1e-30, tolerance.relative) for dtype, tolerance in ONE_ROUNDING.items()}
 LOGPROBS = {torch.float32: Tolerance(1e-5, 1e-5)}
@@ -41,11 +37,11 @@ def _settings(inputs: Inputs, **settings: Any) -> Arguments:
     }
 
 
-def _probs(inputs: Inputs, shape: tuple[int, int], std: float = 3.0, **settings: Any) -> Arguments:
+def probs_batch(inputs: Inputs, shape: tuple[int, int], std: float = 3.0, **settings: Any) -> Arguments:
     return {"probs": random_probs(inputs, *shape, std=std), **_settings(inputs, **settings)}
 
 
-def _logits(inputs: Inputs, shape: tuple[int, int], std: float = 3.0, **settings: Any) -> Arguments:
+def logits_batch(inputs: Inputs, shape: tuple[int, int], std: float = 3.0, **settings: Any) -> Arguments:
     return {"logits": inputs.normal(*shape, std=std), **_settings(inputs, **settings)}
 
 
@@ -60,7 +56,7 @@ def _hostile_probs(inputs: Inputs, **settings: Any) -> Arguments:
 
 
 def _in_place(inputs: Inputs) -> Arguments:
-    arguments = _probs(inputs, (1, 8100), std=0.1, top_p=0.9)
+    arguments = probs_batch(inputs, (1, 8100), std=0.1, top_p=0.9)
     return arguments | {"out": arguments["probs"]}
 
 
@@ -83,7 +79,7 @@ def _mixed_batch(inputs: Inputs) -> Arguments:
     )
 
 
-def _masked(inputs: Inputs, shape: tuple[int, int]) -> Arguments:
+def masked_logits(inputs: Inputs, shape: tuple[int, int]) -> Arguments:
     return {"logits": inputs.normal(*shape), "bitmask": random_bitmask(inputs, shape[0], ceil_div(shape[1], 32))}
 
 
@@ -95,45 +91,6 @@ def _masked_rows(inputs: Inputs) -> Arguments:
     return {"logits": logits, "bitmask": bitmask, "rows": inputs.tensor([4, 1, 5, -1, 1, 99])}
 
 
-def _flashinfer_renormalize(probs: Tensor, top_k: int | None = None, top_p: float | None = None) -> Callable[[], Any]:
-    sampling = peers.flashinfer().sampling
-    if top_k is None:
-        return partial(sampling.top_p_renorm_probs, probs, top_p)
-    return partial(sampling.top_k_renorm_probs, probs, top_k)
-
-
-def _flashinfer_sample_probs(probs: Tensor, seed: int, joint: bool = False, **filters: float) -> Callable[[], Any]:
-    function = getattr(peers.flashinfer().sampling, f"{'_'.join(filters)}_sampling_from_probs")
-    order = {"filter_apply_order": "joint"} if joint else {}
-    return partial(function, probs, *filters.values(), **order, seed=seed, offset=0)
-
-
-def _flashinfer_sample(logits: Tensor, top_k: int, top_p: float, seed: int) -> Callable[[], Any]:
-    return partial(
-        peers.flashinfer().sampling.top_k_top_p_sampling_from_logits, logits, top_k, top_p, seed=seed, offset=0
-    )
-
-
-def _sglang_bitmask(logits: Tensor, bitmask: Tensor) -> Callable[[], Any]:
-    return partial(peers.sglang().apply_token_bitmask_inplace_cuda, logits, bitmask)
-
-
-def _benchmarks(
-    label: str, make: Callable[..., Arguments], peer: Peer, passes: int, **settings: Any
-) -> list[Benchmark]:
-    cases = [(label, rows, VOCABULARY, spread) for rows in (1, 64) for spread in SPREADS]
-    return [
-        Benchmark(
-            f"{name}, {rows} x {width}, {spread}",
-            partial(make, shape=(rows, width), std=SPREADS[spread], **settings),
-            4 * passes * rows * width,
-            peers={"FlashInfer": peer},
-            dtype=torch.float32,
-        )
-        for name, rows, width, spread in [*cases, (f"untuned, {label}", 24, 151936, "peaked")]
-    ]
-
-
 ENTRIES = [
     Entry(
         "sampling",
@@ -141,31 +98,33 @@ ENTRIES = [
         LOGPROBS,
         samples=[
             Sample("a mixed batch", _mixed_batch, BF16),
-            Sample("several chunks", partial(_logits, shape=(1, 5000), top_k=300, top_p=0.9, seed=2**35 + 1), FP32),
-            Sample("no filter", partial(_logits, shape=(3, 8300), temperature=1.5, seed=5, offset=[9]), FP16),
-            Sample("no rows", partial(_logits, shape=(0, 64), seed=0), FP32),
+            Sample(
+                "several chunks", partial(logits_batch, shape=(1, 5000), top_k=300, top_p=0.9, seed=2**35 + 1), FP32
+            ),
+            Sample("no filter", partial(logits_batch, shape=(3, 8300), temperature=1.5, seed=5, offset=[9]), FP16),
+            Sample("no rows", partial(logits_batch, shape=(0, 64), seed=0), FP32),
         ],
-        benchmarks=_benchmarks("top-k then top-p", _logits, _flashinfer_sample, 1, top_k=50, top_p=0.9, seed=1),
     ),
     Entry(
         "sampling",
         sample_probs,
         EXACT,
         samples=[
-            Sample("min-p", partial(_probs, shape=(3, 500), min_p=[0.01, 0.0, 2.0], seed=1), FP32),
+            Sample("min-p", partial(probs_batch, shape=(3, 500), min_p=[0.01, 0.0, 2.0], seed=1), FP32),
             Sample(
                 "joint, by row index",
                 partial(
-                    _probs, shape=(2, 8500), top_k=[900, 9, -1, 5], top_p=0.8, joint=True, rows=[1, 0, 1, 2], seed=2
+                    probs_batch,
+                    shape=(2, 8500),
+                    top_k=[900, 9, -1, 5],
+                    top_p=0.8,
+                    joint=True,
+                    rows=[1, 0, 1, 2],
+                    seed=2,
                 ),
                 FP32,
             ),
             Sample("hostile rows", partial(_hostile_probs, top_k=30, top_p=0.6, seed=3), FP32),
-        ],
-        benchmarks=[
-            *_benchmarks("top-p", _probs, _flashinfer_sample_probs, 1, top_p=0.9, seed=1),
-            *_benchmarks("joint", _probs, _flashinfer_sample_probs, 1, top_k=50, top_p=0.9, joint=True, seed=1),
-            *_benchmarks("min-p", _probs, _flashinfer_sample_probs, 1, min_p=0.05, seed=1),
         ],
     ),
     Entry(
@@ -179,11 +138,7 @@ ENTRIES = [
                 FP32,
             ),
             Sample("flat, in place", _in_place, FP32),
-            Sample("top-k with ties", partial(_probs, shape=(2, 9001), std=1.0, top_k=700), BF16),
-        ],
-        benchmarks=[
-            *_benchmarks("top-k", _probs, _flashinfer_renormalize, 2, top_k=50),
-            *_benchmarks("top-p", _probs, _flashinfer_renormalize, 2, top_p=0.9),
+            Sample("top-k with ties", partial(probs_batch, shape=(2, 9001), std=1.0, top_k=700), BF16),
         ],
     ),
     Entry(
@@ -191,19 +146,9 @@ ENTRIES = [
         apply_token_bitmask,
         EXACT,
         samples=[
-            Sample("all rows", partial(_masked, shape=(3, 4100))),
+            Sample("all rows", partial(masked_logits, shape=(3, 4100))),
             Sample("some rows of a view, with padding", _masked_rows),
-            Sample("no rows", partial(_masked, shape=(0, 64))),
-        ],
-        benchmarks=[
-            Benchmark(
-                f"{rows} x {VOCABULARY}",
-                partial(_masked, shape=(rows, VOCABULARY)),
-                8 * rows * VOCABULARY,
-                peers={"SGLang": _sglang_bitmask},
-                dtype=torch.float32,
-            )
-            for rows in (1, 64)
+            Sample("no rows", partial(masked_logits, shape=(0, 64))),
         ],
     ),
 ]

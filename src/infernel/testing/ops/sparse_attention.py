@@ -1,27 +1,19 @@
-"""Samples and benchmarks of sparse attention and its index."""
+"""Samples of sparse attention and its index."""
 
-import importlib
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from infernel import use_backend
 from infernel._extended import vertical_slash_index
 from infernel.attention.sparse import sparse_attention
 from infernel.attention.sparse_index import BLOCK_SIZE, SparseIndex
 from infernel.runtime.plan import ceil_div
-from infernel.testing import peers
-from infernel.testing.entry import EXACT, Arguments, Benchmark, Entry, Sample
+from infernel.testing.entry import EXACT, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import TOLERANCES
 from infernel.testing.ops.mla import BF16, FP16, FP32
-
-# The benchmarks' prompt and heads, and each head's verticals, scattered slashes and local slashes.
-LENGTH, HEADS, LINES = 32768, 8, (1000, 32, 256)
 
 
 def lines(
@@ -54,19 +46,6 @@ def _some_of_each_head(inputs: Inputs) -> Arguments:
     arguments = lines(inputs, [300], [300], 4, (9, 20, 0), block_size=8)
     counts = {"vertical_counts": inputs.tensor([9, 0, 4, 99]), "slash_counts": inputs.tensor([0, 20, 7, 1])}
     return arguments | counts | {"verticals": arguments["verticals"].long().mT.contiguous().mT}
-
-
-def _into_buffers(inputs: Inputs) -> Arguments:
-    arguments = lines(inputs, [LENGTH], [LENGTH], HEADS, LINES)
-    shape, tails = (1, HEADS, LENGTH // BLOCK_SIZE), ((), (sum(LINES[1:]),), (), LINES[:1])
-    return arguments | {"out": SparseIndex(*(inputs.poisoned(*shape, *tail, dtype=torch.int32) for tail in tails))}
-
-
-def _sglang_index(
-    verticals: Tensor, slashes: Tensor, query_lens: Tensor, seq_lens: Tensor, max_queries: int, out: SparseIndex
-) -> Callable[[], Any]:
-    convert = peers.sglang_ops().convert_vertical_slash_indexes.default
-    return partial(convert, *out, query_lens, seq_lens, verticals, slashes, max_queries, BLOCK_SIZE, BLOCK_SIZE, True)
 
 
 def sparse_batch(
@@ -114,29 +93,6 @@ def _sample(name: str, dtypes: list[torch.dtype], *arguments: Any, **options: An
     return Sample(name, lambda inputs: sparse_batch(inputs, *arguments, **options), dtypes)
 
 
-@cache
-def _long_index(device: torch.device) -> SparseIndex:
-    arguments = _into_buffers(Inputs(device, torch.bfloat16))
-    if device.type == "meta":
-        return arguments["out"]
-    del arguments["out"]
-    with use_backend("torch"):
-        return vertical_slash_index(**arguments)
-
-
-def _long_prompt(inputs: Inputs) -> Arguments:
-    tensors = {name: inputs.normal(1, LENGTH, HEADS, 128) for name in ("query", "key", "value", "out")}
-    return tensors | {"index": _long_index(inputs.device)}
-
-
-def _sglang_attention(query: Tensor, key: Tensor, value: Tensor, index: SparseIndex, out: Tensor) -> Callable[[], Any]:
-    attend = importlib.import_module("sgl_kernel.sparse_flash_attn").sparse_attn_func
-    return partial(attend, query, key, value, *index, causal=True, out=out)
-
-
-# The mean number of keys that those lines list for a row.
-LISTED_KEYS = 1765
-
 ENTRIES = [
     Entry(
         "sparse_attention",
@@ -151,15 +107,6 @@ ENTRIES = [
             _sample("no blocks", BF16, [100], [30], sizes=(16, 16), listed=(0, 9)),
             _sample("no queries", BF16, [9], [0]),
         ],
-        benchmarks=[
-            Benchmark(
-                f"{LENGTH} tokens, {HEADS} heads",
-                _long_prompt,
-                LENGTH * HEADS * 1024,
-                4 * LENGTH * HEADS * LISTED_KEYS * 128,
-                {"SGLang": _sglang_attention},
-            )
-        ],
     ),
     Entry(
         "sparse_attention",
@@ -172,14 +119,6 @@ ENTRIES = [
             _index_sample("no slashes", [200], [200], 2, (30, 0, 0)),
             _index_sample("no verticals", [200], [200], 2, (0, 3, 1)),
             Sample("some lines of each head", _some_of_each_head, BF16),
-        ],
-        benchmarks=[
-            Benchmark(
-                f"{LENGTH} tokens, {HEADS} heads",
-                _into_buffers,
-                LENGTH // BLOCK_SIZE * HEADS * 4 * LINES[0] // 2,
-                peers={"SGLang": _sglang_index},
-            )
         ],
     ),
 ]

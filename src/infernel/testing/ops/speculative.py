@@ -1,9 +1,7 @@
-"""Samples and benchmarks of the draft tree ops."""
+"""Samples of the draft tree ops."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +11,9 @@ from infernel.runtime.plan import ceil_div
 from infernel.speculative.pack import pack_bits
 from infernel.speculative.tree import build_tree
 from infernel.speculative.verify import verify_tree_greedy, verify_tree_sampling
-from infernel.testing import peers
-from infernel.testing.entry import EXACT, Arguments, Benchmark, Entry, Sample
+from infernel.testing.entry import EXACT, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops.sampling import FP32, VOCABULARY, random_probs
+from infernel.testing.ops.sampling import FP32, random_probs
 
 Shape = tuple[int, int, int]
 """Depth, top-k and nodes."""
@@ -147,48 +144,6 @@ def _overlong_segments(inputs: Inputs) -> Arguments:
     }
 
 
-def sglang_build(parents: Tensor, selected: Tensor, seq_lens: Tensor, top_k: int, **out: Tensor) -> Callable[[], Any]:
-    sizes = top_k, (parents.shape[1] - 1) // top_k + 1, selected.shape[1] + 1
-    outputs = [out[name] for name in ("mask", "positions", *LINKS)]
-    full_mask = 0
-    return partial(peers.sglang().build_tree_kernel_efficient, parents, selected, seq_lens, *outputs, *sizes, full_mask)
-
-
-def _sglang_walk(arguments: Arguments, *more: str) -> list[Tensor]:
-    return [arguments[name] for name in ("tokens", "path", "accepted", "candidates", *LINKS, *more)]
-
-
-def sglang_greedy(**arguments: Any) -> Callable[[], Any]:
-    return partial(peers.sglang().verify_tree_greedy, *_sglang_walk(arguments, "target_tokens"))
-
-
-def sglang_sampling(threshold_single: float = 1.0, threshold_sum: float = 1.0, **arguments: Any) -> Callable[[], Any]:
-    tensors = _sglang_walk(arguments, "uniforms", "final_uniforms", "target_probs", "rejected_probs")
-    return partial(peers.sglang().tree_speculative_sampling_target_only, *tensors, threshold_single, threshold_sum)
-
-
-def sglang_pack(flags: Tensor, starts: Tensor, out_starts: Tensor, out: Tensor) -> Callable[[], Any]:
-    ends = torch.cat([out_starts, out_starts.new_tensor([len(out)])])
-    return partial(peers.sglang().segment_packbits, flags, starts, ends, out, len(out_starts))
-
-
-_SIZES = [(1, USUAL), (64, USUAL), (16, WIDE)]
-
-
-def _benchmarks(make: Callable[..., Arguments], peer: Any, size: Callable[[int], int]) -> list[Benchmark]:
-    """`size` gives the bytes of one request from its number of nodes."""
-    return [
-        Benchmark(
-            f"{requests} x {shape[2]} nodes",
-            partial(make, requests=requests, shape=shape),
-            requests * size(shape[2]),
-            peers={"SGLang": peer},
-            dtype=torch.float32,
-        )
-        for requests, shape in _SIZES
-    ]
-
-
 ENTRIES = [
     Entry(
         "speculative",
@@ -200,7 +155,6 @@ ENTRIES = [
             Sample("a root alone", partial(tree_to_build, requests=2, shape=(1, 2, 1)), FP32),
             Sample("no requests", partial(tree_to_build, requests=0, shape=USUAL), FP32),
         ],
-        benchmarks=_benchmarks(partial(tree_to_build, context=1024), sglang_build, lambda nodes: nodes * (nodes + 48)),
     ),
     Entry(
         "speculative",
@@ -211,7 +165,6 @@ ENTRIES = [
             Sample("broken links", lambda inputs: _break_links(greedy_walk(inputs, 8, USUAL)), FP32),
             Sample("no requests", partial(greedy_walk, requests=0, shape=USUAL), FP32),
         ],
-        benchmarks=_benchmarks(greedy_walk, sglang_greedy, lambda nodes: 40 * nodes),
     ),
     Entry(
         "speculative",
@@ -220,16 +173,6 @@ ENTRIES = [
         samples=[
             Sample("several chunks", partial(sampled_walk, requests=6, shape=(3, 3, 11), width=4500), FP32),
             Sample("broken links and rows", _hostile_sampled_walk, FP32),
-        ],
-        benchmarks=[
-            Benchmark(
-                f"{requests} x 8 nodes x {VOCABULARY}",
-                partial(sampled_walk, requests=requests, shape=USUAL, width=VOCABULARY),
-                8 * requests * VOCABULARY,
-                peers={"SGLang": sglang_sampling},
-                dtype=torch.float32,
-            )
-            for requests in (1, 64)
         ],
     ),
     Entry(
@@ -240,15 +183,6 @@ ENTRIES = [
             Sample("ragged", partial(segments, lengths=[3, 0, 9001, 16, 77], gap=2), FP32),
             Sample("past both ends", _overlong_segments, FP32),
             Sample("no segments", partial(segments, lengths=[]), FP32),
-        ],
-        benchmarks=[
-            Benchmark(
-                f"{count} masks of 8 x 1033",
-                partial(segments, lengths=[8 * 1033] * count),
-                9 * 1033 * count,
-                peers={"SGLang": sglang_pack},
-            )
-            for count in (1, 64)
         ],
     ),
 ]

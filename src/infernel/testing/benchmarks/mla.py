@@ -1,0 +1,72 @@
+"""Benchmarks of MLA and its cache."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infernel.testing import peers
+from infernel.testing.entry import Benchmark
+from infernel.testing.ops.cache import E4M3
+from infernel.testing.ops.mla import mla_batch, new_rows, rows_to_gather
+
+
+def flash_mla(
+    query: Tensor, rope_query: Tensor, cache: Tensor, block_table: Tensor, seq_lens: Tensor, scale: float, **_: Tensor
+) -> Callable[[], Any]:
+    """For sequences with equally many queries. Its schedule is made here and not timed."""
+    module = importlib.import_module("sgl_kernel.flash_mla")
+    joined = torch.cat([query, rope_query], 2).unflatten(0, (len(seq_lens), -1))
+    schedule = module.get_mla_metadata(seq_lens, joined.shape[1] * joined.shape[2], 1)
+    arguments = joined, cache.unsqueeze(2), block_table, seq_lens, query.shape[2], *schedule
+    return partial(module.flash_mla_with_kvcache, *arguments, softmax_scale=scale, causal=joined.shape[1] > 1)
+
+
+def _benchmark(batch: int, length: int, heads: int, note: str = "", **options: Any) -> Benchmark:
+    codes, tokens = options.get("codes"), sum(options.get("queries", [batch]))
+    row_bytes = 1152 if codes is None else 576 + 8 * (codes == torch.int8)
+    return Benchmark(
+        f"{batch} x {length}, {heads} heads{note}",
+        partial(mla_batch, lengths=[length] * batch, heads=heads, hostile=False, **options),
+        batch * length * row_bytes + tokens * heads * 2 * 1088,
+        2 * tokens * heads * length * 1088,
+        {} if codes else {"FlashMLA": flash_mla},
+    )
+
+
+def vllm_write(latent: Tensor, rope_key: Tensor, cache: Tensor, slots: Tensor) -> Callable[[], Any]:
+    one = torch.ones((), device=cache.device)
+    return partial(peers.vllm()._C_cache_ops.concat_and_cache_mla, latent, rope_key, cache, slots, "auto", one)
+
+
+def vllm_gather(cache: Tensor, block_table: Tensor, row_starts: Tensor, out: Tensor, **_: Any) -> Callable[[], Any]:
+    gather = peers.vllm()._C_cache_ops.cp_gather_cache
+    return partial(gather, cache, out, block_table, row_starts, len(block_table), None)
+
+
+BENCHMARKS = {
+    "mla_attention": [
+        _benchmark(64, 4096, 16),
+        _benchmark(1, 32768, 16),
+        _benchmark(64, 4096, 128),
+        _benchmark(64, 4096, 16, ", 2 query tokens", queries=[2] * 64),
+        _benchmark(64, 4096, 16, ", int8", codes=torch.int8, int8_query=True),
+        _benchmark(64, 4096, 16, ", fp8", codes=E4M3),
+    ],
+    "write_mla_cache": [
+        Benchmark(f"{t} tokens", partial(new_rows, tokens=t, padded=False), 2304 * t, peers={"vLLM": vllm_write})
+        for t in (16, 8192)
+    ],
+    "gather_mla_cache": [
+        Benchmark(
+            f"16 x 8192{note}",
+            partial(rows_to_gather, counts=[8192] * 16, page_size=64, codes=codes, hostile=False),
+            16 * 8192 * (1152 + row_bytes),
+            peers={} if codes else {"vLLM": vllm_gather},
+        )
+        for note, codes, row_bytes in (("", None, 1152), (", int8", torch.int8, 584))
+    ],
+}

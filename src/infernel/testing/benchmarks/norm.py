@@ -1,0 +1,45 @@
+"""Benchmarks of the norms."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from infernel.testing import peers
+from infernel.testing.entry import Benchmark, Peer
+from infernel.testing.ops.norm import norm_rows, rows_with_residual
+
+
+def _vllm(x: Tensor, weight: Tensor, out: Tensor, residual: Tensor | None = None) -> Callable[[], Any]:
+    if residual is None:
+        return partial(peers.vllm()._C.rms_norm, out, x, weight, 1e-6)
+    return partial(peers.vllm()._C.fused_add_rms_norm, x, residual, weight, 1e-6)
+
+
+def _sglang(x: Tensor, weight: Tensor, out: Tensor, residual: Tensor | None = None, *, pdl: bool) -> Callable[[], Any]:
+    if residual is None:
+        return partial(peers.sglang_ops().rmsnorm.default, out, x, weight, 1e-6, pdl)
+    return partial(peers.sglang_ops().fused_add_rmsnorm.default, x, residual, weight, 1e-6, pdl)
+
+
+PEERS: dict[str, Peer] = {
+    "vLLM": _vllm,
+    "SGLang": partial(_sglang, pdl=False),
+    "SGLang with PDL": partial(_sglang, pdl=True),
+}
+
+
+BENCHMARKS = {
+    "rms_norm": [
+        *(Benchmark(f"{t} x 4096", partial(norm_rows, shape=(t, 4096)), 4 * t * 4096, peers=PEERS) for t in (16, 8192)),
+        *(
+            Benchmark(f"residual, {t} x 4096", partial(rows_with_residual, shape=(t, 4096)), 8 * t * 4096, peers=PEERS)
+            for t in (16, 8192)
+        ),
+        Benchmark(
+            "untuned, residual, 777 x 3584", partial(rows_with_residual, shape=(777, 3584)), 8 * 777 * 3584, peers=PEERS
+        ),
+        Benchmark("host time, eager", partial(norm_rows, shape=(1, 4096)), 4 * 4096, peers=PEERS, host_time=True),
+    ],
+}

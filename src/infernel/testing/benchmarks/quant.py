@@ -1,0 +1,26 @@
+"""Benchmarks of the number formats."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infernel.testing import peers
+from infernel.testing.entry import Arguments, Benchmark
+from infernel.testing.inputs import Inputs
+
+
+def _whole_cache(inputs: Inputs) -> Arguments:
+    out = inputs.poisoned(2048, 16384, dtype=torch.float8_e4m3fn)
+    return {"x": inputs.normal(2048, 16384), "dtype": out.dtype, "scale": 0.05, "out": out}
+
+
+def _vllm(x: Tensor, dtype: torch.dtype, scale: float, out: Tensor) -> Callable[[], Any]:
+    return partial(peers.vllm()._C_cache_ops.convert_fp8, out.view(torch.uint8), x, scale, "fp8")
+
+
+BENCHMARKS = {
+    "convert_fp8": [Benchmark("encode 2048 x 16384", _whole_cache, 3 * 2048 * 16384, peers={"vLLM": _vllm})],
+}

@@ -1,0 +1,78 @@
+"""Benchmarks of the samplers, their filters and the token bitmask."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infernel.testing import peers
+from infernel.testing.entry import Arguments, Benchmark, Peer
+from infernel.testing.ops.sampling import logits_batch, masked_logits, probs_batch
+
+VOCABULARY = 128256
+SPREADS = {"peaked": 3.0, "flat": 0.1}
+
+
+def _flashinfer_renormalize(probs: Tensor, top_k: int | None = None, top_p: float | None = None) -> Callable[[], Any]:
+    sampling = peers.flashinfer().sampling
+    if top_k is None:
+        return partial(sampling.top_p_renorm_probs, probs, top_p)
+    return partial(sampling.top_k_renorm_probs, probs, top_k)
+
+
+def _flashinfer_sample_probs(probs: Tensor, seed: int, joint: bool = False, **filters: float) -> Callable[[], Any]:
+    function = getattr(peers.flashinfer().sampling, f"{'_'.join(filters)}_sampling_from_probs")
+    order = {"filter_apply_order": "joint"} if joint else {}
+    return partial(function, probs, *filters.values(), **order, seed=seed, offset=0)
+
+
+def _flashinfer_sample(logits: Tensor, top_k: int, top_p: float, seed: int) -> Callable[[], Any]:
+    return partial(
+        peers.flashinfer().sampling.top_k_top_p_sampling_from_logits, logits, top_k, top_p, seed=seed, offset=0
+    )
+
+
+def _sglang_bitmask(logits: Tensor, bitmask: Tensor) -> Callable[[], Any]:
+    return partial(peers.sglang().apply_token_bitmask_inplace_cuda, logits, bitmask)
+
+
+def _benchmarks(
+    label: str, make: Callable[..., Arguments], peer: Peer, passes: int, **settings: Any
+) -> list[Benchmark]:
+    cases = [(label, rows, VOCABULARY, spread) for rows in (1, 64) for spread in SPREADS]
+    return [
+        Benchmark(
+            f"{name}, {rows} x {width}, {spread}",
+            partial(make, shape=(rows, width), std=SPREADS[spread], **settings),
+            4 * passes * rows * width,
+            peers={"FlashInfer": peer},
+            dtype=torch.float32,
+        )
+        for name, rows, width, spread in [*cases, (f"untuned, {label}", 24, 151936, "peaked")]
+    ]
+
+
+BENCHMARKS = {
+    "sample": _benchmarks("top-k then top-p", logits_batch, _flashinfer_sample, 1, top_k=50, top_p=0.9, seed=1),
+    "sample_probs": [
+        *_benchmarks("top-p", probs_batch, _flashinfer_sample_probs, 1, top_p=0.9, seed=1),
+        *_benchmarks("joint", probs_batch, _flashinfer_sample_probs, 1, top_k=50, top_p=0.9, joint=True, seed=1),
+        *_benchmarks("min-p", probs_batch, _flashinfer_sample_probs, 1, min_p=0.05, seed=1),
+    ],
+    "renormalize_probs": [
+        *_benchmarks("top-k", probs_batch, _flashinfer_renormalize, 2, top_k=50),
+        *_benchmarks("top-p", probs_batch, _flashinfer_renormalize, 2, top_p=0.9),
+    ],
+    "apply_token_bitmask": [
+        Benchmark(
+            f"{rows} x {VOCABULARY}",
+            partial(masked_logits, shape=(rows, VOCABULARY)),
+            8 * rows * VOCABULARY,
+            peers={"SGLang": _sglang_bitmask},
+            dtype=torch.float32,
+        )
+        for rows in (1, 64)
+    ],
+}
