@@ -8,7 +8,7 @@ from infernel.compat.ixformer import quantization as ixformer
 from infernel.compat.sgl_kernel import gemm as ours
 from infernel.quant.absmax import E4M3, RANGES, quantize
 from infernel.testing import peers
-from infernel.testing.benchmarks.quantizers import sglang_quantizer, vllm_per_tensor, vllm_quantizer
+from infernel.testing.benchmarks import quantizers as quantizer_peers
 from infernel.testing.entry import EXACT, Tolerance
 from infernel.testing.ops import gemm, quantizers
 from recorded import Recording
@@ -35,7 +35,7 @@ def quantizer(name, peer, own, groups=1, dtype=E4M3, scale_rows=6):
 
 
 def sglang_quantizer(x, codes, scales, group_size=None):
-    sglang_quantizer(x, codes, scales, group_size)()
+    quantizer_peers.sglang_quantizer(x, codes, scales, group_size)()
 
 
 def in_groups(function, x, codes, scales):
@@ -130,13 +130,13 @@ RECORDINGS = [
     ),
     quantizer(
         "int8 per token",
-        lambda *tensors: vllm_quantizer(*tensors)(),
+        lambda *tensors: quantizer_peers.vllm_quantizer(*tensors)(),
         lambda x, codes, scales: quantize(x, torch.int8, out=codes, scales=scales),
         dtype=torch.int8,
     ),
     quantizer(
         "fp8 per tensor",
-        lambda x, codes, scale: vllm_per_tensor(x, scale.view(1), True, codes)(),
+        lambda x, codes, scale: quantizer_peers.vllm_per_tensor(x, scale.view(1), True, codes)(),
         partial(ours.sgl_per_tensor_quant_fp8, is_static=False),
         scale_rows=1,
     ),
