@@ -1,7 +1,6 @@
 """What the generic tests over the catalogue share."""
 
 from dataclasses import dataclass, field
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -78,7 +77,7 @@ class _RecordOps(TorchDispatchMode):
 
 def dispatched_by(work):
     """The PyTorch ops that a trace of `work` holds, each with its arguments. None of them runs."""
-    with patch("infernel.runtime.op.is_compiling", lambda: True), _RecordOps() as recorder:
+    with _RecordOps() as recorder:
         work()
     assert recorder.calls
     return recorder.calls

@@ -1,6 +1,8 @@
 """After a warm-up nothing is compiled. Run as a script, it does one check for an H100, on `meta` tensors."""
 
 import sys
+import threading
+import time
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -23,6 +25,11 @@ META = torch.device("meta")
 def run_check(*arguments):
     pytest.importorskip("triton")
     run_python(__file__, *arguments)
+
+
+@pytest.mark.parametrize("check", ["interrupted", "two_gpus"])
+def test_a_warm_up_leaves_each_gpu_whole_kernels_of_its_own(check):
+    run_check(check)
 
 
 @pytest.mark.parametrize("check", ["every_op", "experts", "llama", "quantized_llama"])
@@ -152,10 +159,42 @@ def quantized_llama():
             serve(decoder, range(1, 257, 11), [16, 32768], range(100, PREFILL_CHUNK, 128))
 
 
-def real_compiler():
-    def norms(*widths):
-        return [infernel.rms_norm(torch.empty(3, n, device=META), torch.empty(n, device=META)) for n in widths]
+def norms(*widths):
+    return [infernel.rms_norm(torch.empty(3, n, device=META), torch.empty(n, device=META)) for n in widths]
 
+
+def interrupted():
+    """More kernels are asked for than there are threads, so some have not begun when the work fails."""
+    widths, has_failed = range(1, 40), threading.Event()
+    triton.compiler.compile = lambda *_, **__: (has_failed.wait() and time.sleep(0.01)) or SimpleNamespace()
+
+    def work():
+        norms(*widths)
+        has_failed.set()
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        infernel.warm_up(work)
+    assert infernel.warm_up(partial(norms, *widths)) > 0
+    with infernel.set_mode(strict=True):
+        norms(*widths)
+
+
+def two_gpus():
+    from infernel.norm.rms_kernel import rms_norm_kernel
+
+    def work():
+        for index in 0, 1:
+            with patch.object(type(triton.runtime.driver.active), "get_current_device", return_value=index):
+                # Another eps makes it another call, as a tensor on another GPU would.
+                infernel.rms_norm(torch.empty(3, 8, device=META), torch.empty(8, device=META), index / 2)
+
+    assert infernel.warm_up(work) == 2
+    (first,), (second,) = (rms_norm_kernel.device_caches[index][0].values() for index in (0, 1))
+    assert first is not second
+
+
+def real_compiler():
     assert infernel.warm_up(partial(norms, 32, 48, 64, 32)) == 3
     assert infernel.warm_up(partial(norms, 48)) == 0
     with infernel.set_mode(strict=True):

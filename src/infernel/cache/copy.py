@@ -75,6 +75,7 @@ class CopyBlocks(Call):
 
     writes = ("destinations",)
     may_be_on_host = ("sources", "destinations")
+    may_be_windows = ("destinations",)
 
     def check(self) -> None:
         check_tensor("source_ids", self.source_ids, INDICES, ["pairs"])

@@ -228,5 +228,5 @@ def load_kernels(world_size: int, dtype: torch.dtype, device: torch.device) -> N
         x = torch.empty(size // dtype.itemsize, dtype=dtype, device=device)
         call = AllReduce(table, table, x, x, 0, world_size, True, 1.0, None, None, 0.0, 0.0)
         tensors = tensors_in(vars(call).values())
-        for kernel in OrdinaryLauncher(plan(call, gpu), tensors, gpu, device).run(tensors, compile_only=True):
+        for kernel in OrdinaryLauncher(plan(call, gpu), tensors, gpu, device).compile(tensors):
             load_kernel(kernel, device)

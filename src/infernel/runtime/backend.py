@@ -10,6 +10,7 @@ import torch
 
 from infernel.runtime.call import Call, tensors_in
 from infernel.runtime.gpu import INTERPRETER, Gpu, describe_gpu
+from infernel.runtime.settings import are_plain, plain_settings
 
 Runner = Callable[[tuple[Any, ...], list[Any]], None]
 """Takes a call's arguments, and the addresses of the tensors among them."""
@@ -29,13 +30,12 @@ class TorchBackend:
     precision: torch.dtype = torch.float32
 
     def prepare(self, call: Call) -> Runner:
-        kind = type(call)
+        kind, device_type = type(call), call.device().type
 
         def run(arguments: tuple[Any, ...], pointers: list[Any]) -> None:
-            # Entering the mode takes as long as a few small operations.
-            if torch.is_inference_mode_enabled():
+            if are_plain(device_type):
                 return kind(*arguments).reference(self.precision)
-            with torch.inference_mode():
+            with plain_settings(device_type):
                 kind(*arguments).reference(self.precision)
 
         return run

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.gpu import Gpu
+from infernel.runtime.overlap import overlaps_itself
 from infernel.runtime.plan import Plan
 
 
@@ -25,6 +26,8 @@ class Call(ABC):
     writes: ClassVar[tuple[str, ...]]
     may_be_on_host: ClassVar[tuple[str, ...]] = ()
     """Tensors that may be in pinned host memory while the others are on a GPU."""
+    may_be_windows: ClassVar[tuple[str, ...]] = ()
+    """Written tensors whose rows may overlap, since indices choose the few that are used."""
     unbounded: ClassVar[tuple[str, ...]] = ()
     """int32 and int64 inputs that `bounds` leaves out, since any value is right: packed codes, seeds and the like."""
 
@@ -59,8 +62,11 @@ class Call(ABC):
         for name, tensor in self.tensors():
             if tensor.device != device and not (name in self.may_be_on_host and tensor.device.type == "cpu"):
                 raise ValueError(f"{name} must be on {device} with the other tensors, got {tensor.device}")
-            repeats = any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            if name in self.writes and repeats and tensor.numel():
+            if name in self.writes and overlaps_itself(tensor[:1] if self._is_windows(name, tensor) else tensor):
+                found = f"shape {list(tensor.shape)} with strides {list(tensor.stride())}"
                 raise ValueError(
-                    f"{name} must not be an expanded view, as it is written; got strides {tensor.stride()}"
+                    f"{name} must not be an expanded view or overlap itself, as it is written; got {found}"
                 )
+
+    def _is_windows(self, name: str, tensor: Tensor) -> bool:
+        return name in self.may_be_windows and tensor.stride(0) > 0

@@ -1,38 +1,52 @@
-"""Steers Triton's compiler: onto other threads, or to refuse."""
+"""Takes compiling out of Triton's hands, so that it can be refused or shared out among threads."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
-from contextvars import copy_context
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from threading import Lock
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 import triton
-
-T = TypeVar("T")
+from triton.runtime._async_compile import active_mode
 
 _loading: dict[str, Any] = {}
 
 
-def compile_with(executor: Executor, work: Callable[[], T]) -> T:
-    """Triton hands `executor` each kernel that `work` asks for and that is not in memory, and gives `work` a future."""
+@dataclass(frozen=True)
+class Missing:
+    """A kernel that is not in memory. Triton's cache hears of it only once it has compiled."""
 
-    def run() -> T:
-        # Leaving the mode would wait for every future, even after Ctrl-C, so it ends with this context instead.
-        triton.AsyncCompileMode(executor).__enter__()
-        return work()
+    name: str
+    key: Hashable
+    """Two GPUs of one kind have a key each, since a kernel is loaded onto just one."""
+    compile: Callable[[], Any]
+    store: Callable[[Any], None]
 
-    return copy_context().run(run)
+
+class _Miss(Exception):
+    """Its class stands in for Triton's `AsyncCompileMode`, which is handed every kernel that the cache lacks."""
+
+    @classmethod
+    def submit(cls, key: str, compile: Callable[[], Any], store: Callable[[Any], None], *_: Any) -> NoReturn:
+        raise cls(key, compile, store)
 
 
-@dataclass
-class Refusal(Executor):
-    kernels: Sequence[str]
+def find_kernel(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any | Missing:
+    """What Triton would launch for these arguments on the current device."""
+    token = active_mode.set(_Miss)
+    try:
+        return function.run(*arguments, grid=(1,), warmup=True, **options)
+    except _Miss as miss:
+        key, compile, store = miss.args
+        return Missing(function.__name__, (triton.runtime.driver.active.get_current_device(), key), compile, store)
+    finally:
+        active_mode.reset(token)
 
-    def submit(self, *_: Any, **__: Any) -> NoReturn:
-        names = " or ".join(dict.fromkeys(self.kernels))
-        raise RuntimeError(f"strict mode: this call would compile {names}; make one like it inside infernel.warm_up")
+
+def build(missing: Missing) -> Any:
+    kernel = missing.compile()
+    missing.store(kernel)
+    return kernel
 
 
 def load_kernel(kernel: Any, device: torch.device) -> None:

@@ -43,8 +43,9 @@ class Likeness(NamedTuple):
     each_alike: list[Test]
     """A test for each tensor, for those calls."""
     others_of: Picker
-    others: frozenset[Sequence[Any]]
-    """It has one member. A set compares by hash first, so it never asks a tensor whether it equals a number."""
+    others: Sequence[Any]
+    other_types: list[type]
+    """4.0 equals 4, but only one of them is a window."""
 
 
 def likeness_of(arguments: tuple[Any, ...]) -> Likeness | None:
@@ -53,8 +54,9 @@ def likeness_of(arguments: tuple[Any, ...]) -> Likeness | None:
         return None
     tensors_of = _picker([place for place, value in enumerate(arguments) if isinstance(value, Tensor)])
     others_of = _picker([place for place, value in enumerate(arguments) if not isinstance(value, Tensor)])
-    tensors, others = tensors_of(arguments), frozenset([others_of(arguments)])
-    return Likeness(tensors_of, _tensor_test(*tensors), [*map(_tensor_test, tensors)], others_of, others)
+    tensors, others = tensors_of(arguments), others_of(arguments)
+    tests = _tensor_test(*tensors), [*map(_tensor_test, tensors)]
+    return Likeness(tensors_of, *tests, others_of, others, [*map(type, others)])
 
 
 def _picker(places: list[int]) -> Picker:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from infernel.runtime.backend import run_nothing
 from infernel.runtime.call import tensors_in
-from infernel.runtime.compiling import Refusal, compile_with, load_kernel
+from infernel.runtime.compiling import Missing, build, find_kernel, load_kernel
 from infernel.runtime.constants import as_constant, check_nesting
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.mode import current_mode
@@ -93,8 +93,8 @@ class OrdinaryLauncher:
     def allocate_scratch(self) -> list[Tensor]:
         return [torch.empty(scratch.numel, dtype=scratch.dtype, device=self.device) for scratch in self.scratch]
 
-    def run(self, tensors: Sequence[Tensor], *, compile_only: bool = False) -> list[Any]:
-        """Returns the compiled kernels."""
+    def _bound(self, tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+        """The launches, with buffers in their slots."""
         buffers = [*tensors, *self.allocate_scratch()]
 
         def to_buffer(value: Any) -> Any:
@@ -105,19 +105,37 @@ class OrdinaryLauncher:
                 return value.describe(buffer)
             return buffer if value.dtype is None else triton.reinterpret(buffer, value.dtype)
 
-        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-            if self.needs_context and not compile_only:
+        return [
+            (kernel, grid, _map_leaves(to_buffer, arguments), options)
+            for kernel, grid, arguments, options in self.launches
+        ]
+
+    def _on_device(self) -> Any:
+        return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
+
+    def run(self, tensors: Sequence[Tensor]) -> None:
+        with self._on_device():
+            if self.needs_context:
                 _make_context_current()
-            return [
-                kernel.run(*_map_leaves(to_buffer, arguments), grid=grid, warmup=compile_only, **options)
-                for kernel, grid, arguments, options in self.launches
-            ]
+            for kernel, grid, arguments, options in self._bound(tensors):
+                kernel.run(*arguments, grid=grid, warmup=False, **options)
+
+    def find(self, tensors: Sequence[Tensor]) -> list[Any | Missing]:
+        with self._on_device():
+            return [find_kernel(kernel, arguments, options) for kernel, _, arguments, options in self._bound(tensors)]
+
+    def compile(self, tensors: Sequence[Tensor]) -> list[Any]:
+        found = self.find(tensors)
+        if current_mode().strict and (missing := [item.name for item in found if isinstance(item, Missing)]):
+            names = " and ".join(dict.fromkeys(missing))
+            raise RuntimeError(
+                f"strict mode: this call would compile {names}; make one like it inside infernel.warm_up"
+            )
+        return [build(item) if isinstance(item, Missing) else item for item in found]
 
     def load(self, tensors: Sequence[Tensor]) -> list[Any]:
         """The kernels, compiled and ready to launch."""
-        build = partial(self.run, tensors, compile_only=True)
-        names = [kernel.__name__ for kernel, *_ in self.launches]
-        kernels = compile_with(Refusal(names), build) if current_mode().strict else build()
+        kernels = self.compile(tensors)
         for kernel in kernels:
             load_kernel(kernel, self.device)
         return kernels

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from infernel.runtime.backend import Runner, backend_for, forced_backend, run_nothing
 from infernel.runtime.bounds import check_bounds
@@ -16,6 +15,7 @@ from infernel.runtime.call import Call
 from infernel.runtime.fingerprint import ALIGNMENT, TENSOR_TYPES, Likeness, fingerprint, likeness_of
 from infernel.runtime.mode import current_mode, on_change
 from infernel.runtime.schema import Schema, to_dispatcher
+from infernel.runtime.tracing import is_traced
 
 _LIBRARY = torch.library.Library("infernel", "FRAGMENT")
 # Bounds the memory that ever-changing shapes can take. Forgetting costs a new plan, not a new compilation.
@@ -43,14 +43,13 @@ def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
     latest = _NO_CALL
 
     def run(*arguments: Any) -> None:
-        if is_compiling():
+        if is_traced():
             return registered(*to_dispatcher(is_split, arguments))
         # A model repeats one call layer after layer, and recognising it is quicker than looking it up.
-        runner, backend, tensors_of, all_alike, each_alike, others_of, others = latest
-        try:
-            repeats = backend is _forced_backend() and others_of(arguments) in others
-        except TypeError:  # A list, where there was a number.
-            repeats = False
+        runner, backend, tensors_of, all_alike, each_alike, others_of, others, types = latest
+        repeats = (
+            backend is _forced_backend() and [*map(type, mine := others_of(arguments))] == types and mine == others
+        )
         if repeats and (all_alike(*(tensors := tensors_of(arguments))) or all(map(_apply, each_alike, tensors))):
             pointers = [*map(_address, tensors)]
             if gcd(ALIGNMENT, *pointers) == ALIGNMENT:

@@ -1,12 +1,8 @@
 """Compiles kernels ahead of their first launch, many at a time."""
 
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
-from typing import Any
-
-import torch
+from collections.abc import Callable, Hashable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 from infernel.runtime.backend import Runner, TritonBackend, forced_backend, run_nothing, use_backend
 from infernel.runtime.call import Call, tensors_in
@@ -26,25 +22,16 @@ def warm_up(work: Callable[[], object]) -> int:
     """
     if not callable(work):
         raise TypeError(f"work must be a function, got {type(work).__name__}")
-    rehearsal = _Rehearsal()
-    if not find_spec("triton"):
-        with use_backend(rehearsal):
-            work()
-        return 0
     from rich.console import Console
     from rich.progress import track
 
-    from infernel.runtime.compiling import compile_with, load_kernel
-
     pool, console = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)), Console(stderr=True)
     try:
-        with use_backend(rehearsal):
-            compile_with(pool, work)
-        pending = rehearsal.pending.items()
-        shown = track(pending, "Compiling", console=console, transient=True, disable=not console.is_terminal)
-        # Triton 3.6 runs a C compiler as it loads a kernel, so that is shared out too.
-        for loading in [pool.submit(load_kernel, future.result(), device) for future, device in shown]:
-            loading.result()
+        with use_backend(rehearsal := _Rehearsal(pool)):
+            work()
+        pending = rehearsal.pending.values()
+        for future in track(pending, "Compiling", console=console, transient=True, disable=not console.is_terminal):
+            future.result()
     finally:
         pool.shutdown(cancel_futures=True)
     return len(pending)
@@ -60,20 +47,22 @@ class _Rehearsal(TritonBackend):
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def __init__(self) -> None:
+    def __init__(self, pool: Executor) -> None:
+        self.pool = pool
         self.usual = forced_backend.get()
-        self.pending: dict[Any, torch.device] = {}
+        self.pending: dict[Hashable, Future[None]] = {}
 
     def prepare(self, call: Call) -> Runner:
         device = call.device()
         backend = self.usual or (TritonBackend() if device.type == "cuda" else None)
         if not isinstance(backend, TritonBackend):
             return run_nothing
-        import triton
-
+        from infernel.runtime.compiling import Missing, build, load_kernel
         from infernel.runtime.launcher import OrdinaryLauncher
 
         gpu, tensors = backend.gpu_for(device), tensors_in(vars(call).values())
-        kernels = OrdinaryLauncher(call.plan(gpu), tensors, gpu, device).run(tensors, compile_only=True)
-        self.pending |= {kernel: device for kernel in kernels if isinstance(kernel, triton.FutureKernel)}
+        for found in OrdinaryLauncher(call.plan(gpu), tensors, gpu, device).find(tensors):
+            if isinstance(found, Missing) and found.key not in self.pending:
+                # Triton 3.6 runs a C compiler as it loads a kernel, so that is shared out too.
+                self.pending[found.key] = self.pool.submit(lambda item: load_kernel(build(item), device), found)
         return run_nothing

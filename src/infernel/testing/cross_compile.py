@@ -54,7 +54,7 @@ class _CompileOnly:
     def prepare(self, call: Call) -> Runner:
         tensors = tensors_in(vars(call).values())
         launcher = OrdinaryLauncher(call.plan(self.gpu), tensors, self.gpu, call.device())
-        self.kernels += launcher.run(tensors, compile_only=True)
+        self.kernels += launcher.compile(tensors)
         return run_nothing
 
 
