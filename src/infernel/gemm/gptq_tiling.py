@@ -86,7 +86,7 @@ def arguments_of(
         "epilogue": epilogue,
         "out": out,
         "token_count": x.rows,
-        "L": Layout(weight.rows, steps, steps // stored.group_count, stored.shuffled, stored.zero_offset, *strides),
+        "L": Layout(weight.rows, steps, stored.group_size // STEP, stored.shuffled, stored.zero_offset, *strides),
     }
 
 

@@ -32,17 +32,17 @@ def plan_nvfp4(call: Nvfp4Matmul, gpu: Gpu) -> Plan:
 def plan_gptq(call: GptqMatmul, gpu: Gpu) -> Plan:
     x = dense_operand(call.x, gpu, call.permutation)
     options = call.bits, call.shuffled, call.zero_offset
-    weight = gptq_operand(call.weight, call.scales, call.zeros, call.groups, *options, gpu)
+    weight = gptq_operand(call.weight, call.scales, call.zeros, call.groups, *options, gpu, call.group_size)
     return plan_product(x, weight, epilogue_of(bias=call.bias), call.out, gpu)
 
 
 def plan_awq(call: AwqMatmul, gpu: Gpu) -> Plan:
-    weight = awq_operand(call.weight, call.scales, call.zeros, gpu)
+    weight = awq_operand(call.weight, call.scales, call.zeros, gpu, call.group_size)
     return plan_product(dense_operand(call.x, gpu), weight, epilogue_of(bias=call.bias), call.out, gpu)
 
 
 def plan_qserve(call: QserveMatmul, gpu: Gpu) -> Plan:
-    weight = qserve_operand(call.weight, call.group_scales, call.group_zeros)
+    weight = qserve_operand(call.weight, call.group_scales, call.group_zeros, call.group_size)
     epilogue = epilogue_of(
         x_scale=call.x_scale, weight_scale=call.weight_scale, x_sum=call.x_sum, weight_offset=call.weight_offset
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from infernel.gemm.common import check_depth, check_vector, product, result_for, scaled
 from infernel.gemm.scaled import check_integer_depth
-from infernel.quant.awq import check_groups
+from infernel.quant.groups import check_groups, group_size_of
 from infernel.quant.packing import BYTES, QSERVE_TILE, check_tiled, unpack_qserve, unpack_qserve_groups
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require
@@ -26,6 +26,7 @@ def qserve_matmul(
     weight_offset: Tensor | None = None,
     group_scales: Tensor | None = None,
     group_zeros: Tensor | None = None,
+    group_size: int | None = None,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -45,11 +46,12 @@ def qserve_matmul(
         group_scales: Contiguous `[groups, N]` unsigned bytes, from `packing.pack_qserve_groups`. A group is a
             multiple of 32 columns. Given with `group_zeros`.
         group_zeros: Likewise: minus the zero point times the group's scale.
+        group_size: With `group_scales`, as for `gptq_matmul`.
         dtype: The result's: fp16, bf16 or fp32. By default that of `out`, or bf16.
         out: `[M, N]`. Allocated if absent.
     """
     out = result_for(x, weight, dtype, out)
-    _run(x, weight, x_scale, weight_scale, x_sum, weight_offset, group_scales, group_zeros, out)
+    _run(x, weight, x_scale, weight_scale, x_sum, weight_offset, group_scales, group_zeros, out, group_size)
     return out
 
 
@@ -64,6 +66,7 @@ class QserveMatmul(Call):
     group_scales: Tensor | None
     group_zeros: Tensor | None
     out: Tensor
+    group_size: int | None = None
 
     writes = ("out",)
 
@@ -86,19 +89,23 @@ class QserveMatmul(Call):
             require(together, f"{first} and {second}", "be given together", "only one")
         if self.group_scales is not None and self.group_zeros is not None:
             check_tensor("group_scales", self.group_scales, BYTES, ["groups", features])
-            check_groups("group_scales", self.group_scales, depth)
-            size = depth // len(self.group_scales)
+            check_groups("group_scales", len(self.group_scales), depth, self.group_size)
+            size = group_size_of(len(self.group_scales), depth, self.group_size)
             require(size % QSERVE_TILE == 0, "group_scales", f"have groups of a multiple of {QSERVE_TILE}", size)
             check_tensor("group_zeros", self.group_zeros, BYTES, self.group_scales.shape)
             check_tiled("group_scales", self.group_scales)
             check_tiled("group_zeros", self.group_zeros)
+        else:
+            require(self.group_size in (None, -1), "group_size", "be None or -1 without group_scales", self.group_size)
         check_tensor("out", self.out, FLOATS, [tokens, features])
 
     def reference(self, precision: torch.dtype) -> None:
         weight = unpack_qserve(self.weight)
         if self.group_scales is not None and self.group_zeros is not None:
+            depth = weight.shape[1]
+            size = group_size_of(len(self.group_scales), depth, self.group_size)
             scales, zeros = (
-                unpack_qserve_groups(values).view(torch.uint8).T.repeat_interleave(weight.shape[1] // len(values), 1)
+                unpack_qserve_groups(values).view(torch.uint8).T.repeat_interleave(size, 1)[:, :depth]
                 for values in (self.group_scales, self.group_zeros)
             )
             weight = weight * scales + zeros

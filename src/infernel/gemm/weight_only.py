@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from infernel.gemm.common import check_vector, product, with_bias
-from infernel.quant.awq import check_awq, check_groups, decode_groups
+from infernel.quant.awq import check_awq
+from infernel.quant.groups import check_groups, decode_groups
 from infernel.quant.packing import check_bits, unpack_awq, unpack_gptq
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
@@ -26,6 +27,7 @@ def gptq_matmul(
     bias: Tensor | None = None,
     *,
     bits: int = 4,
+    group_size: int | None = None,
     shuffled: bool = False,
     permutation: Tensor | None = None,
     groups: Tensor | None = None,
@@ -46,19 +48,29 @@ def gptq_matmul(
         zeros: int32 `[groups, N * bits / 32]`, never shuffled.
         bias: N elements.
         bits: 2, 3, 4 or 8. 3 is slow.
+        group_size: The rows of K to a group, or -1 for all, as in the checkpoint's config. The last group may be short.
+            By default the groups split K evenly, and it is an error if a power of two from 16 to 1024 would give as
+            many with a short last one.
         shuffled: Whether `weight` is in the shuffled layout, which decodes quicker.
         permutation: Integers `[K]`, as given to `shuffle_gptq`: the quick way to run an act-order checkpoint.
-        groups: Integers `[K]`, each row's group: the slow way. By default the groups split K evenly, in order.
+        groups: Integers `[K]`, each row's group: the slow way. It takes the place of `group_size`.
         zero_offset: 1 for the original format, which stores each zero point minus one; 0 for "v2".
         out: `[M, N]` in the dtype of `x`. Allocated if absent.
     """
     out = _result_for(x, scales, out)
-    _run_gptq(x, weight, scales, zeros, bias, permutation, groups, out, bits, shuffled, zero_offset)
+    _run_gptq(x, weight, scales, zeros, bias, permutation, groups, out, bits, shuffled, zero_offset, group_size)
     return out
 
 
 def awq_matmul(
-    x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group_size: int | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Computes `x @ dequantize_awq(weight, scales, zeros) + bias` with sums in fp32, decoding the weight as it goes.
 
@@ -68,10 +80,11 @@ def awq_matmul(
         scales: `[groups, N]` in the dtype of `x`.
         zeros: int32 `[groups, N / 8]`.
         bias: N elements.
+        group_size: As for `gptq_matmul`.
         out: `[M, N]` in the dtype of `x`. Allocated if absent.
     """
     out = _result_for(x, scales, out)
-    _run_awq(x, weight, scales, zeros, bias, out)
+    _run_awq(x, weight, scales, zeros, bias, out, group_size)
     return out
 
 
@@ -103,6 +116,7 @@ class GptqMatmul(Call):
     bits: int
     shuffled: bool
     zero_offset: int
+    group_size: int | None = None
 
     writes = ("out",)
     unbounded = ("weight", "zeros")
@@ -118,7 +132,7 @@ class GptqMatmul(Call):
         check_tensor("scales", self.scales, HALVES, ["groups", features])
         require(len(self.scales), "scales", "have at least one group", 0)
         if self.groups is None:
-            check_groups("scales", self.scales, depth)
+            check_groups("scales", len(self.scales), depth, self.group_size)
         check_tensor("zeros", self.zeros, torch.int32, [len(self.scales), features * self.bits // 32])
         check_tensor("permutation", self.permutation, INDICES, [depth])
         check_tensor("groups", self.groups, INDICES, [depth])
@@ -129,13 +143,13 @@ class GptqMatmul(Call):
         yield Bound("groups", self.groups, 0, len(self.scales) - 1, "a row of scales")
 
     def reference(self, precision: torch.dtype) -> None:
-        x, scales = self.x, self.scales
+        x, scales, group_size = self.x, self.scales, self.group_size
         zeros = unpack_gptq(self.zeros.T, self.bits).T.int() + self.zero_offset
         if self.groups is not None:
-            scales, zeros = _take(scales, self.groups), _take(zeros, self.groups)
+            scales, zeros, group_size = _take(scales, self.groups), _take(zeros, self.groups), 1
         if self.permutation is not None:
             x = _take(x.T, self.permutation).T
-        weight = decode_groups(unpack_gptq(self.weight, self.bits, shuffled=self.shuffled), zeros, scales)
+        weight = decode_groups(unpack_gptq(self.weight, self.bits, shuffled=self.shuffled), zeros, scales, group_size)
         self.out.copy_(with_bias(product(x, weight.T, precision), self.bias))
 
     def plan(self, gpu: Gpu) -> Plan:
@@ -158,16 +172,17 @@ class AwqMatmul(Call):
     zeros: Tensor
     bias: Tensor | None
     out: Tensor
+    group_size: int | None = None
 
     writes = ("out",)
     unbounded = ("weight", "zeros")
 
     def check(self) -> None:
-        check_awq(self.weight, self.scales, self.zeros)
+        check_awq(self.weight, self.scales, self.zeros, self.group_size)
         _check_activations(self.x, len(self.weight), self.scales, self.bias, self.out)
 
     def reference(self, precision: torch.dtype) -> None:
-        weight = decode_groups(unpack_awq(self.weight), unpack_awq(self.zeros), self.scales)
+        weight = decode_groups(unpack_awq(self.weight), unpack_awq(self.zeros), self.scales, self.group_size)
         self.out.copy_(with_bias(product(self.x, weight.T, precision), self.bias))
 
     def plan(self, gpu: Gpu) -> Plan:

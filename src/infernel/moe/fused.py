@@ -38,6 +38,7 @@ def fused_moe(
     down_scales: Tensor | None = None,
     gate_up_zeros: Tensor | None = None,
     down_zeros: Tensor | None = None,
+    group_size: int | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Runs each token through the gated MLPs of its experts, and adds up their results.
@@ -61,13 +62,14 @@ def fused_moe(
         first_expert: The id of `gate_up[0]`, on a rank that holds only some experts.
         gate_up_scales: `weight_scales` of `grouped_matmul`, and likewise `down_scales`.
         gate_up_zeros: Its `weight_zeros`, and likewise `down_zeros`.
+        group_size: Its `group_size`, if both matrices have 4 bits.
         out: Like `x`, and may be `x`. Allocated if absent.
     """
     if out is None:
         require_tensor("x", x)
         out = x.new_empty(x.shape)
     matrices = gate_up, gate_up_scales, gate_up_zeros, down, down_scales, down_zeros
-    _run(x, *matrices, weights, ids, out, activation, first_expert)
+    _run(x, *matrices, weights, ids, out, activation, first_expert, group_size)
     return out
 
 
@@ -85,13 +87,14 @@ class FusedMoe(Call):
     out: Tensor
     activation: str
     first_expert: int | None
+    group_size: int | None = None
 
     writes = ("out",)
     unbounded = ("gate_up", "gate_up_zeros", "down", "down_zeros")
 
     def matrices(self) -> tuple[ExpertWeights, ExpertWeights]:
-        first = ExpertWeights(self.gate_up, self.gate_up_scales, self.gate_up_zeros)
-        return first, ExpertWeights(self.down, self.down_scales, self.down_zeros)
+        first = ExpertWeights(self.gate_up, self.gate_up_scales, self.gate_up_zeros, self.group_size)
+        return first, ExpertWeights(self.down, self.down_scales, self.down_zeros, self.group_size)
 
     def block_size(self) -> int:
         return tiling.tile_height(self.ids.numel(), len(self.gate_up))
@@ -136,7 +139,9 @@ class FusedMoe(Call):
                 x, x_scales = quantizing.out, quantizing.scales
             result = allocate((*self.ids.shape, matrices.features // (2 if activation else 1)), self.x.dtype)
             operands = x, matrices.values, x_scales, matrices.scales, matrices.zeros
-            yield PairMatmul(*operands, result, None, pairs, block_experts, total, block_size, activation)
+            yield PairMatmul(
+                *operands, result, None, pairs, block_experts, total, block_size, activation, self.group_size
+            )
             x = result.flatten(0, 1)
         yield CombineRows(x, None, self.weights, self.ids, self.out, self.first_expert or 0, experts)
 

@@ -1,5 +1,6 @@
 """The product of rows that are sorted by expert, each with its expert's matrix."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +25,7 @@ def grouped_matmul(
     x_scales: Tensor | None = None,
     weight_scales: Tensor | None = None,
     weight_zeros: Tensor | None = None,
+    group_size: int | None = None,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -44,6 +46,7 @@ def grouped_matmul(
         weight: For up to 8192 experts. 4 bits are as `gptq_matmul` takes them with `shuffled=True, zero_offset=0`.
         offsets: Rising integers `[E + 1]`, as `sort_by_expert` gives them. One outside `x` counts as its nearer end.
         weight_zeros: For 4 bits, int32 `[E, groups, N / 8]`.
+        group_size: For 4 bits, as for `gptq_matmul`.
         dtype: The result's: fp16, bf16 or fp32. By default that of `out`, or that of `x`, or bf16 for 8 bits.
         out: `[M, N]`. Allocated if absent.
     """
@@ -54,7 +57,7 @@ def grouped_matmul(
         out = result_for(x, weight.mT if weight.dtype == torch.int32 and weight.ndim == 3 else weight, dtype, None)
     else:
         out = result_for(x, weight, dtype, out)
-    run_grouped(x, weight, x_scales, weight_scales, weight_zeros, out, offsets, None)
+    run_grouped(x, weight, x_scales, weight_scales, weight_zeros, out, offsets, None, group_size)
     return out
 
 
@@ -72,8 +75,9 @@ class ExpertMatmul(Call):
     writes = ("out",)
     unbounded = ("weight", "weight_zeros")
 
+    @abstractmethod
     def weights(self) -> ExpertWeights:
-        return ExpertWeights(self.weight, self.weight_scales, self.weight_zeros)
+        """With the subclass's `group_size`, which as a field with a default must come last."""
 
     def scale_rows(self) -> Tensor | None:
         """`x_scales` with a row for each row that it scales."""
@@ -84,6 +88,10 @@ class ExpertMatmul(Call):
 class GroupedMatmul(ExpertMatmul):
     offsets: Tensor
     counts: Tensor | None
+    group_size: int | None = None
+
+    def weights(self) -> ExpertWeights:
+        return ExpertWeights(self.weight, self.weight_scales, self.weight_zeros, self.group_size)
 
     def check(self) -> None:
         weights = self.weights()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from infernel.activation.gated import ACTIVATIONS
 from infernel.moe.grouped import ExpertMatmul
+from infernel.moe.weights import ExpertWeights
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
 from infernel.runtime.gpu import Gpu
@@ -30,6 +31,10 @@ class PairMatmul(ExpertMatmul):
     block_size: int
     activation: str
     """Unless empty, makes the result `activation(gate) * up`, of the product's two halves before they are rounded."""
+    group_size: int | None = None
+
+    def weights(self) -> ExpertWeights:
+        return ExpertWeights(self.weight, self.weight_scales, self.weight_zeros, self.group_size)
 
     def pair_count(self) -> int:
         return self.out.shape[:2].numel()

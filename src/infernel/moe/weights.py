@@ -9,7 +9,7 @@ from infernel.gemm.common import check_vector, product, scaled
 from infernel.gemm.scaled import BLOCK, BlockScaledMatmul, check_integer_depth
 from infernel.gemm.weight_only import HALVES, GptqMatmul
 from infernel.moe.pairs import check_expert_count
-from infernel.quant.awq import check_groups
+from infernel.quant.groups import check_groups
 from infernel.runtime.checks import FLOATS, FP8, check_tensor, require
 from infernel.runtime.plan import ceil_div
 
@@ -23,6 +23,7 @@ class ExpertWeights:
     values: Tensor
     scales: Tensor | None
     zeros: Tensor | None
+    group_size: int | None = None
 
     @property
     def is_packed(self) -> bool:
@@ -56,13 +57,15 @@ class ExpertWeights:
         require(self.depth, name, "have a K of at least 1", list(values.shape))
         _check_presence(scales_name, self.scales, values.dtype not in FLOATS, values.dtype)
         _check_presence(zeros_name, self.zeros, self.is_packed, values.dtype)
+        fits = self.is_packed or self.group_size is None
+        require(fits, "group_size", f"be None for weights of {values.dtype}", self.group_size)
         if self.scales is None:
             return
         experts, features = len(values), self.features
         if self.is_packed:
             require(features % 8 == 0, name, "have an N that is a multiple of 8", features)
             check_tensor(scales_name, self.scales, HALVES, [experts, "groups", features])
-            check_groups(scales_name, self.scales[0], self.depth)
+            check_groups(scales_name, self.scales.shape[1], self.depth, self.group_size)
             check_tensor(zeros_name, self.zeros, torch.int32, [experts, self.scales.shape[1], features // 8])
         elif self.has_block_scales:
             blocks = ceil_div(features, BLOCK), ceil_div(self.depth, BLOCK)
@@ -93,7 +96,8 @@ class ExpertWeights:
             return product(x, weight, precision)
         scales, total = self.scales[expert], x.new_empty(len(x), self.features, dtype=precision)
         if self.zeros is not None:
-            GptqMatmul(x, weight, scales, self.zeros[expert], None, None, None, total, 4, True, 0).reference(precision)
+            operands = x, weight, scales, self.zeros[expert], None, None, None
+            GptqMatmul(*operands, total, 4, True, 0, self.group_size).reference(precision)
             return total
         assert x_scales is not None
         if not self.has_block_scales:

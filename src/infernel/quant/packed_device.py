@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.quant.fp8_device import Fp8Format, fp8_format, from_fp8
+from infernel.quant.groups import group_size_of
 from infernel.quant.nvfp4_device import decode_e2m1, scale_word_offsets
 from infernel.quant.tile_device import (
     Operand,
@@ -46,6 +47,7 @@ class GroupedLayout:
     shuffled: bool
     zero_offset: int
     group_count: int
+    group_size: int
     span: int
     """Aligned runs of this many columns, a power of two, lie in one group."""
     words: Strides
@@ -108,13 +110,14 @@ def gptq_operand(
     shuffled: bool,
     zero_offset: int,
     gpu: Gpu,
+    group_size: int | None = None,
 ) -> Operand:
     depth = weight.shape[-2] * 32 // bits
-    return _grouped(load_gptq, weight, scales, zeros, groups, depth, bits, shuffled, zero_offset, gpu)
+    return _grouped(load_gptq, weight, scales, zeros, groups, group_size, depth, bits, shuffled, zero_offset, gpu)
 
 
-def awq_operand(weight: Tensor, scales: Tensor, zeros: Tensor, gpu: Gpu) -> Operand:
-    return _grouped(load_awq, weight, scales, zeros, None, weight.shape[-2], 4, True, 0, gpu)
+def awq_operand(weight: Tensor, scales: Tensor, zeros: Tensor, gpu: Gpu, group_size: int | None = None) -> Operand:
+    return _grouped(load_awq, weight, scales, zeros, None, group_size, weight.shape[-2], 4, True, 0, gpu)
 
 
 def _grouped(
@@ -123,6 +126,7 @@ def _grouped(
     scales: Tensor,
     zeros: Tensor,
     groups: Tensor | None,
+    group_size: int | None,
     depth: int,
     bits: int,
     shuffled: bool,
@@ -130,13 +134,14 @@ def _grouped(
     gpu: Gpu,
 ) -> Operand:
     group_count, features = scales.shape[-2:]
-    span = 1 if groups is not None else MAX_SPAN if group_count == 1 else math.gcd(depth // group_count, MAX_SPAN)
+    size = 1 if groups is not None else group_size_of(group_count, depth, group_size)
+    span = MAX_SPAN if size == depth and groups is None else math.gcd(size, MAX_SPAN)
     words, steps, zero_steps = (strides_of(tensor, transposed=True) for tensor in (weight, scales, zeros))
     pairs = scales.itemsize == 2 and steps.row == 1 and not (steps.matrix | steps.column | scales.data_ptr() // 2) % 2
     paired = Strides(steps.matrix // 2, 1, steps.column // 2) if pairs else None
     strides = words, steps, paired, zero_steps, 0 if groups is None else groups.stride(0)
     layout = GroupedLayout(
-        depth, features, bits, shuffled, zero_offset, group_count, span, *strides, gpu.capability >= 80
+        depth, features, bits, shuffled, zero_offset, group_count, size, span, *strides, gpu.capability >= 80
     )
     arguments = Grouped(weight, scales, zeros, groups, layout)
     return Operand(
@@ -158,11 +163,12 @@ def nvfp4_operand(codes: Tensor, scales: Tensor, gpu: Gpu) -> Operand:
     )
 
 
-def qserve_operand(weight: Tensor, scales: Tensor | None, zeros: Tensor | None) -> Operand:
+def qserve_operand(weight: Tensor, scales: Tensor | None, zeros: Tensor | None, group_size: int | None) -> Operand:
     features, depth = weight.shape[-2], 2 * weight.shape[-1]
     groups = 1 if scales is None else scales.shape[-2]
     strides = Strides(features * depth // 8, 4 * depth, 1), Strides(groups * features // 4, 1, features // 4)
-    layout = QserveLayout(depth, features, depth // groups, math.gcd(depth // groups, MAX_SPAN), *strides)
+    size = group_size_of(groups, depth, group_size)
+    layout = QserveLayout(depth, features, size, math.gcd(size, MAX_SPAN), *strides)
     pointers = (None if tensor is None else Reinterpreted(tensor, torch.int32) for tensor in (weight, scales, zeros))
     return Operand(
         load_qserve, Qserve(next(pointers), next(pointers), next(pointers), layout), features, depth, torch.int8, 4
@@ -186,7 +192,7 @@ def _load_groups(
     column = start + tl.arange(0, STEP // SPAN) * SPAN
     is_group = column < LAYOUT.depth
     if weight.groups is None:
-        group = column // (LAYOUT.depth // LAYOUT.group_count)
+        group = column // LAYOUT.group_size
     else:
         group = tl.load(weight.groups + column * LAYOUT.groups_stride, is_group, 0)
         is_group &= (group >= 0) & (group < LAYOUT.group_count)

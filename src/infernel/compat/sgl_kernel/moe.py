@@ -265,7 +265,8 @@ def fp8_blockwise_scaled_grouped_mm(
     experts, _, features = _shape_of("b", b, "E", depth, "N")
     check_tensor("b", b, FP8)
     _shape_of("scales_b", scales_b, experts, ceil_div(depth, 128), ceil_div(features, 128))
-    run_grouped(a, b.mT, scales_a, scales_b.mT, None, output, expert_offsets, _row_counts(problem_sizes, experts))
+    counts = _row_counts(problem_sizes, experts)
+    run_grouped(a, b.mT, scales_a, scales_b.mT, None, output, expert_offsets, counts, None)
 
 
 @RAW.define(

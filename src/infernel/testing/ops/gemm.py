@@ -91,7 +91,9 @@ def gptq_product(
     inputs: Inputs, shape: Shape, bits: int = 4, group_size: int = 128, bias: bool = False, **options: Any
 ) -> Arguments:
     tokens, features, depth = shape
-    groups = depth // group_size
+    groups = ceil_div(depth, group_size)
+    if depth % group_size or group_size.bit_count() > 1:
+        options["group_size"] = group_size
     operands = {
         "x": inputs.normal(tokens, depth),
         "weight": random_bits(inputs, depth * bits // 32, features),
@@ -111,7 +113,7 @@ def _group_of_each_row(inputs: Inputs) -> Arguments:
     """A slice of an act-order layer keeps all its groups, so their number says nothing about their size."""
     groups = inputs.permutation(72, torch.int32) % 7
     groups[3], groups[40] = -1, 7
-    return gptq_product(inputs, (3, 40, 72), group_size=10, groups=groups)
+    return gptq_product(inputs, (3, 40, 72), group_size=11, groups=groups)
 
 
 def _gptq_views(inputs: Inputs) -> Arguments:
@@ -183,6 +185,7 @@ ENTRIES = [
         samples=[
             Sample("4 bits, shuffled", partial(shuffled_product, shape=(8, 136, 1152), bias=True), FP16 + BF16),
             Sample("4 bits, plain", partial(gptq_product, shape=(130, 136, 192), group_size=64), BF16),
+            Sample("a short last group", partial(gptq_product, shape=(3, 40, 192)), FP16),
             Sample("act-order", _act_order, FP16),
             Sample("a group for each row", _group_of_each_row, FP16),
             Sample("2 bits", partial(shuffled_product, shape=(1, 80, 96), bits=2, group_size=48), BF16),
