@@ -22,6 +22,9 @@ def fp8_dtype(name: str, text: str) -> torch.dtype | None:
 def typed(name: str, cache: Tensor, fp8: torch.dtype | None) -> Tensor:
     """The cache with the dtype that it holds: callers keep fp8 in uint8 tensors."""
     require_tensor(name, cache)
+    # On gfx942 vLLM's strings for e4m3 mean fnuz.
+    if fp8 == torch.float8_e4m3fn and cache.dtype == torch.float8_e4m3fnuz:
+        return cache
     check_tensor(name, cache, FLOATS if fp8 is None else (torch.uint8, fp8))
     return cache if fp8 is None else cache.view(fp8)
 

@@ -22,6 +22,12 @@ def result_for(x: Tensor, weight: Tensor, dtype: torch.dtype | None, out: Tensor
     )
 
 
+def partners_of(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """The dtypes that can be multiplied with this one. Tensor cores mix e4m3fn and e5m2, but neither with fnuz."""
+    mixable = (torch.float8_e4m3fn, torch.float8_e5m2)
+    return mixable if dtype in mixable else (dtype,)
+
+
 def check_depth(x: Tensor) -> None:
     require(x.shape[-1], "x", "have at least one column", 0)
 

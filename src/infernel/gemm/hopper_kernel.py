@@ -327,14 +327,14 @@ def large_matmul_kernel(
 
 
 def suits(x: Operand, weight: Operand, scales: BlockScales | None, out: Tensor) -> bool:
-    """Dense operands in aligned rows, whole tiles of features and of K, and a 16-bit result.
+    """Dense operands that need no widening, in aligned rows, whole tiles of features and of K, and a 16-bit result.
 
     To the copy engine a stack of weights is one tall matrix, and no rows may overlap.
     """
     size, stack = x.dtype.itemsize, weight.arguments[0]
     tensors = [operand.arguments[0] for operand in (x, weight) if isinstance(operand.arguments[0], Tensor)]
     return (
-        all(operand.load is load_dense and operand.dtype.itemsize == size <= 2 for operand in (x, weight))
+        all(operand.load is load_dense and operand.stored_bits == 8 * size <= 16 for operand in (x, weight))
         and weight.rows % FEATURES.value == 0
         and x.depth > 0
         and min(operand.arguments[-1].row_stride for operand in (x, weight)) >= x.depth

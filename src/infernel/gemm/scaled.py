@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from infernel.gemm.common import check_depth, check_vector, product, result_for, scaled, with_bias
+from infernel.gemm.common import check_depth, check_vector, partners_of, product, result_for, scaled, with_bias
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, FP8, check_tensor, require
 from infernel.runtime.gpu import Gpu
@@ -34,8 +34,8 @@ def scaled_matmul(
     int8 sums are exact. fp8 sums are in fp32, but Hopper's tensor cores keep only about 14 bits of it.
 
     Args:
-        x: `[M, K]` or `[batch, M, K]`, in int8, e4m3 or e5m2. Or fp16 or bf16, for a batch-invariant product.
-        weight: `[N, K]` or `[batch, N, K]`: either fp8 type if `x` is fp8, and otherwise like `x`.
+        x: `[M, K]` or `[batch, M, K]`, in int8 or fp8. Or fp16 or bf16, for a batch-invariant product.
+        weight: `[N, K]` or `[batch, N, K]`, in the dtype of `x`. e4m3fn and e5m2 may be mixed.
         x_scale: M elements, or one, or None. Like the next two it is a float tensor, and is shared by a batch.
         weight_scale: N elements, or one, or None.
         bias: N elements.
@@ -62,8 +62,8 @@ def block_scaled_matmul(
         out[m, n] = sum(x_scales[m, c] * weight_scales[n // 128, c] * sum(x[m, block c] * weight[n, block c])) + bias[n]
 
     Args:
-        x: `[M, K]`, in e4m3 or e5m2.
-        weight: `[N, K]`, likewise. The last block may be short along both N and K.
+        x: `[M, K]`, in fp8.
+        weight: `[N, K]`, in a dtype that `scaled_matmul` takes with it. The last block may be short along both N and K.
         x_scales: fp32 `[M, ceil(K / 128)]`. Column-major is quickest.
         weight_scales: fp32 `[ceil(N / 128), ceil(K / 128)]`.
         bias: N elements.
@@ -95,7 +95,7 @@ class ScaledMatmul(Call):
         require(self.x.ndim in (2, 3), "x", "have shape [M, K] or [batch, M, K]", list(self.x.shape))
         check_depth(self.x)
         *batch, tokens, depth = self.x.shape
-        check_tensor("weight", self.weight, FP8 if self.x.dtype in FP8 else self.x.dtype, [*batch, "N", depth])
+        check_tensor("weight", self.weight, partners_of(self.x.dtype), [*batch, "N", depth])
         if self.x.dtype == torch.int8:
             check_integer_depth(self.x)
         features = self.weight.shape[-2]
@@ -130,7 +130,7 @@ class BlockScaledMatmul(Call):
         check_tensor("x", self.x, FP8, ["M", "K"])
         check_depth(self.x)
         tokens, depth = self.x.shape
-        check_tensor("weight", self.weight, FP8, ["N", depth])
+        check_tensor("weight", self.weight, partners_of(self.x.dtype), ["N", depth])
         features, blocks = len(self.weight), ceil_div(depth, BLOCK)
         check_tensor("x_scales", self.x_scales, torch.float32, [tokens, blocks])
         check_tensor("weight_scales", self.weight_scales, torch.float32, [ceil_div(features, BLOCK), blocks])

@@ -135,9 +135,10 @@ def fit_tiling(tiling: Tiling, problem: Problem, gpu: Gpu) -> Tiling:
 
 
 def _shared_memory(tiling: Tiling, problem: Problem, gpu: Gpu) -> int:
-    """An estimate from above: the stages with room for scales, and on AMD a widened copy of emulated fp8."""
+    """An estimate from above: the stages with room for scales, and a widened copy of emulated fp8."""
     scale_bits = {"dense": 0, "block_scaled": 1}.get(problem.kind, 4)
     stage = tiling.tokens * problem.x_bits + tiling.features * (problem.weight_bits + scale_bits)
-    is_widened = problem.x_bits < problem.dot_bits and not gpu.capability
+    # Before Hopper, NVIDIA's tensor cores take both operands from registers.
+    is_widened = problem.x_bits < problem.dot_bits and not 0 < gpu.capability < 90
     widened = (tiling.tokens + tiling.features) * problem.dot_bits if is_widened else 0
     return (tiling.stages * stage + widened) * tiling.step // 8

@@ -28,7 +28,7 @@ class Codes:
 
 
 def _assembly(dtype: torch.dtype, odd: int, gpu: Gpu) -> str | None:
-    if not gpu.capability or (dtype == torch.float8_e4m3fn and not gpu.converts_fp8):
+    if not gpu.capability or dtype == torch.float8_e4m3fnuz or (dtype == torch.float8_e4m3fn and not gpu.converts_fp8):
         return None
     if dtype == torch.float8_e5m2:
         return f"prmt.b32 $0, $1, 0, {'0x3414' if odd else '0x2404'};"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from infernel.moe.pairs import id_bound, local_experts
 from infernel.moe.rows import check_local_scales, put_rows
-from infernel.quant.absmax import E4M3
+from infernel.quant.absmax import E4M3S
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
@@ -47,7 +47,7 @@ class ActivateLocalRows(Call):
         require(self.x.shape[1] % 2 == 0, "x", "have an even last dimension", self.x.shape[1])
         check_tensor("ids", self.ids, INDICES, [len(self.x)])
         check_local_scales(self.scales, self.expert_count)
-        check_tensor("out", self.out, (*FLOATS, E4M3), [len(self.x), self.x.shape[1] // 2])
+        check_tensor("out", self.out, FLOATS + E4M3S, [len(self.x), self.x.shape[1] // 2])
 
     def bounds(self) -> Bounds:
         yield id_bound(self.ids, self.first_expert, self.expert_count)

@@ -50,7 +50,7 @@ def fused_moe(
     result, each expert's result and `out` are rounded to the dtype of `x`.
 
     The matrices may be in any format of `grouped_matmul`. For 8-bit ones the rows go through `quantize` first, to int8
-    or e4m3: whole, or in groups of 128 for block scales, which need H and I to be multiples of 128.
+    or e4m3 (fnuz if they are): whole, or in groups of 128 for block scales, which need H and I to be multiples of 128.
 
     Args:
         x: `[tokens, H]`, fp16, bf16 or fp32.
@@ -156,7 +156,7 @@ class FusedMoe(Call):
 
 
 def _quantizing(x: Tensor, matrices: ExpertWeights, allocate: Allocate) -> Quantize:
-    dtype = torch.int8 if matrices.values.dtype == torch.int8 else E4M3
+    dtype = matrices.values.dtype if matrices.values.dtype in RANGES else E4M3
     group_size, groups = (BLOCK, matrices.depth // BLOCK) if matrices.has_block_scales else (None, 1)
     codes, scales = allocate(x.shape, dtype), allocate((len(x), groups), torch.float32)
     return Quantize(x, codes, scales, group_size, False, 0.0, *RANGES[dtype], False)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from infernel.moe.pairs import id_bound, local_experts
-from infernel.quant.absmax import E4M3
+from infernel.quant.absmax import E4M3S
 from infernel.quant.fp8 import encode_fp8
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
@@ -97,8 +97,8 @@ def check_local_scales(scales: Tensor | None, count: int) -> None:
 
 def put_rows(out: Tensor, index: Tensor, values: Tensor) -> None:
     """`out[index] = values`, also for e4m3."""
-    if out.dtype == E4M3:
-        out.view(torch.uint8)[index] = encode_fp8(values, 1.0, E4M3).view(torch.uint8)
+    if out.dtype in E4M3S:
+        out.view(torch.uint8)[index] = encode_fp8(values, 1.0, out.dtype).view(torch.uint8)
     else:
         out[index] = values.to(out.dtype)
 
@@ -195,7 +195,7 @@ class ScatterLocalRows(Call):
         check_tensor("ids", self.ids, INDICES, [len(self.x), "top_k"])
         check_tensor("slots", self.slots, INDICES, self.ids.shape)
         check_local_scales(self.scales, len(self.x) if self.per_token else self.expert_count)
-        check_tensor("out", self.out, (*FLOATS, E4M3), ["rows", self.x.shape[1]])
+        check_tensor("out", self.out, FLOATS + E4M3S, ["rows", self.x.shape[1]])
 
     def bounds(self) -> Bounds:
         yield id_bound(self.ids, self.first_expert, self.expert_count)

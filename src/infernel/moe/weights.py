@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from infernel.gemm.common import check_vector, product, scaled
+from infernel.gemm.common import check_vector, partners_of, product, scaled
 from infernel.gemm.scaled import BLOCK, BlockScaledMatmul, check_integer_depth
 from infernel.gemm.weight_only import HALVES, GptqMatmul
 from infernel.moe.pairs import check_expert_count
@@ -77,7 +77,7 @@ class ExpertWeights:
         """Those that it can be multiplied with."""
         if self.is_packed and self.scales is not None:
             return (self.scales.dtype,)
-        return FP8 if self.values.dtype in FP8 else (self.values.dtype,)
+        return partners_of(self.values.dtype)
 
     def check_activations(self, x: Tensor, x_scales: Tensor | None, scale_count: int | None = None) -> None:
         check_tensor("x", x, self.activation_dtypes(), ["M", self.depth])

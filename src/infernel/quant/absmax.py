@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from infernel.runtime.call import Call
-from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
+from infernel.runtime.checks import FLOATS, check_tensor, require, require_integer, require_tensor
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan, ceil_div
 
-E4M3 = torch.float8_e4m3fn
-RANGES = {E4M3: (-448.0, 448.0), torch.int8: (-128.0, 127.0)}
+E4M3, E4M3_FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+E4M3S = (E4M3, E4M3_FNUZ)
+RANGES = {E4M3: (-448.0, 448.0), E4M3_FNUZ: (-240.0, 240.0), torch.int8: (-128.0, 127.0)}
 SMALLEST_POWER_OF_TWO_SCALE = 1e-10
 LARGEST_FLOAT = torch.finfo(torch.float32).max
 
@@ -38,7 +39,7 @@ def quantize(
 
     Args:
         x: `[..., width]`, fp16, bf16 or fp32.
-        dtype: `torch.float8_e4m3fn` or `torch.int8`.
+        dtype: `torch.float8_e4m3fn`, `torch.float8_e4m3fnuz` or `torch.int8`.
         group_size: How many neighbours share a scale: any divisor of the width. By default, the whole row.
         power_of_two: Round `max(scale, 1e-10)` up to a power of two (ue8m0).
         out: The shape of `x`, in `dtype`. Allocated if absent.
@@ -60,7 +61,7 @@ def allocate(
     scales: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The codes and scales of values of this shape, unless the caller brought them."""
-    require(dtype in RANGES, "dtype", "be torch.float8_e4m3fn or torch.int8", dtype)
+    require(dtype in RANGES, "dtype", "be torch.float8_e4m3fn, torch.float8_e4m3fnuz or torch.int8", dtype)
     require(len(shape), "x", "have shape [..., width]", "a scalar")
     if out is None:
         out = x.new_empty(shape, dtype=dtype)
@@ -74,6 +75,8 @@ def allocate(
 def group_count(width: int, group_size: int | None) -> int:
     if group_size is None:
         return 1
+    if type(group_size) is not int:
+        require_integer("group_size", group_size)
     require(group_size > 0 and width % group_size == 0, "group_size", f"divide the width {width}", group_size)
     return width // group_size
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from infernel.runtime.call import Call
-from infernel.runtime.checks import FLOATS, FP8, check_scale, check_tensor, require_tensor
+from infernel.runtime.checks import FLOATS, FP8, check_scale, check_tensor, require, require_tensor
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
@@ -22,9 +22,9 @@ def convert_fp8(x: Tensor, dtype: torch.dtype, scale: Tensor | float = 1.0, *, o
 
     Args:
         x: Any shape.
-        dtype: The result's. One of it and the dtype of `x` is `torch.float8_e4m3fn` or `torch.float8_e5m2`, and
-            the other is fp16, bf16 or fp32.
-        scale: A number, or a one-element tensor that the kernel reads.
+        dtype: The result's. One of it and the dtype of `x` is `torch.float8_e4m3fn`, `torch.float8_e4m3fnuz`
+            or `torch.float8_e5m2`, and the other is fp16, bf16 or fp32.
+        scale: A number, or a one-element tensor that the kernel reads. To encode, it must not be 0.
         out: The shape of `x`, in `dtype`. Allocated if absent.
     """
     if out is None:
@@ -59,6 +59,7 @@ class ConvertFp8(Call):
         check_tensor("x", self.x, FLOATS + FP8)
         check_tensor("out", self.out, FLOATS if self.x.dtype in FP8 else FP8, self.x.shape)
         check_scale("scale", self.scale)
+        require(self.x.dtype in FP8 or isinstance(self.scale, Tensor) or self.scale, "scale", "not be 0 to encode", 0)
 
     def reference(self, precision: torch.dtype) -> None:
         decodes = self.x.dtype in FP8

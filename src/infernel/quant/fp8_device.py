@@ -18,11 +18,15 @@ class Fp8Format:
     exponent_bias: int
     largest: float
     in_hardware: bool
+    is_fnuz: bool = False
+    """gfx942's e4m3. The code that would be a negative zero is its only NaN."""
 
 
 def fp8_format(dtype: torch.dtype, gpu: Gpu) -> Fp8Format | None:
     if dtype not in FP8:
         return None
+    if dtype == torch.float8_e4m3fnuz:
+        return Fp8Format(3, 8, torch.finfo(dtype).max, in_hardware=False, is_fnuz=True)
     mantissa_bits, exponent_bias = (3, 7) if dtype == torch.float8_e4m3fn else (2, 15)
     return Fp8Format(mantissa_bits, exponent_bias, torch.finfo(dtype).max, gpu.converts_fp8)
 
@@ -46,7 +50,10 @@ def to_fp8(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
         subnormal = (size + 2.0 ** (DROPPED + 1 - FORMAT.exponent_bias)).to(tl.int32, bitcast=True) & 0xFF
         code = tl.where(size < 2.0 ** (1 - FORMAT.exponent_bias), subnormal, normal)
         sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
-        return tl.where(x != x, 0x7F, code | sign).to(tl.uint8)
+        if FORMAT.is_fnuz:
+            return tl.where(x != x, 0x80, tl.where(code == 0, 0, code | sign)).to(tl.uint8)
+        else:
+            return tl.where(x != x, 0x7F, code | sign).to(tl.uint8)
 
 
 @triton.jit
@@ -56,7 +63,7 @@ def encode_fp8(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def from_fp8(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Bytes to fp16, which holds every value of both formats."""
+    """Bytes to fp16, which holds every value of every format."""
     if FORMAT.in_hardware:
         return codes.to(tl.float8e4nv if FORMAT.mantissa_bits == 3 else tl.float8e5, bitcast=True).to(tl.float16)
     elif FORMAT.mantissa_bits == 2:
@@ -64,6 +71,7 @@ def from_fp8(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     else:
         wide = codes.to(tl.uint16)
         size = wide & 0x7F
-        bits = tl.where(size == 0x7F, 0x7E00, size << 7) | ((wide & 0x80) << 8)
-        # The two exponent biases differ by 8.
-        return bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+        is_nan = wide == 0x80 if FORMAT.is_fnuz else size == 0x7F
+        bits = tl.where(is_nan, 0x7E00, size << 7) | ((wide & 0x80) << 8)
+        # The factor makes up for the two exponent biases.
+        return bits.to(tl.uint16).to(tl.float16, bitcast=True) * 2.0 ** (15 - FORMAT.exponent_bias)

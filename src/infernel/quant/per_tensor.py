@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from infernel.quant.absmax import E4M3, RANGES, divide, reciprocal
+from infernel.quant.absmax import E4M3, E4M3S, RANGES, divide, reciprocal
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_scale, check_tensor, require_tensor
 from infernel.runtime.gpu import Gpu
@@ -18,16 +18,16 @@ def quantize_per_tensor(
 ) -> tuple[Tensor, Tensor]:
     """Returns e4m3 codes and their one scale. In fp32:
 
-        scale = max(scale, max(abs(x)) / 448)      if it is absent (counting as 0), or with `update_scale`
-        codes = round(clamp(x * (1 / scale), -448, 448))
+        scale = max(scale, max(abs(x)) / high)     if it is absent (counting as 0), or with `update_scale`
+        codes = round(clamp(x * (1 / scale), -high, high))
 
-    A scale of 0 gives codes of 0.
+    `high` is 448, or 240 for fnuz. A scale of 0 gives codes of 0.
 
     Args:
         x: Any shape, in fp16, bf16 or fp32.
         scale: One fp32 element.
         update_scale: Raise `scale`, in place, as far as `x` needs.
-        out: The shape of `x`, in `torch.float8_e4m3fn`. Allocated if absent.
+        out: The shape of `x`, in `torch.float8_e4m3fn` or `torch.float8_e4m3fnuz`. Allocated in the first if absent.
     """
     require_tensor("x", x)
     if out is None:
@@ -51,10 +51,10 @@ class QuantizePerTensor(Call):
         check_tensor("x", self.x, FLOATS)
         check_tensor("scale", self.scale, torch.float32)
         check_scale("scale", self.scale)
-        check_tensor("out", self.out, E4M3, self.x.shape)
+        check_tensor("out", self.out, E4M3S, self.x.shape)
 
     def reference(self, precision: torch.dtype) -> None:
-        x, (low, high) = self.x.float(), RANGES[E4M3]
+        x, (low, high) = self.x.float(), RANGES[self.out.dtype]
         if self.update_scale and x.numel():
             self.scale.clamp_(min=divide(x.abs().max(), high))
         self.out.copy_((x * reciprocal(self.scale.reshape(()))).clamp_(low, high))

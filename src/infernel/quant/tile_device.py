@@ -77,9 +77,10 @@ def strides_of(tensor: Tensor, *, transposed: bool = False) -> Strides:
 
 
 def dense_operand(tensor: Tensor, gpu: Gpu, order: Tensor | None = None) -> Operand:
-    """`[rows, K]` or a stack of them. Without fp8 units, fp8 is widened to fp16, which is exact."""
+    """`[rows, K]` or a stack of them. fp8 that the GPU has no units for is widened to fp16, which is exact."""
     strides, (rows, depth) = strides_of(tensor), tensor.shape[-2:]
-    fp8 = None if gpu.converts_fp8 else fp8_format(tensor.dtype, gpu)
+    stored = fp8_format(tensor.dtype, gpu)
+    fp8 = None if stored and stored.in_hardware else stored
     layout = DenseLayout(depth, strides.row, strides.column, fp8, 0 if order is None else order.stride(0))
     arguments = Dense(fp8_as_bytes(tensor) if fp8 else tensor, strides.matrix, order, layout)
     dtype = torch.float16 if fp8 else tensor.dtype

@@ -25,7 +25,7 @@ class Inputs:
         self._generator = torch.Generator(self._source).manual_seed(seed)
 
     def poisoned(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """All bits set, which is NaN in every float type and -1 in the integers, between two guards."""
+        """All bits set, which is NaN in every float type but fnuz and -1 in the integers, between two guards."""
         dtype = dtype or self.dtype
         size = (math.prod(shape) + 2 * GUARD) * dtype.itemsize
         return torch.full((size,), 0xFF, dtype=torch.uint8, device=self.device).view(dtype)[GUARD:-GUARD].view(shape)

@@ -9,12 +9,13 @@ from torch import Tensor
 from infernel import _extended
 from infernel.compat._names import own_names
 from infernel.compat.sgl_kernel._ops import RAW
+from infernel.gemm.common import partners_of
 from infernel.gemm.nvfp4 import nvfp4_matmul
 from infernel.gemm.qserve import qserve_matmul
 from infernel.gemm.scaled import block_scaled_matmul, scaled_matmul
 from infernel.moe import nvfp4 as grouped_nvfp4
 from infernel.moe.rows import gather_rows
-from infernel.quant.absmax import E4M3, quantize
+from infernel.quant.absmax import E4M3, E4M3_FNUZ, quantize
 from infernel.quant.awq import dequantize_awq
 from infernel.quant.nvfp4 import quantize_nvfp4
 from infernel.quant.per_tensor import quantize_per_tensor
@@ -122,7 +123,7 @@ def sgl_per_token_quant_fp8(input: Tensor, output_q: Tensor, output_s: Tensor) -
     """`quantize` with a scale for each row. The outputs may have spare rows."""
     _require_tensors(input=input, output_q=output_q, output_s=output_s)
     out, scales = _leading("output_q", output_q, input.shape), _leading("output_s", output_s, (*input.shape[:-1], 1))
-    quantize(input, out=out, scales=scales)
+    quantize(input, E4M3_FNUZ if out.dtype == E4M3_FNUZ else E4M3, out=out, scales=scales)
 
 
 @RAW.define(f"sgl_per_tensor_quant_fp8({_QUANTIZE}, bool is_static) -> ()")
@@ -234,7 +235,7 @@ def _fake_product(
 def _weight_of(mat_a: Tensor, mat_b: Tensor, dtypes: tuple[torch.dtype, ...]) -> Tensor:
     _require_tensors(mat_a=mat_a, mat_b=mat_b)
     check_tensor("mat_a", mat_a, dtypes, ["M", "K"])
-    check_tensor("mat_b", mat_b, dtypes, [mat_a.shape[1], "N"])
+    check_tensor("mat_b", mat_b, partners_of(mat_a.dtype), [mat_a.shape[1], "N"])
     return mat_b.T
 
 
@@ -273,7 +274,7 @@ def bmm_fp8(
     """`scaled_matmul` on `[H, M, K]` and `[H, K, N]`. With `out`, `dtype` is ignored."""
     _require_tensors(A=A, B=B)
     check_tensor("A", A, FP8, ["H", "M", "K"])
-    check_tensor("B", B, FP8, [A.shape[0], A.shape[2], "N"])
+    check_tensor("B", B, partners_of(A.dtype), [A.shape[0], A.shape[2], "N"])
     check_scale("A_scale", A_scale)
     check_scale("B_scale", B_scale)
     return scaled_matmul(A, B.mT, A_scale, B_scale, dtype=dtype if out is None else None, out=out)

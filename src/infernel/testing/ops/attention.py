@@ -15,7 +15,7 @@ from infernel.runtime.checks import WORDS
 from infernel.runtime.plan import ceil_div
 from infernel.testing.entry import Arguments, Entry, Sample, Tolerance
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops.cache import E4M3, E5M2, VLLM_LAYOUT
+from infernel.testing.ops.cache import E4M3, E4M3_FNUZ, E5M2, VLLM_LAYOUT
 
 # The softmax weights are rounded to the values' dtype, which costs about two roundings of the result.
 TOLERANCES = {
@@ -139,6 +139,7 @@ ENTRIES = [
             _sample("decode, peaked softmax", [640, 3], heads=(7, 1), size=16, scale=2.0),
             _sample("decode, e4m3", [150, 400], size=128, fp8=E4M3, every_target=True),
             _sample("decode, e5m2, vLLM layout", [150, 33], layouts=VLLM_LAYOUT, fp8=E5M2),
+            _sample("decode, fnuz", [70, 33], fp8=E4M3_FNUZ),
             _sample("decode, head size 256", [90, 260], heads=(4, 2), size=256, every_target=True),
             _sample("sparse by query head", [600, 70], heads=(4, 2), sparsity=BlockSparsity(64, 2, 4, 1)),
             _sample("sparse by KV head", [601, 5], layouts=VLLM_LAYOUT, sparsity=BlockSparsity(24, 0, 3, -1, 1)),

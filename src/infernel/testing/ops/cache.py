@@ -15,7 +15,7 @@ from infernel.testing.inputs import Inputs
 
 VLLM_LAYOUT = ("SPLIT", "TRANSPOSED")
 COLOSSAL_LAYOUT = ("SPLIT", "HND")
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+E4M3, E5M2, E4M3_FNUZ = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
 
 
 def cache_write(
@@ -111,6 +111,7 @@ ENTRIES = [
             Sample("SPLIT and TRANSPOSED", partial(cache_write, shape=(7, 8, 3, 120), layouts=VLLM_LAYOUT)),
             Sample("e4m3", partial(cache_write, layouts=VLLM_LAYOUT, fp8=E4M3), every_target=True),
             Sample("e5m2", partial(cache_write, layouts=("SPLIT", "HND"), fp8=E5M2)),
+            Sample("fnuz", partial(cache_write, fp8=E4M3_FNUZ), [torch.bfloat16]),
             Sample("spare rows, odd head sizes, interleaved caches", _padded_batch),
             Sample("no tokens", partial(cache_write, tokens=0)),
             Sample("last tokens by table", partial(table_write, layouts=COLOSSAL_LAYOUT)),

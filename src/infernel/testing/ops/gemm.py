@@ -11,7 +11,7 @@ from infernel.gemm.nvfp4 import nvfp4_matmul
 from infernel.gemm.qserve import qserve_matmul
 from infernel.gemm.scaled import block_scaled_matmul, scaled_matmul
 from infernel.gemm.weight_only import awq_matmul, gptq_matmul
-from infernel.quant.absmax import E4M3
+from infernel.quant.absmax import E4M3, E4M3_FNUZ
 from infernel.quant.packing import swizzle_scales, swizzled_shape
 from infernel.runtime.plan import ceil_div
 from infernel.testing.entry import Arguments, Entry, Sample, Tolerance
@@ -61,9 +61,11 @@ def _batched_views(inputs: Inputs) -> Arguments:
     }
 
 
-def block_scaled_product(inputs: Inputs, shape: Shape, bias: bool = False, whole: bool = True) -> Arguments:
+def block_scaled_product(
+    inputs: Inputs, shape: Shape, bias: bool = False, whole: bool = True, dtype: torch.dtype = E4M3
+) -> Arguments:
     tokens, features, depth = shape
-    x, weight = (random_codes(inputs, E4M3, rows, depth, whole=whole)[0] for rows in (tokens, features))
+    x, weight = (random_codes(inputs, dtype, rows, depth, whole=whole)[0] for rows in (tokens, features))
     blocks = ceil_div(depth, 128)
     x_scales = inputs.normal(blocks, tokens, std=0.5, dtype=torch.float32).T
     weight_scales = inputs.normal(ceil_div(features, 128), blocks, std=0.5 * depth**-0.5, dtype=torch.float32)
@@ -158,6 +160,7 @@ ENTRIES = [
             Sample("int8, odd sizes", partial(int8_product, shape=(33, 9, 77)), FP32),
             Sample("a batch of views, mixed formats", _batched_views, FP16),
             Sample("no tokens", partial(scaled_product, shape=(0, 16, 32))),
+            Sample("fnuz", partial(scaled_product, shape=(37, 72, 200), dtype=E4M3_FNUZ, whole=False), BF16),
         ],
     ),
     Entry(
@@ -167,6 +170,7 @@ ENTRIES = [
         samples=[
             Sample("ragged blocks", partial(block_scaled_product, shape=(70, 200, 320)), BF16, every_target=True),
             Sample("split along K", partial(block_scaled_product, shape=(5, 320, 1152), bias=True), FP16),
+            Sample("fnuz", partial(block_scaled_product, shape=(5, 136, 320), dtype=E4M3_FNUZ, whole=False), BF16),
         ],
     ),
     Entry(

@@ -14,7 +14,7 @@ from infernel.runtime.checks import FLOATS, FP8
 from infernel.testing.entry import EXACT, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import TOLERANCES, paged_batch
-from infernel.testing.ops.cache import E4M3, E5M2
+from infernel.testing.ops.cache import E4M3, E4M3_FNUZ, E5M2
 
 DEEPSEEK = 512, 64
 BF16, FP16, FP32 = ([dtype] for dtype in FLOATS)
@@ -146,6 +146,7 @@ ENTRIES = [
             Sample("odd tensors", _odd_tensors, BF16),
             Sample("odd tensors, e5m2", partial(_odd_tensors, codes=E5M2), FP32),
             _sample("no tokens", BF16, [9], [0]),
+            _sample("fnuz, append", BF16, [70, 9], sizes=(64, 32), codes=E4M3_FNUZ, append=True),
         ],
     ),
     Entry(
@@ -172,6 +173,7 @@ ENTRIES = [
             Sample("e4m3", partial(rows_to_gather, counts=[9, 40], sizes=(96, 32), page_size=5, codes=E4M3)),
             Sample("e5m2 bits", partial(rows_to_gather, counts=[50], sizes=(32, 16), codes=E5M2, decode=False)),
             Sample("no rows", partial(rows_to_gather, counts=[0], hostile=False)),
+            Sample("fnuz", partial(rows_to_gather, counts=[20], sizes=(32, 16), codes=E4M3_FNUZ), BF16),
         ],
     ),
 ]

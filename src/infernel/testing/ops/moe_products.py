@@ -10,7 +10,7 @@ from torch import Tensor
 
 from infernel import fused_moe, grouped_matmul, grouped_nvfp4_matmul, grouped_quantize_nvfp4
 from infernel.moe.nvfp4 import scales_shape
-from infernel.quant.absmax import E4M3
+from infernel.quant.absmax import E4M3, E4M3_FNUZ
 from infernel.runtime.plan import ceil_div
 from infernel.testing.entry import EXACT, Arguments, Entry, Sample, Tolerance
 from infernel.testing.inputs import Inputs
@@ -24,7 +24,7 @@ LAYER_TOLERANCES = {
     torch.bfloat16: Tolerance(2**-7, 2**-7),
     torch.float32: TOLERANCES[torch.float32],
 }
-CODE_TYPES = {"int8": torch.int8, "fp8": E4M3, "fp8 blocks": E4M3}
+CODE_TYPES = {"int8": torch.int8, "fp8": E4M3, "fp8 blocks": E4M3, "fnuz": E4M3_FNUZ, "fnuz blocks": E4M3_FNUZ}
 
 
 def expert_weights(
@@ -42,7 +42,7 @@ def expert_weights(
             f"{name}_zeros": random_bits(inputs, experts, groups, features // 8),
         }
     codes, typical = random_codes(inputs, CODE_TYPES[kind], experts, features, depth, whole=whole)
-    shape = (ceil_div(features, 128), ceil_div(depth, 128)) if kind == "fp8 blocks" else (features,)
+    shape = (ceil_div(features, 128), ceil_div(depth, 128)) if kind.endswith("blocks") else (features,)
     return {name: codes, f"{name}_scales": inputs.normal(experts, *shape, std=size / typical, dtype=torch.float32)}
 
 
@@ -57,7 +57,7 @@ def grouped_product(
     offsets, rows = _offsets(inputs, counts, spare)
     if kind in CODE_TYPES:
         x, typical = random_codes(inputs, CODE_TYPES[kind], rows, depth, whole=whole)
-        shape = (ceil_div(depth, 128), rows) if kind == "fp8 blocks" else (1, rows)
+        shape = (ceil_div(depth, 128), rows) if kind.endswith("blocks") else (1, rows)
         activations = {"x": x, "x_scales": inputs.normal(*shape, std=1 / typical, dtype=torch.float32).T}
     else:
         activations = {"x": inputs.normal(rows, depth)}
@@ -153,6 +153,7 @@ ENTRIES = [
             Sample("4 bits", _grouped("4 bits", (2, 0, 21), 72, 160), FP16),
             Sample("views, and offsets out of range", _grouped_views, FP32),
             Sample("no rows", partial(_grouped("float", (0, 0), 16, 32), spare=0)),
+            Sample("fnuz blocks", _grouped("fnuz blocks", (3, 0, 17), 136, 192), FP16),
         ],
     ),
     Entry(
@@ -188,6 +189,7 @@ ENTRIES = [
             Sample("fp8 blocks, tall tiles", _layer("fp8 blocks", 50, 2, (2, 128, 128)), BF16),
             Sample("4 bits", _layer("4 bits", 4, 2, (3, 128, 96)), FP16),
             Sample("no tokens", _layer("float", 0, 2, (4, 32, 16))),
+            Sample("fnuz", _layer("fnuz", 5, 2, (2, 64, 48)), BF16),
         ],
     ),
 ]

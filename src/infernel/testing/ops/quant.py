@@ -9,11 +9,11 @@ from infernel.runtime.checks import FP8
 from infernel.testing.entry import EXACT, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
 
-FP8_NAMES = dict(zip(FP8, ("e4m3", "e5m2"), strict=True))
+FP8_NAMES = dict(zip(FP8, ("e4m3", "e5m2", "fnuz"), strict=True))
 
 
 def _every_half(inputs: Inputs, dtype: torch.dtype) -> Arguments:
-    """Every fourth fp16 number: it has all the ties of both formats, the subnormals, infinities and NaN."""
+    """Every fourth fp16 number: it has all the ties of every format, the subnormals, infinities and NaN."""
     halves = torch.arange(-(2**15), 2**15, 4, dtype=torch.int16).view(torch.float16)
     return {"x": inputs.tensor(halves, inputs.dtype), "dtype": dtype}
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from infernel._extended import quantize
-from infernel.quant.absmax import E4M3
+from infernel.quant.absmax import E4M3, E4M3_FNUZ
 from infernel.quant.awq import dequantize_awq
 from infernel.quant.fused import gated_activation_and_quantize, rms_norm_and_quantize
 from infernel.quant.nvfp4 import quantize_nvfp4
@@ -18,7 +18,12 @@ from infernel.testing.inputs import Inputs
 
 BF16, FP16, FP32 = [torch.bfloat16], [torch.float16], [torch.float32]
 # What is quantized differs in its last bits, so a code on a boundary may fall to either side.
-ONE_STEP = {**ONE_ROUNDING, torch.float32: Tolerance(0, 4e-6), E4M3: Tolerance(2**-9, 2**-3)}
+ONE_STEP = {
+    **ONE_ROUNDING,
+    torch.float32: Tolerance(0, 4e-6),
+    E4M3: Tolerance(2**-9, 2**-3),
+    E4M3_FNUZ: Tolerance(2**-10, 2**-3),
+}
 
 
 def random_bits(inputs: Inputs, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
@@ -77,12 +82,14 @@ def gated_rows(inputs: Inputs, shape: tuple[int, ...], apart: bool = False, **op
     return (halves if apart else {"x": x}) | _outputs(inputs, shape, **options)
 
 
-def whole_tensor(inputs: Inputs, shape: tuple[int, ...], scale: float, update_scale: bool) -> Arguments:
+def whole_tensor(
+    inputs: Inputs, shape: tuple[int, ...], scale: float, update_scale: bool, dtype: torch.dtype = E4M3
+) -> Arguments:
     return {
         "x": inputs.normal(*shape),
         "scale": inputs.tensor([scale], torch.float32),
         "update_scale": update_scale,
-        "out": inputs.poisoned(*shape, dtype=E4M3),
+        "out": inputs.poisoned(*shape, dtype=dtype),
     }
 
 
@@ -116,6 +123,7 @@ ENTRIES = [
             Sample("odd groups of a view, truncated", _strided, FP32),
             Sample("wider than the registers", partial(_rows, shape=(3, 20001)), BF16),
             Sample("no rows", partial(_rows, shape=(0, 64))),
+            Sample("fnuz groups", partial(_rows, shape=(7, 384), dtype=E4M3_FNUZ, group_size=128), BF16),
         ],
     ),
     Entry(
@@ -128,6 +136,7 @@ ENTRIES = [
                 "a larger scale is kept", partial(whole_tensor, shape=(37, 501), scale=0.3, update_scale=True), BF16
             ),
             Sample("static, saturating", partial(whole_tensor, shape=(37, 501), scale=0.003, update_scale=False), FP32),
+            Sample("fnuz", partial(whole_tensor, shape=(9, 501), scale=0.0, update_scale=True, dtype=E4M3_FNUZ), FP16),
         ],
     ),
     Entry(
@@ -150,6 +159,7 @@ ENTRIES = [
             ),
             Sample("wider than the registers", partial(normed_rows, shape=(2, 20000)), FP16),
             Sample("wide, in groups", partial(normed_rows, shape=(2, 150 * 128), group_size=128), BF16),
+            Sample("fnuz", partial(normed_rows, shape=(3, 200), dtype=E4M3_FNUZ), BF16),
         ],
     ),
     Entry(
@@ -162,6 +172,7 @@ ENTRIES = [
                 "GELU, groups", partial(gated_rows, shape=(9, 640), apart=True, group_size=128, activation="gelu"), FP16
             ),
             Sample("wider than the registers", partial(gated_rows, shape=(2, 18944)), BF16),
+            Sample("fnuz", partial(gated_rows, shape=(3, 200), dtype=E4M3_FNUZ), FP16),
         ],
     ),
     Entry(
