@@ -188,3 +188,20 @@ def test_offsets_past_32_bits():
     memory = torch.empty(5, 2**30, dtype=torch.int8, device="cuda")
     spread = {"x": memory[::2, :256].copy_(arguments["x"]), "weight": memory[:, 256:512].copy_(arguments["weight"])}
     assert torch.equal(scaled_matmul(**arguments | spread), expected)
+
+
+@pytest.mark.parametrize("format", ["int8", "4 bits"])
+def test_only_the_result_is_rounded_to_fp16(format, device):
+    """Each half of K, the product of the scales and the sum before the bias are all past fp16's range."""
+    with device:
+        signs, bias = torch.tensor([1, -1]).repeat_interleave(1024)[None], torch.full((8,), -65504.0).half()
+        signs[0, -1] = 1
+        if format == "int8":
+            scales = torch.tensor([256.0]).half(), torch.tensor([256.0]).half()
+            x, weight = signs.char(), torch.ones(8, 2048).char()
+            weight[:, 0] = 0
+            out = scaled_matmul(x, weight, *scales, bias, dtype=torch.float16)
+        else:
+            weight, zeros = packing.pack_gptq(torch.ones(2048, 8).int()), torch.zeros(1, 1).int()
+            out = gptq_matmul(128 * signs.half(), weight, torch.full((1, 8), 256.0).half(), zeros, bias, zero_offset=0)
+    assert out.tolist() == [[32] * 8]

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from infernel import gated_activation, rms_norm, use_backend
+from infernel import convert_fp8, gated_activation, rms_norm, use_backend
 from infernel._extended import quantize
 from infernel.quant.absmax import E4M3
 from infernel.quant.awq import dequantize_awq
 from infernel.quant.fused import gated_activation_and_quantize, rms_norm_and_quantize
 from infernel.quant.nvfp4 import quantize_nvfp4
-from infernel.quant.packing import unpack_nvfp4
+from infernel.quant.packing import pack_gptq, shuffle_gptq, unpack_nvfp4, unswizzle_scales
 from infernel.quant.per_tensor import quantize_per_tensor
 from infernel.testing.benchmarks.quantizers import sglang_quantizer, vllm_quantizer
 from infernel.testing.inputs import Inputs
@@ -141,3 +141,26 @@ def test_codes_and_scales_agree_with_the_peers(library, dtype, options):
     except ImportError:
         pytest.skip(f"needs {library}")
     assert_nearly_the_same(ours, theirs)
+
+
+def test_nvfp4_zeros_with_the_usual_global_scale_stay_zeros(device):
+    x = torch.zeros(2, 32, device=device)
+    codes, scales = quantize_nvfp4(x, 448 * 6 / x.abs().max())
+    assert not codes.any()
+    assert not scales.view(torch.uint8).any()
+
+
+@pytest.mark.parametrize(
+    ("work", "message"),
+    [
+        (lambda x: quantize_nvfp4(x, 0.0), "global_scale must be positive"),
+        (lambda x: convert_fp8(x, E4M3, 0.0), "scale must not be 0"),
+        (lambda x: quantize(x, group_size=4.0), "group_size must be int"),
+        (lambda x: pack_gptq(x.int().T, 4.0), "bits must be int"),
+        (lambda x: shuffle_gptq(x.int(), 4, torch.arange(16) // 4), "permutation must hold each row once"),
+        (lambda x: unswizzle_scales(x.to(E4M3), -1, 4), "rows must be 0 or more"),
+    ],
+)
+def test_a_bad_option_is_named(work, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        work(torch.zeros(2, 32))

@@ -9,7 +9,7 @@ from infernel.quant.absmax import LARGEST_FLOAT, SMALLEST_POWER_OF_TWO_SCALE
 from infernel.quant.fp8_device import Fp8Format, to_fp8
 from infernel.runtime.strided import Rows, row_pointers
 
-_LARGEST = tl.constexpr(LARGEST_FLOAT)
+LARGEST = tl.constexpr(LARGEST_FLOAT)
 _SMALLEST = tl.constexpr(SMALLEST_POWER_OF_TWO_SCALE)
 # Adding this to a small number rounds it to nearest even, and leaves the integer in the low bits.
 ROUNDER = tl.constexpr(1.5 * 2**23)
@@ -51,7 +51,7 @@ def _divide_many(values: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 @triton.jit
 def reciprocal(scale: tl.tensor) -> tl.tensor:
     """Finite, so that it never turns a zero into NaN."""
-    return tl.where(scale == 0, 0.0, tl.minimum(tl.maximum(divide(1.0, scale), -_LARGEST), _LARGEST))
+    return tl.where(scale == 0, 0.0, tl.minimum(tl.maximum(divide(1.0, scale), -LARGEST), LARGEST))
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from infernel.quant.absmax import E4M3
+from infernel.quant.absmax import E4M3, LARGEST_FLOAT
 from infernel.quant.packing import (
     check_tiled,
     pack_nvfp4,
@@ -36,7 +36,8 @@ def quantize_nvfp4(
 
     Args:
         x: `[rows, width]` in fp16, bf16 or fp32. The width is a multiple of 16.
-        global_scale: A positive number or one-element tensor, usually `448 * 6 / max(abs(x))`.
+        global_scale: A positive number or one-element tensor, usually `448 * 6 / max(abs(x))`. That is infinite for
+            an `x` of zeros, which still gives zeros.
         out: uint8 `[rows, width / 2]`. Allocated if absent.
         scales: Contiguous e4m3 in the layout of `packing.swizzle_scales`; its padding is zeroed. Allocated if absent.
     """
@@ -62,7 +63,7 @@ def check_nvfp4(name: str, codes: Tensor, scales_name: str, scales: Tensor) -> N
 def decode_nvfp4(packed: Tensor, scales: Tensor) -> Tensor:
     """`code * scale` in fp32, without the global scale."""
     rows, blocks = len(packed), 2 * packed.shape[1] // BLOCK
-    magnitudes = torch.tensor(MAGNITUDES, device=packed.device)
+    magnitudes = torch.tensor(MAGNITUDES, dtype=torch.float32, device=packed.device)
     values = torch.cat([magnitudes, -magnitudes])[unpack_nvfp4(packed).int()].view(rows, blocks, BLOCK)
     return (values * unswizzle_scales(scales, rows, blocks).float()[..., None]).flatten(1)
 
@@ -81,11 +82,14 @@ class QuantizeNvfp4(Call):
         rows, width = self.x.shape
         require(width % BLOCK == 0, "x", f"have a multiple of {BLOCK} columns", width)
         check_scale("global_scale", self.global_scale)
+        is_positive = isinstance(self.global_scale, Tensor) or self.global_scale > 0
+        require(is_positive, "global_scale", "be positive", self.global_scale)
         check_tensor("out", self.out, torch.uint8, [rows, width // 2])
         check_nvfp4("out", self.out, "scales", self.scales)
 
     def reference(self, precision: torch.dtype) -> None:
         gain = torch.as_tensor(self.global_scale, dtype=torch.float32, device=self.x.device).reshape(())
+        gain = gain.clamp(max=LARGEST_FLOAT)
         blocks = self.x.float().unflatten(1, (self.x.shape[1] // BLOCK, BLOCK))
         scales = (gain * (blocks.abs().amax(2) * (1 / 6))).clamp_(max=448).to(E4M3)
         factor = torch.where(scales.float() == 0, 0, (scales.float() * gain.reciprocal()).reciprocal())

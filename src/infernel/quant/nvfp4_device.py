@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from infernel.quant.absmax_device import ROUNDER, divide
+from infernel.quant.absmax_device import LARGEST, ROUNDER, divide
 from infernel.quant.fp8_device import from_fp8, to_fp8
 
 
@@ -26,6 +26,8 @@ def encode_nvfp4(x: tl.tensor, global_scale: tl.tensor, FP8: tl.constexpr) -> tl
     ROWS: tl.constexpr = x.shape[0]
     COLUMNS: tl.constexpr = x.shape[1]
     blocks = x.reshape(ROWS, COLUMNS // 16, 16)
+    # An infinite one would turn zeros into NaN.
+    global_scale = tl.where(global_scale > LARGEST, LARGEST, global_scale)
     scales = to_fp8(global_scale * (tl.max(tl.abs(blocks), 2) * (1 / 6)), FP8)
     rounded = from_fp8(scales, FP8).to(tl.float32)
     factor = tl.where(rounded == 0, 0.0, divide(1.0, rounded * divide(1.0, global_scale)))

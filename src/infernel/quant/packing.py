@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
+from infernel.runtime.checks import INDICES, check_tensor, require, require_integer, require_tensor
 from infernel.runtime.plan import ceil_div
 
 __all__ = [
@@ -65,6 +65,8 @@ def shuffle_gptq(words: Tensor, bits: int = 4, permutation: Tensor | None = None
         check_tensor("permutation", permutation, INDICES, [len(codes)])
         outside = (permutation < 0) | (permutation >= len(codes))
         require(not outside.any(), "permutation", f"hold rows from 0 to {len(codes) - 1}", "others")
+        is_whole = len(permutation.unique()) == len(codes)
+        require(is_whole, "permutation", "hold each row once, as the argsort of the rows' groups does", "repeats")
         codes = codes[permutation]
     return pack_gptq(codes, bits, shuffled=True)
 
@@ -134,6 +136,9 @@ def swizzle_scales(scales: Tensor) -> Tensor:
 def unswizzle_scales(swizzled: Tensor, rows: int, columns: int) -> Tensor:
     """The inverse of `swizzle_scales`, for scales that were `[rows, columns]`."""
     require_tensor("swizzled", swizzled)
+    for name, size in ("rows", rows), ("columns", columns):
+        require_integer(name, size)
+        require(size >= 0, name, "be 0 or more", size)
     height, width = swizzled_shape(rows, columns)
     check_tensor("swizzled", swizzled, torch.float8_e4m3fn, [height, width])
     tiles = swizzled.reshape(height // 128, width // 4, 32, 4, 4).transpose(1, 3)
@@ -145,6 +150,7 @@ def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
 
 
 def check_bits(bits: int) -> None:
+    require_integer("bits", bits)
     require(bits in GPTQ_BITS, "bits", "be 2, 3, 4 or 8", bits)
 
 
