@@ -1,3 +1,4 @@
+import sys
 from functools import partial
 
 import moe_layers
@@ -46,6 +47,13 @@ def test_the_fused_gates_worked_example(factor, shared_weight, device):
     weights, ids = sgl_kernel.ops.moe_fused_gate(logits, bias, 4, 2, 3, 1, factor)
     assert ids.tolist() == [[7, 2, 8]]
     assert weights[0].tolist() == pytest.approx([0.4062, 0.5938, shared_weight], abs=1e-4)
+
+
+@pytest.mark.parametrize(("logit", "dtype"), [(-120, torch.float32), (-20, torch.float16), (-120, torch.bfloat16)])
+def test_the_fused_gate_shares_out_scores_that_underflow(logit, dtype, device):
+    logits = torch.full((1, 32), logit, dtype=dtype, device=device)
+    weights, _ = sgl_kernel.moe_fused_gate(logits, logits.new_zeros(32), 4, 2, 4)
+    assert weights[0].tolist() == pytest.approx([0.25] * 4)
 
 
 @pytest.mark.parametrize(("pads", "spare"), [(False, -1), (True, 6)])
@@ -120,6 +128,22 @@ def test_the_expert_parallel_ops_round_as_the_originals_and_skip_other_rows(dtyp
     sgl_kernel.ops.ep_moe_silu_and_mul(x, hidden, inputs.tensor([4, 5, 6]), scales[:2], 5, 6)
     activated = F.silu(x[1:, :19].float()).bfloat16() * x[1:, 19:]
     assert_holds(hidden, slice(1, 3), activated * scales[:2, None].reciprocal().bfloat16())
+
+
+@pytest.mark.parametrize(("up", "scale", "expected"), [(2**10, 2**8, 2**12), (2**-20, 2**-20, 2**10)])
+def test_the_expert_parallel_activations_steps_may_lie_outside_fp16(up, scale, expected, device):
+    x = torch.tensor([[2**10, up]], dtype=torch.float16, device=device)
+    out, ids = x.new_zeros(1, 1), x.new_zeros(1, dtype=torch.int32)
+    sgl_kernel.ep_moe_silu_and_mul(x, out, ids, x.new_full((1,), scale, dtype=torch.float32), 0, 0)
+    assert out.item() == expected
+
+
+@pytest.mark.parametrize("last", [2**31 - 1, 2**31, sys.maxsize])
+def test_the_local_experts_may_have_no_end(last, device):
+    x, ids = torch.ones(6, 4, device=device), torch.tensor([[0, 1, -1], [2, 1, 9]], dtype=torch.int32, device=device)
+    out, slots = x.new_zeros(2, 4), torch.arange(6, device=device)
+    sgl_kernel.ep_moe_post_reorder(x, out, slots, ids, x[:2, :3], 0, last, 3)
+    assert out[:, 0].tolist() == [2, 3]
 
 
 def test_the_fp4_experts_are_quantized_as_each_would_be_alone(device):

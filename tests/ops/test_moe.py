@@ -1,5 +1,6 @@
 """The mixture-of-experts ops against oracles that share no code with them."""
 
+import sys
 from functools import partial
 
 import pytest
@@ -16,7 +17,7 @@ from infernel.testing.entry import Entry, Sample
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.gemm import TOLERANCES
 from infernel.testing.ops.moe_products import LAYER_TOLERANCES, expert_weights, grouped_product, layer
-from infernel.testing.ops.moe_routing import random_ids
+from infernel.testing.ops.moe_routing import DEEPSEEK, random_ids
 
 
 def test_grouped_routing_matches_transformers_deepseek_v3(device):
@@ -40,13 +41,33 @@ def test_ties_and_nan_go_to_the_lowest_ids(options, device):
     assert route_tokens(logits, 8, **options)[1].tolist() == [list(range(8))] * 3
 
 
-def test_the_sums_that_rank_are_rounded_to_the_promoted_dtype(device):
-    """In bf16, 0.5 + 0.001 is 0.5."""
-    logits, bias = torch.zeros(1, 2, dtype=torch.bfloat16, device=device), torch.tensor([0, 0.001], device=device)
-    assert [route_tokens(logits, 1, scoring="sigmoid", bias=item)[1].item() for item in (bias.bfloat16(), bias)] == [
-        0,
-        1,
-    ]
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_routing_does_not_depend_on_the_dtype_that_holds_the_values(dtype, device):
+    inputs = Inputs(device, dtype)
+    logits, bias = inputs.normal(4, 64, std=4), inputs.normal(64, std=0.001)
+    narrow, wide = (
+        route_tokens(logits.to(to), 6, bias=bias.to(to), **DEEPSEEK | {"top_groups": 3}) for to in (dtype, torch.float)
+    )
+    torch.testing.assert_close(narrow, wide, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_scores_that_underflow_are_still_renormalized(scoring, dtype, device):
+    """The bias passes over the one expert that has all of a softmax."""
+    logits = torch.tensor([[-120.0], [-20], [-60000], [-torch.inf]]) - 32 * torch.eye(4)[3] - torch.eye(4)[2]
+    logits[:3, 0] = 100
+    bias = torch.tensor([-9.0, 3, 2, 1], device=device)
+    weights, ids = route_tokens(logits.to(device, dtype), 3, scoring=scoring, renormalize=True, bias=bias)
+    assert ids.tolist() == [[1, 2, 3]] * 4
+    expected = logits.to(dtype)[:, 1:].double().softmax(1).nan_to_num(0)
+    torch.testing.assert_close(weights.cpu().double(), expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
+def test_the_largest_logits_win_where_their_scores_are_equal(scoring, device):
+    logits = torch.tensor([[-400.0, -300, -200, 0], [20, 30, 40, 300]], device=device)
+    assert route_tokens(logits, 3, scoring=scoring)[1].tolist() == [[3, 2, 1]] * 2
 
 
 @pytest.mark.parametrize(("tokens", "experts", "block_size"), [(40, 257, 5), (700, 6, 64)])
@@ -91,6 +112,46 @@ def test_a_layer_matches_its_decoded_weights(kind, device):
     matrices = decoded(arguments, "gate_up"), decoded(arguments, "down")
     expected = plain_moe(arguments["x"], *matrices, arguments["weights"], arguments["ids"])
     assert row_errors(fused_moe(**arguments), expected).max() < ERRORS[kind]
+
+
+@pytest.mark.parametrize(
+    ("results", "weights", "expected"),
+    [
+        ((81920, 256), (1 / 8, 7 / 8), 10464),
+        ((2**20, 256), (0, 1), 256),
+        ((2**20 + 2**10, -(2**20)), (1, 1), 1024),
+        ((2**-26, 0), (2**20, 1), 2**-6),
+    ],
+    ids=["overflow", "no weight", "cancellation", "underflow"],
+)
+def test_an_experts_result_may_lie_outside_fp16(results, weights, expected, device):
+    """silu(32) is 32, so an expert's activation is 1024 or, for a result below 1, 1 / 1024."""
+    x = torch.eye(16, dtype=torch.float16, device=device)[:1]
+    gate_up, down = x.new_zeros(2, 32, 16), x.new_zeros(2, 16, 16)
+    activation = 1024 if results[0] > 1 else 1 / 1024
+    gate_up[:, 0, 0], gate_up[:, 16, 0] = 32, activation / 32
+    down[:, 0, 0] = x.new_tensor([result / activation for result in results])
+    choices = torch.tensor([weights], dtype=torch.float32, device=device), torch.tensor([[0, 1]], device=device)
+    assert fused_moe(x, gate_up, down, *choices).tolist() == [[expected] + [0] * 15]
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_activations_may_lie_outside_fp16(kind, device):
+    """One token's are about 2^20, one's 2^-22, and one's 1. Its weights bring each token back."""
+    arguments = layer(Inputs(device, torch.float16), kind, 3, 2, (2, 128, 128))
+    gains = torch.tensor([[2.0**10], [2.0**-11], [1]], device=device)
+    x, weights = arguments["x"].mul_(gains), arguments["weights"].div_(gains**2)
+    expected = plain_moe(x, decoded(arguments, "gate_up"), decoded(arguments, "down"), weights, arguments["ids"])
+    assert row_errors(fused_moe(**arguments), expected).max() < ERRORS[kind]
+
+
+def test_an_fp16_layer_whose_rows_outgrow_a_tile_and_one_token_is_nan(device, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("infernel.moe.narrow_kernel"), "MAX_COLUMNS", 32)
+    x, gate_up, down, weights, ids, _ = layer(Inputs(device, torch.float16), "float", 3, 1, (2, 16, 75)).values()
+    x[2, 5], gate_up[:, -1] = torch.nan, 100 * gate_up[:, -1]
+    out = fused_moe(x, gate_up, down, weights, ids)
+    assert row_errors(out, plain_moe(x, gate_up, down, weights, ids))[:2].max() < ERRORS["float"]
+    assert out[2].isnan().all()
 
 
 @pytest.mark.parametrize(
@@ -162,11 +223,14 @@ ROUTE = partial(route_tokens, CPU.normal(3, 8), top_k=2)
     [
         ("top_k", ROUTE, {"top_k": 9}),
         ("top_k", ROUTE, {"top_k": 1.5}),
+        ("top_k", ROUTE, {"top_k": sys.maxsize}),
+        ("shared_experts", ROUTE, {"shared_experts": sys.maxsize}),
         ("top_k", ROUTE, {"top_k": 3, "groups": 4}),
         ("top_groups", ROUTE, {"groups": 2, "top_groups": 3}),
         ("scoring", ROUTE, {"scoring": "tanh"}),
         ("scale", ROUTE, {"scale": torch.nan}),
         ("block_size", sort_by_expert, {"ids": CPU.tensor([[1]]), "expert_count": 2, "block_size": 0}),
+        ("block_size", sort_by_expert, {"ids": CPU.tensor([[1]]), "expert_count": 2, "block_size": sys.maxsize}),
         ("expert_count", sort_by_expert, {"ids": CPU.tensor([[1]]), "expert_count": 8193}),
         ("offsets", PRODUCT, {"offsets": CPU.tensor([0, 1])}),
         ("x_scales", PRODUCT, {"x_scales": None}),

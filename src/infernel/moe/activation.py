@@ -20,7 +20,7 @@ from infernel.runtime.plan import Plan
 def activate_local_rows(
     x: Tensor, ids: Tensor, scales: Tensor | None, out: Tensor, first_expert: int, expert_count: int
 ) -> None:
-    """`out = (silu(gate) * up) * (1 / scale)`, with each step rounded to the dtype of `x`.
+    """`out = (silu(gate) * up) * (1 / scale)`, with each step rounded to the dtype of `x` if it is in its range.
 
     Args:
         x: `[rows, 2 * width]`, the gate followed by `up`. fp16, bf16 or fp32.
@@ -29,6 +29,11 @@ def activate_local_rows(
         out: `[rows, width]`, in one of those three dtypes or in e4m3, which saturates.
     """
     _run(x, ids, scales, out, first_expert, expert_count)
+
+
+def _round(values: Tensor, dtype: torch.dtype) -> Tensor:
+    size, limits = values.abs(), torch.finfo(dtype)
+    return values.to(dtype).to(values.dtype).where((size >= limits.tiny) & (size <= limits.max), values)
 
 
 @dataclass
@@ -55,10 +60,10 @@ class ActivateLocalRows(Call):
     def reference(self, precision: torch.dtype) -> None:
         experts = local_experts(self.ids, self.first_expert, self.expert_count)
         (rows,) = (experts >= 0).nonzero(as_tuple=True)
-        gate, up = self.x[rows].tensor_split(2, 1)
-        values = F.silu(gate.to(precision)).to(up.dtype) * up
+        (gate, up), dtype = self.x[rows].to(precision).tensor_split(2, 1), self.x.dtype
+        values = _round(_round(F.silu(gate), dtype) * up, dtype)
         if self.scales is not None:
-            values *= self.scales[experts[rows]].reciprocal().to(up.dtype)[:, None]
+            values = _round(values * _round(self.scales[experts[rows]].reciprocal(), dtype)[:, None], dtype)
         put_rows(self.out, rows, values)
 
     def plan(self, gpu: Gpu) -> Plan:

@@ -9,6 +9,7 @@ from torch import Tensor
 from infernel.activation.gated import ACTIVATIONS
 from infernel.gemm.scaled import BLOCK, MAX_INTEGER_DEPTH
 from infernel.moe import tiling
+from infernel.moe.narrow import NarrowRows
 from infernel.moe.pair_matmul import PairMatmul
 from infernel.moe.pairs import check_first_expert, id_bound
 from infernel.moe.rows import CombineRows
@@ -47,7 +48,7 @@ def fused_moe(
         out[t] = sum(weights[t, j] * (down[e] @ (activation(gate) * up)))
 
     A choice whose expert is not in `gate_up`, as with the id -1, adds nothing. Sums are in fp32. The activation's
-    result, each expert's result and `out` are rounded to the dtype of `x`.
+    result is rounded to the precision of `x`, and so is each expert's result in bf16. Both keep the range of fp32.
 
     The matrices may be in any format of `grouped_matmul`. For 8-bit ones the rows go through `quantize` first, to int8
     or e4m3 (fnuz if they are): whole, or in groups of 128 for block scales, which need H and I to be multiples of 128.
@@ -131,13 +132,17 @@ class FusedMoe(Call):
         pairs, block_experts, total = (allocate((size,), torch.int32) for size in (blocks * block_size, blocks, 1))
         outputs = pairs, None, None, block_experts, total, None, None, None
         yield SortByExpert(self.ids, *outputs, experts, block_size, self.first_expert, -1, False, False, 0, 0)
-        x = self.x
+        # Either product can pass fp16's range while the layer's result does not.
+        x, dtype = self.x, torch.float32 if self.x.dtype == torch.float16 else self.x.dtype
         for matrices, activation in zip(self.matrices(), (self.activation, ""), strict=True):
             x_scales = None
             if matrices.is_eight_bit:
                 yield (quantizing := _quantizing(x, matrices, allocate))
                 x, x_scales = quantizing.out, quantizing.scales
-            result = allocate((*self.ids.shape, matrices.features // (2 if activation else 1)), self.x.dtype)
+            elif x.dtype != self.x.dtype:
+                yield (narrowing := NarrowRows(x, allocate(x.shape, self.x.dtype), allocate((len(x),), torch.float32)))
+                x, x_scales = narrowing.out, narrowing.scales
+            result = allocate((*self.ids.shape, matrices.features // (2 if activation else 1)), dtype)
             operands = x, matrices.values, x_scales, matrices.scales, matrices.zeros
             yield PairMatmul(
                 *operands, result, None, pairs, block_experts, total, block_size, activation, self.group_size

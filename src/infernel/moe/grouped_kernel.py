@@ -178,7 +178,7 @@ def _operands(call: ExpertMatmul, gpu: Gpu) -> tuple[Operand, Operand, BlockScal
     x, scales, zeros = dense_operand(call.x, gpu), call.weight_scales, call.weight_zeros
     if scales is not None and zeros is not None:
         packed = gptq_operand(call.weight, scales, zeros, None, 4, True, 0, gpu, call.weights().group_size)
-        return x, packed, None, scales_of(None, None)
+        return x, packed, None, scales_of(call.x_scales, None)
     weight = dense_operand(call.weight, gpu)
     if scales is not None and call.x_scales is not None and call.weights().has_block_scales:
         return x, weight, block_scales_of(call.x_scales, scales), scales_of(None, None)

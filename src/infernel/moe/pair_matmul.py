@@ -57,7 +57,7 @@ class PairMatmul(ExpertMatmul):
         check_tensor("pairs", self.pairs, INDICES, ["slots"])
         check_tensor("block_experts", self.block_experts, INDICES, ["blocks"])
         check_tensor("total", self.total, INDICES, [1])
-        require(self.block_size > 0, "block_size", "be positive", self.block_size)
+        require(0 < self.block_size < 2**30, "block_size", "be positive, and below 2^30", self.block_size)
 
     def bounds(self) -> Bounds:
         yield Bound("total", self.total, 0, self.block_count() * self.block_size, "there are no more slots")

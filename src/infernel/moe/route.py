@@ -1,12 +1,11 @@
 """Routing: each token's experts, and their weights."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from infernel.moe.pairs import check_expert_count
+from infernel.moe.pairs import MAX_EXPERTS, check_expert_count
 from infernel.runtime.call import Call
 from infernel.runtime.checks import (
     FLOATS,
@@ -20,6 +19,8 @@ from infernel.runtime.checks import (
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+
+LARGEST = torch.finfo(torch.float32).max
 
 
 def route_tokens(
@@ -38,12 +39,12 @@ def route_tokens(
 ) -> tuple[Tensor, Tensor]:
     """Returns the weights and ids of each token's best experts, best first. Among equals the lower id wins.
 
-        score = softmax(logits) in fp32, or sigmoid(logits) rounded to the dtype of the logits
+        score = softmax(logits) or sigmoid(logits)
         ids = the top_k largest of score + bias, in the top_groups groups whose two largest have the largest sum
         weights = scale * score[ids], with score[ids] divided by its sum if renormalize
 
-    The two sums that rank are rounded to the dtype that PyTorch would give them, so pass fp32 for fp32 routing.
-    NaN ranks lowest: any row gets distinct ids that are in range.
+    All of it is in fp32, whatever the dtypes. Renormalised weights are right even where the scores underflow, and are
+    0 if every chosen logit is `-inf`. NaN ranks lowest: any row gets distinct ids that are in range.
 
     Args:
         logits: `[tokens, experts]`, fp16, bf16 or fp32, with up to 8192 experts.
@@ -70,12 +71,23 @@ def check_counts(top_k: int, shared_experts: int) -> None:
     require_integer("top_k", top_k)
     require_integer("shared_experts", shared_experts)
     require(top_k > 0, "top_k", "choose at least one routed expert", top_k)
-    require(shared_experts >= 0, "shared_experts", "be 0 or more", shared_experts)
+    require(top_k <= MAX_EXPERTS, "top_k", "choose no more experts than there are", top_k)
+    require(0 <= shared_experts <= MAX_EXPERTS, "shared_experts", f"be from 0 to {MAX_EXPERTS}", shared_experts)
 
 
 def _best(values: Tensor, count: int) -> Tensor:
     ranked = values.masked_fill(values.isnan(), -torch.inf)
     return ranked.sort(dim=-1, descending=True, stable=True).indices[..., :count]
+
+
+def _row_max(logits: Tensor) -> Tensor:
+    """Finite for a row of `-inf`, whose exponentials are then 0."""
+    return logits.amax(1, keepdim=True).clamp(min=-LARGEST)
+
+
+def _normalized(shares: Tensor) -> Tensor:
+    total = shares.sum(1, keepdim=True)
+    return shares / total.masked_fill(total == 0, 1)
 
 
 @dataclass
@@ -104,7 +116,7 @@ class RouteTokens(Call):
         check_choice("scoring", self.scoring, ("softmax", "sigmoid"))
         check_counts(self.top_k, self.shared_experts)
         check_expert_count("logits", experts)
-        require(math.isfinite(self.scale), "scale", "be finite", self.scale)
+        require(abs(self.scale) <= LARGEST, "scale", "be finite in fp32", self.scale)
         require(self.groups > 0 and experts % self.groups == 0, "groups", f"divide the {experts} experts", self.groups)
         require(0 < self.top_groups <= self.groups, "top_groups", f"be from 1 to {self.groups}", self.top_groups)
         candidates = self.top_groups * experts // self.groups
@@ -114,18 +126,14 @@ class RouteTokens(Call):
         check_tensor("ids", self.ids, INDICES, shape)
         check_tensor("places", self.places, INDICES, shape)
 
-    def score_dtype(self) -> torch.dtype:
-        return torch.float32 if self.scoring == "softmax" else self.logits.dtype
-
-    def rank_dtype(self) -> torch.dtype:
-        return self.score_dtype() if self.bias is None else torch.promote_types(self.score_dtype(), self.bias.dtype)
-
     def reference(self, precision: torch.dtype) -> None:
         (tokens, experts), wide = self.logits.shape, self.logits.to(precision)
-        scores = (wide.softmax(1) if self.scoring == "softmax" else wide.sigmoid()).float().to(self.score_dtype())
+        scores = (_normalized((wide - _row_max(wide)).exp()) if self.scoring == "softmax" else wide.sigmoid()).float()
+        wide = wide.masked_fill(scores.isnan(), torch.nan)
         ranked = scores if self.bias is None else scores + self.bias
         if self.top_groups == self.groups:
-            ids = _best(ranked, self.top_k)
+            # Logits rank as their scores do, and still differ where those are all 0 or all 1.
+            ids = _best(wide if self.bias is None else ranked, self.top_k)
         else:
             size = experts // self.groups
             members = ranked.unflatten(1, (self.groups, size))
@@ -133,14 +141,19 @@ class RouteTokens(Call):
             kept = _best(best_two.sum(2), self.top_groups).sort().values
             candidates = (kept[..., None] * size + torch.arange(size, device=kept.device)).flatten(1)
             ids = candidates.gather(1, _best(ranked.gather(1, candidates), self.top_k))
-        weights = scores.gather(1, ids).to(precision)
-        if self.renormalize:
-            weights /= weights.sum(1, keepdim=True)
+        weights = self._renormalized(wide.gather(1, ids)) if self.renormalize else scores.gather(1, ids).to(precision)
         self.weights[:, : self.top_k], self.ids[:, : self.top_k] = weights * self.scale, ids
         self.weights[:, self.top_k :] = self.shared_weight
         self.ids[:, self.top_k :] = experts + torch.arange(self.shared_experts, device=ids.device)
         if self.places is not None:
             self.places.copy_(torch.arange(self.ids.numel(), device=ids.device).view(self.ids.shape[1], tokens).T)
+
+    def _renormalized(self, logits: Tensor) -> Tensor:
+        """The scores are first multiplied by a factor that brings the largest to 1/2 or more."""
+        if self.scoring == "softmax":
+            return _normalized((logits - _row_max(logits)).exp())
+        shift = _row_max(logits).clamp(max=0)
+        return _normalized((shift.exp() + (shift - logits).exp()).reciprocal())
 
     def plan(self, gpu: Gpu) -> Plan:
         from infernel.moe.route_kernel import plan

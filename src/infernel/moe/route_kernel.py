@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 
-from infernel.moe.route import RouteTokens
+from infernel.moe import route
 from infernel.quant.absmax_device import divide
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
@@ -21,7 +20,7 @@ FEW_TOKENS_PER_SM = 8
 MAX_ROWS = 4
 # Below the key of every number.
 _OUT = tl.constexpr(-(2**31) + 1)
-_TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+LARGEST = tl.constexpr(route.LARGEST)
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,6 @@ class Router:
     shared_experts: int
     softmax: bool
     renormalize: bool
-    score_type: str
-    rank_type: str
     top_groups: int
     groups: int
     group_size: int
@@ -43,11 +40,15 @@ class Router:
 
 
 @triton.jit
-def _round(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    if TYPE == "fp32":
-        return x
+def _renormalized(logits: tl.tensor, row_max: tl.tensor, SOFTMAX: tl.constexpr) -> tl.tensor:
+    """The scores are first multiplied by a factor that brings the largest to 1/2 or more."""
+    if SOFTMAX:
+        shares = tl.exp(logits - row_max)
     else:
-        return x.to(tl.float16 if TYPE == "fp16" else tl.bfloat16).to(tl.float32)
+        shift = tl.minimum(row_max, 0.0)
+        shares = divide(1.0, tl.exp(shift) + tl.exp(shift - logits))
+    total = tl.sum(shares, 1, keep_dims=True)
+    return divide(shares, tl.broadcast_to(tl.where(total == 0, 1.0, total), shares.shape))
 
 
 @triton.jit
@@ -76,7 +77,7 @@ def _keep_best_groups(keys: tl.tensor, ROUTER: tl.constexpr) -> tl.tensor:
     if ROUTER.group_size > 1:
         member = tl.arange(0, ROUTER.member_lanes)[None, None, :]
         others = tl.where(member == _first_largest(members, member, 2), _OUT, members)
-        total = _round(total + _value_of(tl.max(others, 2)), ROUTER.rank_type)
+        total += _value_of(tl.max(others, 2))
     group = tl.arange(0, ROUTER.group_lanes)[None, :]
     left = tl.where(group < ROUTER.groups, _key_of(total), _OUT)
     for _ in range(ROUTER.top_groups):
@@ -111,33 +112,37 @@ def route_kernel(
         is_expert = (lane % ROUTER.member_lanes < ROUTER.group_size) & (expert < ROUTER.experts)
     x = tl.load(row_pointers(logits, token, expert), is_token & is_expert[None, :], float("-inf")).to(tl.float32)
     if ROUTER.softmax:
-        scores = tl.exp(x - tl.max(x, 1, keep_dims=True))
-        scores *= divide(1.0, tl.sum(scores, 1, keep_dims=True))
+        scores = tl.exp(x - tl.maximum(tl.max(x, 1, keep_dims=True), -LARGEST))
+        total = tl.sum(scores, 1, keep_dims=True)
+        scores *= divide(1.0, tl.where(total == 0, 1.0, total))
+        x = tl.where(total == total, x, total)
     else:
-        scores = _round(divide(1.0, 1 + tl.exp(-x)), ROUTER.score_type)
-    ranked = scores
+        scores = divide(1.0, 1 + tl.exp(-x))
+    # Logits rank as their scores do, and still differ where those are all 0 or all 1.
+    ranked = x if bias is None and ROUTER.groups == 1 else scores
     if bias is not None:
-        ranked = _round(scores + load_at(bias, expert, is_expert).to(tl.float32)[None, :], ROUTER.rank_type)
+        ranked += load_at(bias, expert, is_expert).to(tl.float32)[None, :]
     keys = tl.where(is_expert[None, :], _key_of(ranked), _OUT)
     if ROUTER.top_groups < ROUTER.groups:
         keys = _keep_best_groups(keys, ROUTER)
 
     choice = tl.arange(0, ROUTER.choice_lanes)
     chosen = tl.broadcast_to((choice + (ROUTER.experts - ROUTER.top_k))[None, :], (ROWS, ROUTER.choice_lanes))
-    shares = tl.zeros((ROWS, ROUTER.choice_lanes), tl.float32)
-    total = tl.zeros((ROWS, 1), tl.float32)
+    values = x if ROUTER.renormalize else scores
+    shares = tl.full((ROWS, ROUTER.choice_lanes), float("-inf"), tl.float32)
+    row_max = tl.full((ROWS, 1), -LARGEST, tl.float32)
     for turn in tl.range(ROUTER.top_k, loop_unroll_factor=min(ROUTER.top_k, 8)):
         best = _first_largest(keys, lane[None, :], 1)
         is_best = lane[None, :] == best
         keys = tl.where(is_best, _OUT, keys)
-        bits = tl.sum(tl.where(is_best, scores.to(tl.int32, bitcast=True), 0), 1, keep_dims=True)
+        bits = tl.sum(tl.where(is_best, values.to(tl.int32, bitcast=True), 0), 1, keep_dims=True)
         share = bits.to(tl.float32, bitcast=True)
-        total += share
+        row_max = tl.maximum(row_max, share)
         best = best // ROUTER.member_lanes * ROUTER.group_size + best % ROUTER.member_lanes
         chosen = tl.where(choice[None, :] == turn, best, chosen)
         shares = tl.where(choice[None, :] == turn, share, shares)
     if ROUTER.renormalize:
-        shares = divide(shares, tl.broadcast_to(total, shares.shape))
+        shares = _renormalized(shares, row_max, ROUTER.softmax)
     shares = tl.where((choice < ROUTER.top_k)[None, :], shares * scale, shared_weight)
     mask = is_token & (choice < ROUTER.top_k + ROUTER.shared_experts)[None, :]
     tl.store(row_pointers(weights, token, choice), shares, mask)
@@ -146,13 +151,12 @@ def route_kernel(
         tl.store(row_pointers(places, token, choice), choice[None, :] * token_count + token[:, None], mask)
 
 
-def plan(call: RouteTokens, gpu: Gpu) -> Plan:
+def plan(call: route.RouteTokens, gpu: Gpu) -> Plan:
     tokens, experts = call.logits.shape
     # Keeping every group is the same as having one.
     top_groups, groups = (1, 1) if call.top_groups == call.groups else (call.top_groups, call.groups)
     router = Router(
         *(experts, call.top_k, call.shared_experts, call.scoring == "softmax", call.renormalize),
-        *(_TYPE_NAMES[call.score_dtype()], _TYPE_NAMES[call.rank_dtype()]),
         *(top_groups, groups, experts // groups),
         *map(next_power_of_2, (groups, experts // groups, call.ids.shape[1])),
     )

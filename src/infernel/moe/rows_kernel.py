@@ -64,6 +64,15 @@ def _encoded(values: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     return values if FP8 is None else to_fp8(values, FP8)
 
 
+@triton.jit
+def _round(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """To DTYPE, except outside the normal range of fp16."""
+    rounded = values.to(DTYPE).to(tl.float32)
+    if tl.float16 == DTYPE:
+        rounded = tl.where((tl.abs(values) >= 2.0**-14) & (tl.abs(values) <= 65504.0), rounded, values)
+    return rounded
+
+
 @triton.jit(do_not_specialize=["row_count", "source_count"])
 def gather_kernel(
     x: Rows,
@@ -159,10 +168,10 @@ def activation_kernel(
     mask = is_local[:, None] & is_column
     gate = tl.load(row_pointers(x, row, column), mask, 0.0).to(tl.float32)
     up = tl.load(row_pointers(x, row, TILE.width + column), mask, 0.0).to(tl.float32)
-    values = (activate(gate, "silu").to(DTYPE).to(tl.float32) * up).to(DTYPE).to(tl.float32)
+    values = _round(_round(activate(gate, "silu"), DTYPE) * up, DTYPE)
     if scales is not None:
-        factor = divide(1.0, load_at(scales, expert, is_local, 1.0)).to(DTYPE).to(tl.float32)
-        values = (values * factor[:, None]).to(DTYPE).to(tl.float32)
+        factor = _round(divide(1.0, load_at(scales, expert, is_local, 1.0)), DTYPE)
+        values = _round(values * factor[:, None], DTYPE)
     tl.store(row_pointers(out, row, column), _encoded(values, CHOICES.fp8), mask)
 
 

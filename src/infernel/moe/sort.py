@@ -44,7 +44,7 @@ def sort_by_expert(
     Args:
         ids: Integers `[tokens, top_k]`.
         expert_count: Up to 8192.
-        block_size: Any positive number.
+        block_size: Any positive number below 2^30.
         first_expert: On a rank that holds only some experts, the id of the one that the result calls 0.
     """
     require_tensor("ids", ids)
@@ -73,7 +73,7 @@ def _check_sizes(expert_count: int, block_size: int) -> None:
     require_integer("expert_count", expert_count)
     require_integer("block_size", block_size)
     check_expert_count("expert_count", expert_count)
-    require(block_size > 0, "block_size", "be positive", block_size)
+    require(0 < block_size < 2**30, "block_size", "be positive, and below 2^30", block_size)
 
 
 def _running_sum(counts: Tensor, multiple: int) -> Tensor:

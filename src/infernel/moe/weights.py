@@ -92,6 +92,8 @@ class ExpertWeights:
     def times(self, expert: int, x: Tensor, x_scales: Tensor | None, precision: torch.dtype) -> Tensor:
         """`x @ weight[expert].T`, in `precision`."""
         weight = self.values[expert]
+        if x_scales is not None and not self.is_eight_bit:
+            return self.times(expert, x, None, precision) * x_scales[:, None]
         if self.scales is None:
             return product(x, weight, precision)
         scales, total = self.scales[expert], x.new_empty(len(x), self.features, dtype=precision)

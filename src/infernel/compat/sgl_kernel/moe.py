@@ -163,9 +163,12 @@ def _apply_shuffle_mul_sum(input: Tensor, output: Tensor, permutation: Tensor, f
 
 def _local(start_expert_id: int, end_expert_id: int) -> tuple[int, int]:
     """The first local expert, and their number."""
-    require(start_expert_id >= 0, "start_expert_id", "be 0 or more", start_expert_id)
+    require_integer("start_expert_id", start_expert_id)
+    require_integer("end_expert_id", end_expert_id)
+    require(0 <= start_expert_id < 2**30, "start_expert_id", "be 0 or more, and below 2^30", start_expert_id)
     require(end_expert_id >= start_expert_id, "end_expert_id", f"be {start_expert_id} or more", end_expert_id)
-    return start_expert_id, end_expert_id - start_expert_id + 1
+    # The kernels compare ids in 32 bits.
+    return start_expert_id, min(end_expert_id - start_expert_id + 1, 2**30)
 
 
 @RAW.define(

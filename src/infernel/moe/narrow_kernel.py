@@ -1,0 +1,43 @@
+"""The kernel that scales rows into fp16's range."""
+
+import triton
+import triton.language as tl
+
+from infernel.moe import narrow
+from infernel.runtime.device import await_inputs
+from infernel.runtime.plan import Launch, Plan, clamp, next_power_of_2
+from infernel.runtime.strided import Rows, Vector, row_pointers, rows_of, store_at, vector_of
+
+TOP_EXPONENT = tl.constexpr(narrow.TOP_EXPONENT)
+MAX_COLUMNS = 16384
+COLUMNS_PER_WARP = 512
+
+
+@triton.jit
+def narrow_kernel(
+    x: Rows, out: Rows, scales: Vector, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    """One program scales a row, and reads what lies past COLUMNS twice. Memory bandwidth limits it."""
+    await_inputs(OVERLAP)
+    row, column = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, COLUMNS)
+    head = tl.load(row_pointers(x, row, column), (column < WIDTH)[None, :], 0.0)
+    largest = tl.abs(head)
+    for start in range(COLUMNS, WIDTH, COLUMNS):
+        values = tl.load(row_pointers(x, row, start + column), (start + column < WIDTH)[None, :], 0.0)
+        largest = tl.maximum(largest, tl.abs(values))
+    exponent = tl.maximum((tl.max(largest, 1).to(tl.int32, bitcast=True) >> 23 & 0xFF) - TOP_EXPONENT, 1)
+    store_at(scales, row, (exponent << 23).to(tl.float32, bitcast=True), row >= 0)
+    gain = ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+    tl.store(row_pointers(out, row, column), head * gain, (column < WIDTH)[None, :])
+    for start in range(COLUMNS, WIDTH, COLUMNS):
+        mask = (start + column < WIDTH)[None, :]
+        values = tl.load(row_pointers(x, row, start + column), mask, 0.0)
+        tl.store(row_pointers(out, row, start + column), values * gain, mask)
+
+
+def plan(call: narrow.NarrowRows) -> Plan:
+    rows, width = call.x.shape
+    columns = min(next_power_of_2(width), MAX_COLUMNS)
+    tensors = {"x": rows_of(call.x), "out": rows_of(call.out), "scales": vector_of(call.scales)}
+    warps = clamp(columns // COLUMNS_PER_WARP, 1, 16)
+    return [Launch(narrow_kernel, (rows,), tensors | {"WIDTH": width, "COLUMNS": columns}, warps)]
