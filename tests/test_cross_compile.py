@@ -2,19 +2,55 @@
 
 import sys
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 
 import pytest
+from catalogue_cases import launches_of
 from processes import run_python
 
+import infernel
+from infernel.testing.catalogue import CATALOGUE
+from infernel.testing.inputs import Inputs
+
 ARCHES = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
-# Benchmarks of this size reach the largest tiles and the Gluon kernels.
+# Benchmarks of this size reach the largest tiles and their Gluon kernels. The serving ones would only add shapes.
 LARGE_FLOPS = 5e10
+# Their ops are not in the catalogue. `comm/test_all_reduce_kernel.py` and `compat/moe_layers.py` compile them.
+COMPILED_ELSEWHERE = {
+    "infernel.comm.reduce_kernel.all_reduce_kernel",
+    "infernel.moe.rows_kernel.activation_kernel",
+    "infernel.moe.rows_kernel.scatter_kernel",
+}
 
 
 @pytest.mark.cross_compile
 @pytest.mark.parametrize("arch", ARCHES)
 def test_the_catalogue_compiles(arch):
     run_python(__file__, arch)
+
+
+def test_the_cases_reach_every_kernel():
+    """It only plans them. A kernel is known by its name, so one that is launched under another name fails too."""
+    triton = pytest.importorskip("triton")
+    from infernel.testing.cross_compile import TARGETS
+
+    def name_of(kernel):
+        return f"{kernel.fn.__module__}.{kernel.fn.__name__}"
+
+    root = Path(infernel.__file__).parent
+    paths = [*root.rglob("*_kernel.py"), *root.rglob("*_device.py")]
+    modules = [import_module(".".join(path.relative_to(root.parent).with_suffix("").parts)) for path in paths]
+    functions = [item for module in modules for item in vars(module).values()]
+    names = {name_of(item) for item in functions if isinstance(item, triton.runtime.KernelInterface)}
+    reached = {
+        name_of(launch.kernel)
+        for arch in ARCHES
+        for entry in CATALOGUE
+        for _, make, dtype in cases_for(entry, arch)
+        for launch in launches_of(partial(entry.function, **make(Inputs("meta", dtype))), TARGETS[arch])
+    }
+    assert reached | COMPILED_ELSEWHERE == {name for name in names if name.endswith("_kernel")}
 
 
 def cases_for(entry, arch):
@@ -24,13 +60,13 @@ def cases_for(entry, arch):
         if sample.every_target or index % len(ARCHES) == target:
             yield sample.name, sample.make, sample.dtypes[(index + target) % len(sample.dtypes)]
     if arch == "sm_90":
-        yield from ((item.case, item.make, item.dtype) for item in entry.benchmarks if item.flops >= LARGE_FLOPS)
+        for item in entry.benchmarks:
+            if item.flops >= LARGE_FLOPS and not item.case.startswith("serving:"):
+                yield item.case, item.make, item.dtype
 
 
 def compile_catalogue(arch, names):
-    from infernel.testing.catalogue import CATALOGUE
     from infernel.testing.cross_compile import TARGETS, compile_for
-    from infernel.testing.inputs import Inputs
 
     gpu = TARGETS[arch]
 

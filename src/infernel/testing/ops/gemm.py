@@ -180,6 +180,7 @@ ENTRIES = [
         samples=[
             Sample("NaN in the padding", partial(nvfp4_product, shape=(5, 150, 336)), BF16, every_target=True),
             Sample("many tokens", partial(nvfp4_product, shape=(150, 40, 128), bias=True), FP32),
+            Sample("few tokens, whole tiles", partial(nvfp4_product, shape=(3, 64, 256)), FP16, every_target=True),
         ],
     ),
     Entry(
@@ -189,6 +190,7 @@ ENTRIES = [
         samples=[
             Sample("4 bits, shuffled", partial(shuffled_product, shape=(8, 136, 1152), bias=True), FP16 + BF16),
             Sample("4 bits, plain", partial(gptq_product, shape=(130, 136, 192), group_size=64), BF16),
+            Sample("few tokens, whole tiles", partial(shuffled_product, shape=(3, 64, 256)), FP16, every_target=True),
             Sample("a short last group", partial(gptq_product, shape=(3, 40, 192)), FP16),
             Sample("act-order", _act_order, FP16),
             Sample("a group for each row", _group_of_each_row, FP16),
