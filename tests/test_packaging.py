@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,9 @@ def test_an_installed_copy_generates_text(source, tmp_path):
             run("git", *command.split(), cwd=project)
         requirement = f"git+{project.as_uri()}"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
+    # It would overwrite the Triton that ROCm's PyTorch brings.
+    (installed,) = distributions(path=[str(site)])
+    assert all("extra == 'dev'" in line for line in installed.requires if line.startswith("triton"))
     options = {"cwd": tmp_path, "env": without_interpreter() | {"PYTHONPATH": str(site)}}
     found = run(
         sys.executable, "-c", "from importlib.util import find_spec; print(find_spec('infernel').origin)", **options
