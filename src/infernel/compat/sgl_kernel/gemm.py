@@ -310,9 +310,11 @@ def _cutlass_scaled_fp4_mm(
 def _qserve(x: Tensor, weight: Tensor, scales: tuple[Tensor, Tensor], out: Tensor | None, **scheme: Tensor) -> Tensor:
     _require_tensors(**scheme)
     if out is None:
-        return qserve_matmul(x, weight, *scales, dtype=torch.float16, out=None, **scheme)
+        return qserve_matmul(x, weight, *scales, group_size=None, dtype=torch.float16, out=None, **scheme)
     require_tensor("out_feats", out)
-    qserve_matmul(x, weight, *scales, dtype=None, out=out.squeeze(0) if out.ndim == 3 else out, **scheme)
+    qserve_matmul(
+        x, weight, *scales, group_size=None, dtype=None, out=out.squeeze(0) if out.ndim == 3 else out, **scheme
+    )
     return out
 
 
