@@ -185,6 +185,7 @@ def test_the_raw_ops_trace():
 
 
 X, CHOICES, ROOM = torch.zeros(3, 8), torch.tensor(IDS), torch.zeros(16, dtype=torch.int32)
+SIZES = ROOM[:12].view(4, 3)
 ALIGN = partial(sgl_kernel.moe_align_block_size, CHOICES)
 PRODUCT = partial(ixformer.vllm_invoke_fused_moe_kernel, mul_routed_weight=False, top_k=2, block_size_m=2)
 BLOCKS = torch.zeros(3, 2, 5), None, CHOICES, ROOM, ROOM, ROOM[:1]
@@ -201,6 +202,7 @@ BLOCKS = torch.zeros(3, 2, 5), None, CHOICES, ROOM, ROOM, ROOM[:1]
         ("sorted_token_ids", ALIGN, (4, 2, ROOM[:9], ROOM, ROOM[:1], ROOM, ROOM)),
         ("num_experts", ALIGN, (0, 2, ROOM, ROOM, ROOM[:1], ROOM, ROOM)),
         ("cumsum_buffer", ALIGN, (5, 2, ROOM, ROOM, ROOM[:1], ROOM, True)),
+        ("n", sgl_kernel.prepare_moe_input, (CHOICES, ROOM[:5], SIZES, SIZES, ROOM, ROOM[:6], 4, 2**31, 8)),
         ("permutation", sgl_kernel.apply_shuffle_mul_sum, (X, X.clone(), ROOM[:7], None)),
         ("dst2src_map", sgl_kernel.shuffle_rows, (X, ROOM, (17, 8))),
         ("output_tensor_shape", sgl_kernel.shuffle_rows, (X, ROOM, (16, 7))),

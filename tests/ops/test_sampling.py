@@ -1,13 +1,16 @@
 """The filters against their definitions, and the samplers against the distributions they should follow."""
 
 import math
+import sys
 from functools import partial
 
 import pytest
 import torch
+from catalogue_cases import BEST_DEVICE
 from chi_squared import WHERE_DRAWS_ARE_FAST, follows
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from infernel import use_backend
 from infernel.runtime.gpu import Gpu
@@ -179,13 +182,106 @@ def test_all_mass_on_one_token(device):
     assert sample_probs(probs, top_k=2**30, top_p=1.0).item() == 1
 
 
+@pytest.mark.parametrize(
+    "unlimited",
+    [
+        {"top_k": sys.maxsize, "top_p": math.inf, "min_p": -math.inf},
+        {"top_k": 2**31, "top_p": sys.float_info.max},
+        {"top_k": 2**32 + 1, "top_p": 2.0},
+    ],
+    ids=str,
+)
+def test_a_limit_that_is_out_of_reach_is_off(unlimited, device):
+    logits = Inputs(device, torch.float32).normal(2, 100)
+    tensors = {name: torch.tensor([value] * 2, device=device) for name, value in unlimited.items()}
+    for limits in unlimited, tensors, unlimited | {"top_k": math.inf}:
+        assert torch.equal(sample(logits, **limits, seed=1), sample(logits, seed=1))
+
+
+def test_an_infinite_temperature_evens_out_the_tokens_that_are_kept(device):
+    logits = torch.tensor([[60000, -torch.inf, -60000, 3, -65000]], dtype=torch.float16, device=device).expand(4, 5)
+    even = torch.tensor([[1.0, 0, 1, 1, 0]], device=device).expand(4, 5)
+    assert torch.equal(sample(logits, temperature=math.inf, top_k=3, seed=2), sample_probs(even, seed=2))
+
+
+@pytest.mark.parametrize(("words", "vocab_size"), [(2, 64), (2, 50), (2, 95), (5, 33), (2, sys.maxsize)])
+def test_padding_is_forbidden_once_the_true_vocabulary_is_stated(words, vocab_size, device):
+    logits = torch.arange(150.0, device=device).repeat(2, 1)
+    bitmask = torch.full((2, words), ~2, dtype=torch.int32, device=device)
+    last = min(vocab_size, 150) - 1
+    assert sample(logits, temperature=0.0, bitmask=bitmask, vocab_size=vocab_size).tolist() == [last] * 2
+    apply_token_bitmask(logits, bitmask, torch.tensor([1], device=device), vocab_size=vocab_size)
+    allowed = [token <= last and (token % 32 != 1 or token >= 32 * words) for token in range(150)]
+    assert logits.isfinite().tolist() == [[True] * 150, allowed]
+
+
+def test_settings_that_change_do_not_compile_again():
+    logits, counter = Inputs(BEST_DEVICE, torch.float32).normal(16, 300), CompileCounterWithBackend("aot_eager")
+
+    def work(top_k, top_p, min_p, temperature, seed):
+        probs = renormalize_probs(logits.softmax(1), top_k=top_k, top_p=top_p)
+        tokens = sample(logits, top_k=top_k, top_p=top_p, min_p=min_p, temperature=temperature, seed=seed)
+        return tokens, sample_probs(probs, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
+
+    torch.compiler.reset()
+    compiled = torch.compile(work, fullgraph=True, backend=counter)
+    for step in range(12):
+        arguments = 40 + 20 * step, 0.5 + step / 30, step / 100, step / 7, step
+        torch.testing.assert_close(compiled(*arguments), work(*arguments))
+    assert counter.frame_count == 2
+    with pytest.raises(ValueError, match=r"^temperature must"):
+        compiled(5, 0.5, 0.1, -1.0, 0)
+
+
+def test_a_generator_breaks_a_trace_by_name():
+    logits, generator = torch.zeros(64, 300), torch.Generator()
+
+    def work():
+        return sample(logits, seed=generator)
+
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="seed must be None, an integer or a tensor"):
+        torch.compile(work, fullgraph=True, backend="eager")()
+    generator.manual_seed(4)
+    tokens = torch.compile(work, backend="eager")()
+    generator.manual_seed(4)
+    assert torch.equal(tokens, work())
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", [None, 3])
+def test_a_generator_of_another_device_is_named():
+    with pytest.raises(ValueError, match=r"^seed must"):
+        sample(torch.zeros(2, 9, device="cuda"), seed=torch.Generator())
+
+
+@pytest.mark.gpu
+def test_a_generator_that_a_capture_does_not_know_is_named():
+    """Unless this PyTorch registers it by itself."""
+    logits, generator = torch.zeros(64, 300, device="cuda"), torch.Generator("cuda")
+    sample(logits, seed=generator)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        logits.zero_()
+        try:
+            tokens = sample(logits, seed=generator)
+        except RuntimeError as error:
+            if str(error).startswith("seed must be registered"):
+                return
+            raise
+    graph.replay()
+    first = tokens.clone()
+    graph.replay()
+    assert not torch.equal(tokens, first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", [None, 3, "generator"])
 def test_a_graph_replay_draws_new_numbers(seed):
     logits, step = torch.zeros(64, 300, device="cuda"), torch.zeros((), dtype=torch.int64, device="cuda")
-    draw = partial(sample, logits, seed=seed, offset=None if seed is None else step)
-    draw()
     graph = torch.cuda.CUDAGraph()
+    if seed == "generator":
+        graph.register_generator_state(seed := torch.Generator("cuda"))
+    draw = partial(sample, logits, seed=seed, offset=step if seed == 3 else None)
+    draw()
     with torch.cuda.graph(graph):
         tokens = draw()
         step += 1
@@ -225,6 +321,8 @@ def test_scratch_is_smaller_than_the_input(rows, width):
         ("seed", 0.5),
         ("offset", torch.zeros(2, dtype=torch.int64)),
         ("bitmask", torch.zeros(3, 1, dtype=torch.int32)),
+        ("vocab_size", 0),
+        ("vocab_size", 4.0),
     ],
 )
 def test_a_bad_setting_is_named(name, value):

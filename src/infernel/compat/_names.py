@@ -66,6 +66,7 @@ _ORIGINALS = {
     "pairs": "sorted_token_ids sorted_ids input_permutation",
     "parents": "parent_list",
     "path": "accept_index",
+    "per_token": "use_per_token_if_dynamic",
     "permutation": "g_idx",
     "places": "token_expert_indices token_expert_indicies",
     "positions": "input_positions",

@@ -126,6 +126,8 @@ class SortByExpert(Call):
             check_tensor(name, getattr(self, name), INDICES, [self.expert_count + 1])
         for name in "gate_up_shapes", "down_shapes":
             check_tensor(name, getattr(self, name), INDICES, [self.expert_count, 3])
+        for name in "hidden", "intermediate":
+            require(0 <= getattr(self, name) < 2**30, name, "be 0 or more, and below 2^30", getattr(self, name))
 
     def bounds(self) -> Bounds:
         yield id_bound(self.ids, self.first_expert, self.expert_count)

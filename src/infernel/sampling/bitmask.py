@@ -7,13 +7,15 @@ from torch import Tensor
 
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
-from infernel.runtime.checks import FLOATS, INDICES, check_tensor
+from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require, require_integer
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
 
 
-def apply_token_bitmask(logits: Tensor, bitmask: Tensor, rows: Tensor | None = None) -> None:
+def apply_token_bitmask(
+    logits: Tensor, bitmask: Tensor, rows: Tensor | None = None, *, vocab_size: int | None = None
+) -> None:
     """Overwrites the logits of forbidden tokens with `-inf`.
 
         allowed[r, v] = bitmask[r, v // 32] >> v % 32 & 1
@@ -23,8 +25,14 @@ def apply_token_bitmask(logits: Tensor, bitmask: Tensor, rows: Tensor | None = N
         bitmask: int32 `[rows, words]`, as xgrammar and llguidance write it.
         rows: int32 or int64, the rows to mask; all if absent. Each indexes both tensors, which may then differ in
             length, and is skipped if either lacks it.
+        vocab_size: The true vocabulary, if `logits` are padded. Columns from there on are forbidden, whatever the mask.
     """
-    _run(logits, bitmask, rows)
+    _run(logits, bitmask, rows, vocab_size)
+
+
+def check_vocab_size(vocab_size: int) -> None:
+    require_integer("vocab_size", vocab_size)
+    require(vocab_size > 0, "vocab_size", "be positive", vocab_size)
 
 
 def forbidden_tokens(bitmask: Tensor, width: int) -> Tensor:
@@ -38,6 +46,7 @@ class ApplyTokenBitmask(Call):
     logits: Tensor
     bitmask: Tensor
     rows: Tensor | None
+    vocab_size: int | None = None
 
     writes = ("logits",)
     unbounded = ("bitmask",)
@@ -46,6 +55,11 @@ class ApplyTokenBitmask(Call):
         check_tensor("logits", self.logits, FLOATS, ("rows", "vocabulary"))
         check_tensor("bitmask", self.bitmask, torch.int32, (len(self.logits) if self.rows is None else "rows", "words"))
         check_tensor("rows", self.rows, INDICES, ("count",))
+        if self.vocab_size is not None:
+            check_vocab_size(self.vocab_size)
+
+    def first_padding(self) -> int | None:
+        return self.vocab_size if self.vocab_size is not None and self.vocab_size < self.logits.shape[1] else None
 
     def bounds(self) -> Bounds:
         last = min(len(self.logits), len(self.bitmask)) - 1
@@ -54,6 +68,8 @@ class ApplyTokenBitmask(Call):
     def reference(self, precision: torch.dtype) -> None:
         count = min(len(self.logits), len(self.bitmask))
         forbidden = forbidden_tokens(self.bitmask[:count], self.logits.shape[1])
+        if self.first_padding() is not None:
+            forbidden[:, self.vocab_size :] = True
         if self.rows is not None:
             forbidden &= torch.isin(torch.arange(count, device=self.rows.device), self.rows)[:, None]
         self.logits[:count].masked_fill_(forbidden, -torch.inf)

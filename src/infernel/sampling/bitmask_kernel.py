@@ -19,6 +19,8 @@ def token_bitmask_kernel(
     rows: Vector,
     row_count: tl.int64,
     WIDTH: tl.constexpr,
+    MASKED_WIDTH: tl.constexpr,
+    FIRST_PADDING: tl.constexpr,
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -35,7 +37,10 @@ def token_bitmask_kernel(
         index = tl.program_id(0) % tiles * (COLUMNS // 32) + tl.arange(0, COLUMNS // 32)
         bit = tl.arange(0, 32)[None, :]
         column = 32 * index[:, None] + bit
-        word = tl.load(matrix_pointers(bitmask, row, index), 32 * index < WIDTH, -1)[:, None]
+        word = tl.load(matrix_pointers(bitmask, row, index), 32 * index < MASKED_WIDTH, -1)[:, None]
+        if FIRST_PADDING is not None:
+            tokens = (FIRST_PADDING - 32 * index)[:, None]
+            word &= tl.where(tokens >= 32, -1, 0x7FFFFFFF >> (31 - tl.minimum(tl.maximum(tokens, 0), 31)))
         changes = (column < WIDTH) & (word != -1)
         pointers = matrix_pointers(logits, row, column)
         values = tl.load(pointers, changes & (word != 0)).to(tl.float32)
@@ -43,13 +48,16 @@ def token_bitmask_kernel(
 
 
 def plan(call: ApplyTokenBitmask, gpu: Gpu) -> Plan:
-    width = min(call.logits.shape[1], 32 * call.bitmask.shape[1])
+    masked_width = min(call.logits.shape[1], 32 * call.bitmask.shape[1])
+    width = masked_width if call.first_padding() is None else call.logits.shape[1]
     arguments = {
         "logits": heads_of(call.logits),
         "bitmask": heads_of(call.bitmask),
         "rows": vector_of(call.rows),
         "row_count": min(len(call.logits), len(call.bitmask)),
         "WIDTH": width,
+        "MASKED_WIDTH": masked_width,
+        "FIRST_PADDING": call.first_padding(),
         "COLUMNS": COLUMNS,
     }
     count = len(call.logits if call.rows is None else call.rows)

@@ -16,7 +16,7 @@ def philox_uniforms(seed: Tensor, offset: Tensor, stream: Tensor) -> Tensor:
         first, second = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]
         a, b, c, d = (second >> 32 ^ b ^ key[0]) & _WORD, second & _WORD, (first >> 32 ^ d ^ key[1]) & _WORD, first
         key = key[0] + _KEY_STEPS[0], key[1] + _KEY_STEPS[1]
-    return (a >> 8) * 2.0**-24
+    return (a >> 8).float() * 2.0**-24
 
 
 def draw(weights: Tensor, uniforms: Tensor) -> Tensor:

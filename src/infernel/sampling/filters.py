@@ -1,6 +1,7 @@
 """What top-k, top-p and min-p keep, stated by sorting, and the checks of their settings."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
 
 # One program holds a 64th of a row in its registers.
 MAX_VOCABULARY = 2**20
+_NUMBERS = int, float, torch.SymInt, torch.SymFloat
 
 Setting = Tensor | float
 """One number for all rows, or a tensor with one for each."""
@@ -26,7 +28,30 @@ def check_setting(name: str, setting: Setting | None, rows: int, *, whole: bool 
         require(fits, name, f"have shape [{rows}] or one element", f"shape {list(setting.shape)}")
     elif setting is not None:
         require(not math.isnan(setting), name, "be a number", setting)
-        require(not whole or setting.is_integer(), name, "be a whole number", setting)
+        require(not whole or setting.is_integer() or math.isinf(setting), name, "be a whole number", setting)
+
+
+def traced_settings(like: Tensor, **settings: Setting) -> list[Any]:
+    """Makes tensors of the numbers that `torch.compile` takes for variable, or it would compile each value in."""
+    top_k, top_p = settings["top_k"], settings["top_p"]
+    # A tensor costs a search for the cutoff. `&` makes one guard, and so only one more graph.
+    if isinstance(top_k, _NUMBERS) and isinstance(top_p, _NUMBERS) and (top_k < 0) & (top_p == 1):
+        settings |= {"top_k": -1, "top_p": 1.0}
+    return [_traced(name, setting, like) for name, setting in settings.items()]
+
+
+def _traced(name: str, setting: Any, like: Tensor) -> Any:
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    if not isinstance(setting, _NUMBERS) or has_static_value(setting):
+        return setting
+    if name == "top_k":
+        is_count = isinstance(setting, (int, torch.SymInt)) and abs(setting) < 2**63
+        return like.new_full((), setting, dtype=torch.int64) if is_count else setting
+    # A number that fails is left for the op's check.
+    is_valid = setting >= 0 or (name != "temperature" and setting < 0)
+    # `new_full` would compile a float in too.
+    return like.new_ones((), dtype=torch.float32) * setting if is_valid else setting
 
 
 def may_limit_count(top_k: Setting, width: int) -> bool:

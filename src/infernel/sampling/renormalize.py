@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require_tensor
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
-from infernel.sampling.filters import check_rows, check_setting, kept_by_rank, limits
+from infernel.sampling.filters import check_rows, check_setting, kept_by_rank, limits, traced_settings
 
 MIN_MASS = 1e-8
 
@@ -31,6 +32,8 @@ def renormalize_probs(
     if out is None:
         require_tensor("probs", probs)
         out = torch.empty_like(probs)
+    if is_compiling():
+        top_k, top_p = traced_settings(probs, top_k=top_k, top_p=top_p)
     _run(probs, out, top_k, top_p)
     return out
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
@@ -11,9 +12,9 @@ from infernel.runtime.checks import INDICES, check_tensor, require, require_tens
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
-from infernel.sampling.bitmask import forbidden_tokens
+from infernel.sampling.bitmask import check_vocab_size, forbidden_tokens
 from infernel.sampling.draw import draw, philox_uniforms
-from infernel.sampling.filters import as_column, check_rows, check_setting, kept_by_rank
+from infernel.sampling.filters import as_column, check_rows, check_setting, kept_by_rank, traced_settings
 
 # Keeps the reciprocal finite and above zero.
 TEMPERATURE_RANGE = 1e-30, 1e30
@@ -27,6 +28,7 @@ def sample(
     top_p: Tensor | float = 1.0,
     min_p: Tensor | float = 0.0,
     bitmask: Tensor | None = None,
+    vocab_size: int | None = None,
     seed: Tensor | int | torch.Generator | None = None,
     offset: Tensor | None = None,
     logprobs: Tensor | None = None,
@@ -44,9 +46,11 @@ def sample(
         top_p: Keeps a token if the likelier ones hold less than this share of what top-k kept. Off from 1 up.
         min_p: Keeps a token if it is at least this many times as likely as the likeliest.
         bitmask: int32 `[rows, words]`, as in `apply_token_bitmask`. `logits` stay as they are.
+        vocab_size: The true vocabulary, if `logits` are padded. Columns from there on are not read, and never drawn.
         seed: With an integer or a scalar tensor, a row's random number depends on the seed, `offset` and
             the row's index. With a `[rows]` tensor it depends on the row's seed and offset alone. With a generator,
-            or None for the default one, it comes from PyTorch, and is new on each call and each graph replay.
+            or None for the default one, it comes from PyTorch, and is new on each call and each graph replay. A
+            generator must be registered with a CUDA graph, and breaks the graph of `torch.compile`.
         offset: Integers, `[rows]` or one element; 0 if absent. It is only read: pass what changes from one step to
             the next, such as the sequences' lengths.
         logprobs: fp32 `[rows]`. Receives each token's log-probability after the mask and the temperature (1 in a
@@ -56,6 +60,14 @@ def sample(
     require_tensor("logits", logits)
     if out is None:
         out = logits.new_empty(logits.shape[:1], dtype=torch.int64)
+    if vocab_size is not None:
+        check_vocab_size(vocab_size)
+        if logits.ndim == 2 and vocab_size < logits.shape[1]:
+            logits = logits[:, :vocab_size]
+    if is_compiling():
+        top_k, top_p, min_p, temperature = traced_settings(
+            logits, top_k=top_k, top_p=top_p, min_p=min_p, temperature=temperature
+        )
     _sample(logits, out, top_k, top_p, min_p, *_randomness(seed, logits), offset, temperature, bitmask, logprobs)
     return out
 
@@ -89,6 +101,8 @@ def sample_probs(
     require_tensor("rows", draws)
     if out is None:
         out = probs.new_empty(draws.shape[:1], dtype=torch.int64)
+    if is_compiling():
+        top_k, top_p, min_p = traced_settings(probs, top_k=top_k, top_p=top_p, min_p=min_p)
     _sample_probs(probs, out, top_k, top_p, min_p, *_randomness(seed, draws), offset, joint, rows)
     return out
 
@@ -98,8 +112,22 @@ def _randomness(seed: Tensor | int | torch.Generator | None, draws: Tensor) -> t
     if seed is None:
         return torch.rand(draws.shape[:1], dtype=torch.float32, device=draws.device), None, 0
     if isinstance(seed, torch.Generator):
-        return torch.rand(draws.shape[:1], dtype=torch.float32, device=draws.device, generator=seed), None, 0
+        return _uniforms_from(seed, draws), None, 0
     return (None, seed, 0) if isinstance(seed, Tensor) else (None, None, seed)
+
+
+def _uniforms_from(generator: torch.Generator, draws: Tensor) -> Tensor:
+    device = draws.device
+    if is_compiling():
+        torch._dynamo.graph_break(msg="seed must be None, an integer or a tensor to be traced, got a generator")
+    try:
+        return torch.rand(draws.shape[:1], dtype=torch.float32, device=device, generator=generator)
+    except RuntimeError as error:
+        require(generator.device.type == device.type, "seed", f"be for {device.type}", f"one for {generator.device}")
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            advice = "be registered before a capture, with `graph.register_generator_state(generator)`"
+            raise RuntimeError(f"seed must {advice}") from error
+        raise
 
 
 @dataclass
@@ -127,7 +155,9 @@ class Draws(Call):
         check_setting("seed", self.seeds, count, whole=True)
         require(-(2**63) <= self.seed < 2**63, "seed", "fit in int64", self.seed)
         check_setting("offset", self.offset, count, whole=True)
-        require(self.offset is None or self.uniforms is None, "offset", "come with an integer seed", "a generator")
+        require(
+            self.offset is None or self.uniforms is None, "offset", "come with an integer seed", "None or a generator"
+        )
 
     @property
     def seeds_each_draw(self) -> bool:

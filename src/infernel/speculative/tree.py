@@ -93,7 +93,7 @@ class BuildTree(Call):
         requests, nodes = self.shape
         check_tensor("parents", self.parents, INDICES, (requests, "blocks"))
         check_tensor("seq_lens", self.seq_lens, INDICES, (requests,))
-        require(self.top_k > 0, "top_k", "be positive", self.top_k)
+        require(0 < self.top_k < 2**31, "top_k", "be positive, and below 2^31", self.top_k)
         check_tensor("mask", self.mask, torch.bool, None if self.mask.ndim == 1 else (requests * nodes, nodes))
         least = requests * nodes * nodes
         require(self.mask.numel() >= least, "mask", f"have at least {least} elements", self.mask.numel())

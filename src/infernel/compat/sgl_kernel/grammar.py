@@ -19,7 +19,7 @@ def apply_token_bitmask_inplace_cuda(
     require_tensor("logits", logits)
     require_tensor("bitmask", bitmask)
     if isinstance(indices, list):
-        indices = torch.tensor(indices, dtype=torch.int32)
+        indices = torch.tensor(indices, dtype=torch.int64, device=logits.device)
     if isinstance(indices, Tensor):
         indices = indices.to(logits.device)
     apply_token_bitmask(_as_rows(logits), _as_rows(bitmask), indices)

@@ -1,5 +1,6 @@
 """`sgl_kernel.sampling`. Results are always deterministic, so `deterministic` is ignored."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Generator, Tensor
 from infernel.compat._names import own_names
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.runtime.checks import INDICES, check_choice, check_tensor, require, require_tensor
-from infernel.sampling.filters import check_rows
+from infernel.sampling.filters import MAX_VOCABULARY, check_rows
 from infernel.sampling.renormalize import renormalize_probs
 from infernel.sampling.sample import sample_probs
 
@@ -137,8 +138,8 @@ def _cast(name: str, setting: Any) -> Any:
     if name != "top_k":
         return setting.float() if isinstance(setting, Tensor) else setting
     if isinstance(setting, Tensor):
-        return setting if setting.dtype in INDICES else setting.int()
-    return int(setting) if isinstance(setting, float) else setting
+        return setting if setting.dtype in INDICES else setting.float().clamp(-1, MAX_VOCABULARY).int()
+    return int(setting) if isinstance(setting, float) and math.isfinite(setting) else setting
 
 
 def _for_each_draw(name: str, setting: Any, rows: int, draws: int, indices: Tensor | None) -> Any:

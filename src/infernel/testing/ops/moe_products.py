@@ -18,7 +18,7 @@ from infernel.testing.ops.gemm import TOLERANCES, nvfp4_scales, random_codes
 from infernel.testing.ops.moe_routing import random_ids
 from infernel.testing.ops.quantizers import BF16, FP16, FP32, random_bits
 
-# An expert's result is rounded before it is weighted, so a last place of that may differ besides the sum's own.
+# The activation is rounded, and in bf16 each expert's result, so a last place may differ besides the sum's own.
 LAYER_TOLERANCES = {
     torch.float16: Tolerance(2**-10, 2**-10),
     torch.bfloat16: Tolerance(2**-7, 2**-7),

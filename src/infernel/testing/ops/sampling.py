@@ -148,6 +148,7 @@ ENTRIES = [
         samples=[
             Sample("all rows", partial(masked_logits, shape=(3, 4100))),
             Sample("some rows of a view, with padding", _masked_rows),
+            Sample("a true vocabulary", lambda inputs: _masked_rows(inputs) | {"vocab_size": 2261}, BF16),
             Sample("no rows", partial(masked_logits, shape=(0, 64))),
         ],
     ),
