@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from infernel.cli import app
 from infernel.cli.prompts import read_prompts
 from infernel.models import load_model
+from infernel.models.tokenizer import TextStream
 
 
 def infernel(*arguments, input=None):
@@ -107,6 +108,9 @@ def test_code_that_comes_with_a_checkpoint_is_not_run(folder, tmp_path):
     files = {"own.py": code, "custom_generate/generate.py": code, "tokenizer_config.json": json.dumps(tokenizer)}
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     changed_copy(folder, tmp_path, files, auto_map=classes, attn_implementation="an_absent_kernel")
+    assert_fails_with(infernel("generate", "w1", "--model", tmp_path), r"its own code \(own.Model\)")
+    del classes["AutoModelForCausalLM"]
+    changed_copy(folder, tmp_path, files, auto_map=classes, attn_implementation="an_absent_kernel")
     assert infernel("generate", "w1", "--model", tmp_path, "--max-new-tokens", 1).exit_code == 0
     assert not (tmp_path / "ran").exists()
 
@@ -172,10 +176,8 @@ def test_prompts_from_files_follow_those_of_the_command_line(folder, tmp_path):
 def test_the_real_tokenizer_gets_and_gives_every_script():
     model = load_model(device="cpu")
     for prompt in SCRIPTS:
-        ids = model.encode(prompt, chat=False)
-        # As they stream, no piece is taken back or holds half a character.
-        assert all(prompt.startswith(model._decode(ids[:end], is_last=False)) for end in range(1, len(ids)))
-        assert model._decode(ids, is_last=True) == prompt
+        stream = TextStream(model.tokenizer)
+        assert "".join(map(stream.add, model.encode(prompt, chat=False))) == prompt
 
 
 def test_generate_without_transformers_says_what_to_install(monkeypatch):

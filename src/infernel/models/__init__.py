@@ -1,6 +1,6 @@
 """Hugging Face checkpoints, decoded on infernel's kernels. Loading one needs the `models` extra."""
 
-from infernel.models.checkpoint import ModelError
+from infernel.models.errors import ModelError
 from infernel.models.language_model import DEFAULT_MODEL, Generation, LanguageModel, load_model
 
 __all__ = ["DEFAULT_MODEL", "Generation", "LanguageModel", "ModelError", "load_model"]

@@ -1,4 +1,4 @@
-"""Reads a Transformers model into a `Decoder`, and refuses any that the decoder would run wrongly."""
+"""Reads a Transformers model into a `Decoder`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,61 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from infernel.models.config import ACTIVATIONS, activation_name, check_config, max_positions
 from infernel.models.decoder import Attention, Decoder, GatedMlp, Layer, MixtureOfExperts, Norm
+from infernel.models.errors import ModelError
 from infernel.models.linear import Transform, linear
 from infernel.models.quantize import QUANTIZERS, quantize_experts
 from infernel.runtime.checks import check_choice
-
-ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "gemma2": "Gemma2ForCausalLM",
-    "mixtral": "MixtralForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-    "granitemoe": "GraniteMoeForCausalLM",
-}
-_ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
-# The other kinds change their frequencies with the sequence's length.
-_FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-
-
-class ModelError(Exception):
-    """A model cannot be loaded, or cannot do what was asked. The message is one line, for the user."""
-
-
-def check_architecture(model_type: str | None, architectures: list[str] | None) -> None:
-    names = architectures or [ARCHITECTURES.get(model_type or "", str(model_type))]
-    if ARCHITECTURES.get(model_type or "") not in names:
-        supported = ", ".join(ARCHITECTURES.values())
-        raise ModelError(
-            f"the architecture {names[0]} (model type {model_type}) is not supported; these are: {supported}"
-        )
-
-
-def check_config(config: Any) -> None:
-    check_architecture(config.model_type, config.architectures)
-    rope_type = config.rope_parameters.get("rope_type", "default")
-    refusals = {
-        "a quantized checkpoint": getattr(config, "quantization_config", None),
-        "bidirectional attention": getattr(config, "use_bidirectional_attention", False),
-        f"the rope type {rope_type}": rope_type not in _FIXED_ROPE_TYPES,
-        f"the activation {_activation_name(config)}": _activation_name(config) not in _ACTIVATIONS,
-    }
-    for feature, is_used in refusals.items():
-        if is_used:
-            raise ModelError(f"{ARCHITECTURES[config.model_type]} with {feature} is not supported")
-
-
-def _activation_name(config: Any) -> str:
-    return config.hidden_activation if config.model_type == "gemma2" else config.hidden_act
 
 
 def mlp_of(layer: Any) -> Any:
@@ -77,7 +28,8 @@ def decoder_from(model: Any, device: torch.device, *, quantize: str | None = Non
     if quantize is not None:
         check_choice("quantize", quantize, QUANTIZERS)
     check_config(model.config)
-    return _Reader(model.config, device, quantize).decoder(model)
+    with torch._C._DisableAutocast():
+        return _Reader(model.config, device, quantize).decoder(model)
 
 
 class _Reader:
@@ -147,7 +99,7 @@ class _Reader:
         )
 
     def mlp(self, module: Any) -> Transform:
-        activation = _ACTIVATIONS[_activation_name(self.config)]
+        activation = ACTIVATIONS[activation_name(self.config)]
         if hasattr(module, "experts"):
             return self.mixture(module, activation)
         return GatedMlp(self.linear(module.gate_proj, module.up_proj), self.linear(module.down_proj), activation)
@@ -170,7 +122,7 @@ class _Reader:
         gain = self.config.embedding_multiplier if self.is_granite else None
         if self.is_gemma:
             # It was trained with this factor rounded to the weights' dtype.
-            gain = torch.tensor(self.config.hidden_size**0.5, dtype=embedding.dtype).item()
+            gain = torch.tensor(self.config.hidden_size**0.5, dtype=embedding.dtype, device="cpu").item()
         return Decoder(
             embedding=embedding,
             layers=[self.layer(layer) for layer in body.layers],
@@ -178,18 +130,9 @@ class _Reader:
             lm_head=linear(embedding) if tied else linear(*self.parameters(model.lm_head)),
             head_size=body.layers[0].self_attn.head_dim,
             rope_frequencies=self.joined(body.rotary_emb.inv_freq).float(),
-            max_positions=_max_positions(self.config),
+            max_positions=max_positions(self.config),
             rope_gain=body.rotary_emb.attention_scaling,
             embedding_gain=gain,
             logit_softcap=self.config.final_logit_softcapping if self.is_gemma else None,
             logit_divisor=self.config.logits_scaling if self.is_granite else None,
         )
-
-
-def _max_positions(config: Any) -> int:
-    """Linear and YaRN scaling stretch the context, and checkpoints often leave the old limit in the config."""
-    rope = config.rope_parameters
-    if rope.get("rope_type") not in ("linear", "yarn"):
-        return config.max_position_embeddings
-    original = rope.get("original_max_position_embeddings") or config.max_position_embeddings
-    return max(config.max_position_embeddings, int(original * (rope.get("factor") or 1)))

@@ -42,7 +42,25 @@ def prefill(decoder: Decoder, cache: KvCache, prompts: list[list[int]], chunk: i
         rows = torch.tensor(last_rows, dtype=torch.int64, device=decoder.device)
         logits.append(decoder(cache.batch(pieces, cached), cache, rows))
         cached = [done + len(piece) for done, piece in zip(cached, pieces, strict=True)]
-    return torch.cat(logits)
+    with torch._C._DisableAutocast():  # Under it, `cat` refuses the other 16-bit dtype.
+        return torch.cat(logits)
+
+
+class RepetitionPenalty:
+    """Makes the tokens that a sequence already has less likely, by the rule of CTRL that Transformers follows."""
+
+    def __init__(self, penalty: float, prompts: list[list[int]], logits: Tensor) -> None:
+        self.penalty = penalty
+        self.seen = torch.zeros_like(logits, dtype=torch.bool)
+        for row, prompt in zip(self.seen, prompts, strict=True):
+            row[torch.tensor(prompt, device=logits.device)] = True
+
+    def add(self, tokens: Tensor) -> None:
+        self.seen.scatter_(1, tokens[:, None], True)
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        scores = logits.float()
+        return torch.where(self.seen, torch.where(scores < 0, scores * self.penalty, scores / self.penalty), scores)
 
 
 class DecodeLoop:
@@ -56,14 +74,16 @@ class DecodeLoop:
         logits: Tensor,
         sampling: Sampling = GREEDY,
         bitmask: Tensor | None = None,
+        penalty: RepetitionPenalty | None = None,
     ) -> None:
         """`logits` follow the `lengths` tokens that are already in the cache.
 
         `bitmask` limits the next tokens. Overwrite it between steps to follow a grammar.
         """
         self.decoder, self.cache, self.sampling, self.bitmask = decoder, cache, sampling, bitmask
-        self.logits = logits
+        self.logits, self._penalty = logits, penalty
         self.tokens = logits.new_empty(len(lengths), dtype=torch.int64)
+        self._row_max = logits.new_empty(len(lengths), dtype=torch.float32 if penalty else logits.dtype)
         self._lengths = torch.tensor(lengths, device=decoder.device)
         self._room = min(capacity - length for capacity, length in zip(cache.capacities, lengths, strict=True))
         self._sequences = torch.arange(len(lengths), device=decoder.device)
@@ -94,11 +114,20 @@ class DecodeLoop:
         batch = Batch(self.tokens, self._lengths, slots, self.cache.block_table, self._lengths + 1, None)
         self.logits.copy_(self.decoder(batch, self.cache))
         self._lengths += 1
+        if self._penalty:
+            self._penalty.add(self.tokens)
         self._choose_tokens()
 
+    def read_tokens(self) -> list[int]:
+        """`tokens` on the host, in one copy. A sequence whose logits are not finite gets -1."""
+        # A row's max is NaN if any of it is.
+        return self.tokens.where(self._row_max.abs() < torch.inf, -1).tolist()
+
     def _choose_tokens(self) -> None:
+        scores = self._penalty(self.logits) if self._penalty else self.logits
         if self.sampling.temperature == 0 and self.bitmask is None:
-            torch.argmax(self.logits, -1, out=self.tokens)  # Plain greedy decoding has no sampler to compile.
+            torch.max(scores, -1, out=(self._row_max, self.tokens))  # Plain greedy decoding has no sampler to compile.
             return
+        torch.amax(scores, -1, out=self._row_max)
         # The lengths grow inside the graph, so as offsets they give each replay new random numbers.
-        sample(self.logits, **self._settings, bitmask=self.bitmask, offset=self._lengths, out=self.tokens)
+        sample(scores, **self._settings, bitmask=self.bitmask, offset=self._lengths, out=self.tokens)

@@ -10,6 +10,7 @@ from torch import Tensor
 from infernel import fused_moe, gated_activation, paged_attention, rms_norm, rope_and_write_cache, route_tokens
 from infernel.models.kv_cache import Batch, KvCache
 from infernel.models.linear import Transform
+from infernel.runtime.settings import plain_settings
 
 
 @dataclass
@@ -120,8 +121,14 @@ class Decoder:
 
     def __call__(self, batch: Batch, cache: KvCache, rows: Tensor | None = None) -> Tensor:
         """Stores the batch's keys and values, and returns the logits of `rows`, or of every token."""
+        with plain_settings(self.device.type):
+            logits = self._forward(batch, cache, rows)
+        # Outside inference mode, its tensors cannot be written to.
+        return logits if torch.is_inference_mode_enabled() else logits.clone()
+
+    def _forward(self, batch: Batch, cache: KvCache, rows: Tensor | None) -> Tensor:
         x = F.embedding(batch.tokens, self.embedding)
-        if self.embedding_gain:
+        if self.embedding_gain is not None:
             x *= self.embedding_gain
         # Each norm adds the block before it to this running sum, which saves a pass for every addition.
         residual = torch.zeros_like(x)

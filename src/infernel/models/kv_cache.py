@@ -30,8 +30,8 @@ class KvCache:
     ) -> None:
         """`cos_sin` is rope's table for the positions that the cache can hold, on the cache's device."""
         self.capacities, self.cos_sin, self.device = capacities, cos_sin, cos_sin.device
-        pages = torch.tensor([ceil_div(capacity, PAGE_SIZE) for capacity in capacities])
-        owned = torch.arange(int(pages.max())) < pages[:, None]
+        pages = torch.tensor([ceil_div(capacity, PAGE_SIZE) for capacity in capacities], device="cpu")
+        owned = torch.arange(int(pages.max()), device="cpu") < pages[:, None]
         table = owned.flatten().cumsum(0).view_as(owned) - 1
         self.block_table = table.where(owned, -1).to(self.device, torch.int32)
         shape = 2, int(pages.sum()), PAGE_SIZE, heads, head_size

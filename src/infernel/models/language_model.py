@@ -4,21 +4,28 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
 
 from infernel.comm.communicator import Communicator
-from infernel.models.checkpoint import ModelError, check_architecture, check_config, decoder_from
-from infernel.models.decode_loop import DecodeLoop, Sampling, prefill
+from infernel.models.checkpoint import decoder_from
+from infernel.models.config import build_config, read_generation_config
+from infernel.models.decode_loop import DecodeLoop, RepetitionPenalty, Sampling, prefill
 from infernel.models.decoder import Decoder
-from infernel.models.parallel import shard_model, sum_outputs
+from infernel.models.errors import ModelError, refusing
+from infernel.models.files import check_folder, check_side_files, find_file, read_json
+from infernel.models.parallel import check_sharding, shard_model, sum_outputs
+from infernel.models.quantize import QUANTIZERS
 from infernel.models.rehearsal import rehearse
+from infernel.models.tokenizer import TextStream, decode, load_tokenizer
+from infernel.models.weights import BF16_ADVICE, load_weights
 from infernel.runtime.backend import describe_backend
-from infernel.runtime.checks import FLOATS, require
+from infernel.runtime.checks import FLOATS, check_choice, require
 from infernel.runtime.warm_up import warm_up
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,6 +54,7 @@ class LanguageModel:
     decoder: Decoder
     tokenizer: Any
     stop_tokens: frozenset[int]
+    repetition_penalty: float = 1.0
 
     def generate(
         self,
@@ -64,7 +72,7 @@ class LanguageModel:
         """Continues all prompts together: greedily, unless a temperature or a filter is given.
 
         Args:
-            prompts: One or several.
+            prompts: One string or several.
             max_new_tokens: For each prompt. Fewer come if the model stops, or its context is full.
             chat: Put each prompt into the model's chat template, if it has one.
             temperature: 0 is greedy. By default it is 1 with a filter, and 0 without.
@@ -73,27 +81,34 @@ class LanguageModel:
             min_p: Draw among the tokens at least this many times as likely as the likeliest.
             seed: The same seed and prompts give the same text. A new one for each call by default.
             on_text: Called as text appears, with the prompt's index, the new text and whether that is its last.
+
+        Raises:
+            ModelError: A prompt is empty or too long, or the logits are not finite.
         """
         require(max_new_tokens > 0, "max_new_tokens", "be positive", max_new_tokens)
         sampling = _choose_sampling(temperature, top_k, top_p, min_p, seed)
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        prompts = _listed(prompts)
         check_prompts(prompts)
         prompt_ids = [self.encode(prompt, chat) for prompt in prompts]
         limits = [min(max_new_tokens, self.decoder.max_positions - len(ids)) for ids in prompt_ids]
         texts = [""] * len(prompt_ids)
         token_ids: list[list[int]] = [[] for _ in prompt_ids]
+        streams = [TextStream(self.tokenizer) for _ in prompt_ids] if on_text else []
         running = list(range(len(prompt_ids)))
         marks = [(time.perf_counter(), 0)]
         for tokens in self._steps(prompt_ids, max(limits), sampling):
             for index in running.copy():
-                token_ids[index].append(tokens[index])
-                is_last = tokens[index] in self.stop_tokens or len(token_ids[index]) == limits[index]
+                token, ids = tokens[index], token_ids[index]
+                if token < 0:
+                    raise self._not_finite(index, len(ids))
+                ids.append(token)
+                is_last = token in self.stop_tokens or len(ids) >= limits[index]
                 if is_last:
                     running.remove(index)
-                if on_text or is_last:
-                    shown, texts[index] = texts[index], self._decode(token_ids[index], is_last)
-                    if on_text:
-                        on_text(index, texts[index][len(shown) :], is_last)
+                    texts[index] = decode(self.tokenizer, ids[:-1] if token in self.stop_tokens else ids)
+                if on_text:
+                    stream = streams[index]
+                    on_text(index, texts[index][stream.length :] if is_last else stream.add(token), is_last)
             marks.append((time.perf_counter(), sum(map(len, token_ids))))
             if not running:
                 break
@@ -107,18 +122,19 @@ class LanguageModel:
             max_batch: The most prompts of one call. They may have any lengths and sampling options.
         """
         require(max_batch > 0, "max_batch", "be positive", max_batch)
-        return warm_up(partial(rehearse, self.decoder, max_batch))
+        return warm_up(partial(rehearse, self.decoder, max_batch, self.repetition_penalty != 1))
 
     def encode(self, prompt: str, chat: bool = True) -> list[int]:
+        _check_text("prompt", prompt)
         if chat and self.tokenizer.chat_template:
             message = [{"role": "user", "content": prompt}]
-            try:
+            with refusing("the model's chat template fails"):
                 text = self.tokenizer.apply_chat_template(message, add_generation_prompt=True, tokenize=False)
-            except Exception as error:  # A template can raise anything.
-                raise ModelError(f"the model's chat template fails: {_first_line(error)}") from error
-            ids = self.tokenizer.encode(text, add_special_tokens=False)
+            tokenize = partial(self.tokenizer.encode, text, add_special_tokens=False)
         else:
-            ids = self.tokenizer.encode(prompt)
+            tokenize = partial(self.tokenizer.encode, prompt)
+        with refusing("the model's tokenizer fails on a prompt"):
+            ids = tokenize()
         if not ids:
             raise ModelError("the model's tokenizer finds no token in a prompt; are its files missing?")
         if max(ids) >= len(self.decoder.embedding):
@@ -129,11 +145,13 @@ class LanguageModel:
             )
         return ids
 
-    def _decode(self, ids: list[int], is_last: bool) -> str:
-        kept = ids[:-1] if ids[-1] in self.stop_tokens else ids
-        text = self.tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        # A character may span tokens; until its last byte comes, it decodes to the replacement character.
-        return text if is_last else text.rstrip("\ufffd")
+    def _not_finite(self, index: int, done: int) -> ModelError:
+        message = f"the logits are not finite for token {done + 1} of answer {index + 1}"
+        if not self.decoder.embedding.isfinite().all():  # The other weights were checked as they loaded.
+            return ModelError(f"{message}: the model's embedding holds NaN or infinity")
+        if self.decoder.embedding.dtype == torch.float16:
+            return ModelError(f"{message}: activations can outgrow float16; {BF16_ADVICE}")
+        return ModelError(f"{message}: the model's weights or config are damaged")
 
     @torch.inference_mode()
     def _steps(self, prompt_ids: list[list[int]], count: int, sampling: Sampling) -> Iterator[list[int]]:
@@ -148,11 +166,30 @@ class LanguageModel:
                 f"a cache of {sum(lengths) + count * len(lengths)} tokens does not fit the memory of "
                 f"{self.decoder.device}; use fewer or shorter prompts, or fewer new tokens"
             ) from error
-        loop = DecodeLoop(self.decoder, cache, lengths, prefill(self.decoder, cache, prompt_ids), sampling)
-        yield loop.tokens.tolist()
+        logits = prefill(self.decoder, cache, prompt_ids)
+        strength = self.repetition_penalty
+        penalty = None if strength == 1 else RepetitionPenalty(strength, prompt_ids, logits)
+        loop = DecodeLoop(self.decoder, cache, lengths, logits, sampling, penalty=penalty)
+        yield loop.read_tokens()
         for _ in range(count - 1):
             loop.step()
-            yield loop.tokens.tolist()
+            yield loop.read_tokens()
+
+
+def _listed(prompts: str | Sequence[str]) -> list[str]:
+    is_several = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
+    listed: list[Any] = list(prompts) if is_several else [prompts]
+    for prompt in listed:
+        _check_text("prompts", prompt)
+    return listed
+
+
+def _check_text(name: str, prompt: object) -> None:
+    if not isinstance(prompt, str):
+        raise TypeError(
+            f"{name} must be text, got {type(prompt).__name__}; for chat messages or token ids, "
+            "pass the text of tokenizer.apply_chat_template or tokenizer.decode, with chat=False"
+        )
 
 
 def check_prompts(prompts: Sequence[str]) -> None:
@@ -177,21 +214,8 @@ def _choose_sampling(
         temperature = 0.0 if top_k is None and top_p is None and min_p is None else 1.0
     if seed is None:
         seed = secrets.randbits(63) if temperature else 0
-    return Sampling(temperature, top_k or -1, 1.0 if top_p is None else top_p, min_p or 0.0, seed)
-
-
-def _first_line(error: Exception) -> str:
-    """With the list that it opens, if it does."""
-    first, _, rest = str(error).strip().partition("\n")
-    return " ".join([*first.split(), *rest.split()]) if first.rstrip().endswith(":") else first or repr(error)
-
-
-def _check_folder(model: str) -> None:
-    """Transformers would take a missing folder for a malformed model id."""
-    if os.path.isfile(model):
-        raise OSError("it is a file; name the folder that holds config.json")
-    if not os.path.isdir(model) and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
-        raise OSError("there is no such folder")
+    # No vocabulary is as large as this limit, which the sampler can hold.
+    return Sampling(temperature, min(top_k or -1, 2**31 - 1), 1.0 if top_p is None else top_p, min_p or 0.0, seed)
 
 
 def load_model(
@@ -207,48 +231,38 @@ def load_model(
     Args:
         model: A Hugging Face model id, or a folder.
         device: The GPU if there is one, by default.
-        dtype: fp16, bf16 or fp32. The checkpoint's by default.
+        dtype: fp16, bf16 or fp32. The checkpoint's by default, or fp32 for one in fp64.
         quantize: `"fp8"`, `"int8"` or `"int4"`: rounds the layers' weights to that as they load.
         communicator: Splits the model over its ranks, on its device. Every rank then makes the same calls.
 
     Raises:
-        ModelError: Transformers is not installed, or the model is missing, incomplete or not supported.
+        ModelError: Transformers is not installed, or the model is missing, damaged or not supported. That
+            includes any tensor, side file or config key that would change the result and go unused.
     """
     require(dtype is None or dtype in FLOATS, "dtype", "be torch.float16, torch.bfloat16 or torch.float32", dtype)
+    if quantize is not None:
+        check_choice("quantize", quantize, QUANTIZERS)
     try:
-        import transformers
+        import_module("transformers")
     except ImportError:
         raise ModelError('running a model needs the models extra: pip install "transformers>=5.17"') from None
-    part = "model"
-    try:
-        _check_folder(os.fspath(model))
-        # Read as plain data first, so that an architecture which Transformers lacks is still refused by name.
-        plain, _ = transformers.PreTrainedConfig.get_config_dict(model)
-        if not plain:
+    name = os.fspath(model)
+    # What is quick to read comes first, so that a refusal does not wait for the weights.
+    with refusing(f"cannot load the model {name}"), torch.device("cpu"), torch._C._DisableAutocast():
+        check_folder(name)
+        path = find_file(name, "config.json")
+        check_side_files(name)
+        if path is None:
             raise OSError("it has no config.json")
-        check_architecture(plain.get("model_type"), plain.get("architectures"))
-        check_config(transformers.AutoConfig.from_pretrained(model, trust_remote_code=False))
-        loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
-            model,
-            dtype=dtype or "auto",
-            trust_remote_code=False,
-            attn_implementation="eager",  # It never runs, but the config could name a kernel to download.
-            ignore_mismatched_sizes=True,  # They are refused below, by name.
-            output_loading_info=True,
-        )
-        part = "tokenizer of"
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    except ModelError:
-        raise
-    except Exception as error:  # Each library that reads a damaged file has exceptions of its own.
-        raise ModelError(f"cannot load the {part} {model}: {_first_line(error)}") from error
-    if report["mismatched_keys"]:
-        name, stored, expected = min(report["mismatched_keys"])
-        raise ModelError(f"{name} in {model} has shape {list(stored)}, and config.json implies {list(expected)}")
-    if report["missing_keys"]:
-        raise ModelError(f"the checkpoint {model} lacks weights, such as {min(report['missing_keys'])}")
-    stop = loaded.generation_config.eos_token_id
-    stop_tokens = frozenset([stop] if isinstance(stop, int) else stop or [])
+        plain = read_json(path)
+        config = build_config(name, plain)
+        if communicator:
+            check_sharding(config, communicator.world_size)
+        stops, penalty = read_generation_config(name, plain)
+        tokenizer = load_tokenizer(name, config)
+        loaded = load_weights(name, plain, config, dtype)
+    # A chat model's end of turn is often only its tokenizer's.
+    stop_tokens = frozenset([*stops, tokenizer.eos_token_id]) - {None}
     target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if communicator:
         target = communicator.device
@@ -256,4 +270,4 @@ def load_model(
     decoder = decoder_from(loaded, target, quantize=quantize)
     if communicator:
         sum_outputs(decoder, communicator)
-    return LanguageModel(decoder, tokenizer, stop_tokens)
+    return LanguageModel(decoder, tokenizer, stop_tokens, penalty)

@@ -12,8 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from infernel.comm.communicator import Communicator
-from infernel.models.checkpoint import ModelError, check_config, mlp_of
+from infernel.models.checkpoint import mlp_of
+from infernel.models.config import check_config
 from infernel.models.decoder import Decoder
+from infernel.models.errors import ModelError
 from infernel.models.linear import Transform
 
 
@@ -63,7 +65,7 @@ def shard_model(model: Any, rank: int, world_size: int) -> None:
             module.in_features = module.weight.shape[1]
     config.num_attention_heads //= world_size
     config.num_key_value_heads //= world_size
-    config.intermediate_size = len(part(torch.empty(config.intermediate_size), 0))
+    config.intermediate_size = len(range(rank, config.intermediate_size, world_size))
 
 
 def _summed(communicator: Communicator, transform: Transform, x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ def telling_counts(most: int) -> list[int]:
 
 
 @torch.inference_mode()
-def rehearse(decoder: Decoder, max_batch: int) -> None:
+def rehearse(decoder: Decoder, max_batch: int, penalized: bool = False) -> None:
     """Only inside `warm_up`: the sequences all share one block."""
     page = decoder.allocate_cache([PAGE_SIZE])
     contexts = min(SHORT_CONTEXT, decoder.max_positions), decoder.max_positions
@@ -35,7 +35,8 @@ def rehearse(decoder: Decoder, max_batch: int) -> None:
         cache, rows = _stretched(page, batch, context), logits.new_zeros(batch, logits.shape[1])
         DecodeLoop(decoder, cache, [0] * batch, rows).advance()
         for sampling in SAMPLINGS:
-            DecodeLoop(decoder, cache, [0] * batch, rows, sampling)
+            # A repetition penalty gives the sampler fp32.
+            DecodeLoop(decoder, cache, [0] * batch, rows.float() if penalized else rows, sampling)
 
 
 def _stretched(page: KvCache, batch: int, context: int) -> KvCache:
