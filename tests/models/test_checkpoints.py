@@ -122,7 +122,12 @@ REFUSED = [
     ("outside its folder", "llama", sharded, keys(INDEX, {"weight_map": {HEAD: "../a.safetensors"}})),
     ("Git LFS", "llama", written("model.safetensors", b"version https://git-lfs.github.com/spec/v1")),
     ("up_proj.weight .* NaN.*logits are not finite$", "llama", tensor(UP, lambda stored: stored[UP].log())),
-    ("float16's range.*use bfloat16", "llama", config(dtype="float16"), tensor(UP, lambda stored: stored[UP] * 1e6)),
+    (
+        "overflows torch.float16.*use bfloat16",
+        "llama",
+        config(dtype="float16"),
+        tensor(UP, lambda stored: stored[UP] * 1e6),
+    ),
     ("is_causal", "qwen2", config(is_causal=False)),
     ("Llama.* sliding_window", "llama", config(sliding_window=4)),
     ("attention_chunk_size", "llama", config(attention_chunk_size=4)),
@@ -141,6 +146,7 @@ REFUSED = [
     ("head_dim.*15", "llama", config(head_dim=15)),
     ("sliding_window .* positive", "mistral", config(sliding_window=0)),
     ("num_experts_per_tok .* the 3 experts", "mixtral", config(num_experts_per_tok=4)),
+    ("residual_multiplier .* got null", "granitemoe", config(residual_multiplier=None)),
     ("rope_theta .* positive", "mistral", config(rope_parameters={"rope_theta": 0.0})),
     ("eos_token_id in generation_config.json", "llama", generation(eos_token_id="</s>")),
     ("generation_config.json sets num_beams and suppress", "llama", generation(suppress_tokens=[0], num_beams=4)),
@@ -193,12 +199,12 @@ def test_what_transformers_loads_gives_its_tokens(case, changed):
     assert tokens(folder) == transformers_tokens(folder)
 
 
-@pytest.mark.parametrize("penalty", [0.6, 1.5])
+@pytest.mark.parametrize("penalty", [0.3, 3.0])
 def test_the_repetition_penalty_is_applied(penalty, changed, saved):
     """On a GPU it runs inside the graph."""
-    folder = changed("qwen2", generation(repetition_penalty=penalty))
+    folder = changed("gemma2", generation(repetition_penalty=penalty))
     model, expected = load_model(folder), transformers_tokens(folder)
-    assert model.generate(["w1", TEXT], max_new_tokens=8).token_ids[1] == expected != tokens(saved("qwen2"))
+    assert model.generate(["w1", TEXT], max_new_tokens=8).token_ids[1] == expected != tokens(saved("gemma2"))
     assert model.generate(TEXT, max_new_tokens=8, top_k=1).token_ids[0] == expected
 
 

@@ -100,13 +100,16 @@ def generate(
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     with this_machine() as device, torchrun_ranks(device) as ranks:
         prints = not ranks or ranks.rank == 0
-        loaded = load_model(
-            model,
-            device=device,
-            dtype=getattr(torch, dtype.value) if dtype else None,
-            quantize=quantize.value if quantize else None,
-            communicator=ranks,
-        )
+        try:
+            loaded = load_model(
+                model,
+                device=device,
+                dtype=getattr(torch, dtype.value) if dtype else None,
+                quantize=quantize.value if quantize else None,
+                communicator=ranks,
+            )
+        except ValueError as error:  # Such as a dtype that the current mode does not take.
+            fail(str(error))
         with _Printer(prompts) as printer:
             result = loaded.generate(
                 prompts,

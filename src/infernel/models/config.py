@@ -8,7 +8,7 @@ from typing import Any
 from infernel.attention.paged import MAX_HEAD_SIZE
 from infernel.models.errors import ModelError, refusing
 from infernel.models.files import find_file, read_json
-from infernel.moe.pairs import check_expert_count
+from infernel.moe.pairs import MAX_EXPERTS
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
@@ -44,6 +44,7 @@ _UNSUPPORTED_KEYS = (
 )
 _POSITIVE_KEYS = (
     "attn_logit_softcapping",
+    "decoder_sparse_step",
     "final_logit_softcapping",
     "head_dim",
     "hidden_size",
@@ -98,8 +99,7 @@ def build_config(model: str, plain: dict[str, Any]) -> Any:
         values["model_type"] = "ministral"  # As `AutoConfig.from_pretrained` reads it.
     with refusing(f"config.json of {model} is not valid"):
         config = transformers.AutoConfig.for_model(**values)
-        if config.model_type == "ministral":
-            config.head_dim = _head_size(config)  # It has no default there.
+        config.head_dim = _head_size(config)  # Not every model takes null for it.
         check_config(config)
     return config
 
@@ -180,14 +180,17 @@ def _check_architecture(model_type: Any, architectures: Any) -> None:
 def _check_keys(values: Mapping[str, Any]) -> None:
     for key, value in values.items():
         # Each tool has a key of its own: quantization_config, compression_config, quantization, quant_method...
-        if re.search("quant|compress", key) and value and not _is_only_pruned(value):
+        if re.search("quant|compress(ed|ion)", key) and value and not _is_only_pruned(value):
             raise ModelError(f"config.json has {key}: a quantized checkpoint is not supported")
         if key in _UNSUPPORTED_KEYS and value:
             raise ModelError(f"config.json sets {key}, which is not supported")
     for key in _POSITIVE_KEYS:
         _check_number(key, values.get(key), "positive", lambda value: value > 0)
-    _check_number("rms_norm_eps", values.get("rms_norm_eps"), "0 or more", lambda value: value >= 0)
-    for key in "attention_multiplier", "embedding_multiplier", "residual_multiplier":
+    for key in "rms_norm_eps", "intermediate_size", "moe_intermediate_size":
+        _check_number(key, values.get(key), "0 or more", lambda value: value >= 0)
+    for key in "attention_multiplier", "embedding_multiplier", "logits_scaling", "residual_multiplier":
+        if values["model_type"] == "granitemoe" and values.get(key, 1) is None:
+            raise ModelError(f"{key} in config.json must be a number, got null")
         _check_number(key, values.get(key), "finite", math.isfinite)
 
 
@@ -222,13 +225,10 @@ def _check_sizes(config: Any) -> None:
     _check_number("sliding_window", getattr(config, "sliding_window", None), "positive", lambda value: value > 0)
     for key in "rope_theta", "factor", "original_max_position_embeddings":
         _check_number(f"rope's {key}", rope.get(key), "positive", lambda value: value > 0)
-    if "moe" in config.model_type or config.model_type == "mixtral":
-        experts = config.num_local_experts
-        if experts or config.model_type != "qwen3_moe":  # Which is dense without any.
-            top_k = config.num_experts_per_tok
-            _check_number("num_experts_per_tok", top_k, f"from 1 to the {experts} experts", lambda k: 0 < k <= experts)
-            with refusing("the model has too many experts"):
-                check_expert_count("a layer", experts)
+    if config.model_type in ("mixtral", "granitemoe") or (config.model_type == "qwen3_moe" and config.num_experts):
+        experts, top_k = config.num_local_experts, config.num_experts_per_tok
+        _check_number("num_local_experts", experts, f"from 1 to {MAX_EXPERTS}", lambda n: 0 < n <= MAX_EXPERTS)
+        _check_number("num_experts_per_tok", top_k, f"from 1 to the {experts} experts", lambda k: 0 < k <= experts)
 
 
 def _check_number(

@@ -136,7 +136,7 @@ class LanguageModel:
         with refusing("the model's tokenizer fails on a prompt"):
             ids = tokenize()
         if not ids:
-            raise ModelError("the model's tokenizer finds no token in a prompt; are its files missing?")
+            raise ModelError("the model's tokenizer finds no token in a prompt")
         if max(ids) >= len(self.decoder.embedding):
             raise ModelError(f"a prompt has token {max(ids)}, and the model knows only {len(self.decoder.embedding)}")
         if len(ids) >= self.decoder.max_positions:

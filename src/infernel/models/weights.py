@@ -191,11 +191,13 @@ def _is_finite(tensor: Tensor) -> bool:
 
 def _check_finite(model: str, tensors: dict[str, Tensor], loaded: Any) -> None:
     """Routing and quantizing can hide a NaN, so the logits alone would not tell."""
-    for name, parameter in loaded.named_parameters(remove_duplicate=False):
-        # An embedding's row matters only once its token comes.
-        if name.endswith("embed_tokens.weight") or _is_finite(parameter):
-            continue
-        damaged = next((key for key in tensors if "embed_tokens" not in key and not _is_finite(tensors[key])), None)
-        if damaged is None and parameter.dtype == torch.float16 and all(map(_is_finite, tensors.values())):
-            raise ModelError(f"{name} in {model} is past float16's range, so the logits are not finite; {BF16_ADVICE}")
-        raise ModelError(f"{damaged or name} in {model} holds NaN or infinity, so the logits are not finite")
+    faulty = [name for name, weight in loaded.named_parameters(remove_duplicate=False) if not _is_finite(weight)]
+    if not faulty:
+        return
+    damaged = [name for name, tensor in tensors.items() if not _is_finite(tensor)]
+    if not damaged:
+        advice = f"; {BF16_ADVICE}" if loaded.dtype == torch.float16 else ""
+        raise ModelError(f"{faulty[0]} in {model} overflows {loaded.dtype}, so the logits are not finite{advice}")
+    # A row of an untied embedding matters only once its token comes.
+    if faulty != ["model.embed_tokens.weight"]:
+        raise ModelError(f"{damaged[-1]} in {model} holds NaN or infinity, so the logits are not finite")
