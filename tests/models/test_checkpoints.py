@@ -118,7 +118,7 @@ REFUSED = [
     ("norm.weight twice", "llama", tensor("norm.weight", torch.ones(48))),
     ("two names", "mixtral", tensor(LAYER + "mlp.gate.weight", torch.ones(3, 48))),
     ("lm_head.weight twice", "llama", sharded, tensor(HEAD, torch.ones(97, 48), "b.safetensors")),
-    ("lacks b.safetensors", "llama", sharded, without("b.safetensors")),
+    ("has no b.safetensors", "llama", sharded, without("b.safetensors")),
     ("outside its folder", "llama", sharded, keys(INDEX, {"weight_map": {HEAD: "../a.safetensors"}})),
     ("Git LFS", "llama", written("model.safetensors", b"version https://git-lfs.github.com/spec/v1")),
     ("up_proj.weight .* NaN.*logits are not finite$", "llama", tensor(UP, lambda stored: stored[UP].log())),

@@ -121,7 +121,7 @@ def check_config(config: Any) -> None:
         f"the rope type {rope_type}": rope_type not in _FIXED_ROPE_TYPES,
         "rope_parameters for each layer type": any(isinstance(value, dict) for value in rope.values()),
         "a partial_rotary_factor": rope.get("partial_rotary_factor") not in (None, 1),
-        f"the activation {activation}": activation not in ACTIVATIONS,
+        f"the activation {activation!r}": activation not in ACTIVATIONS,
         f"{', '.join(sorted(other_layers))} in layer_types": other_layers,
         **{key: (getattr(config, key, None) or math.inf) < max_positions(config) for key in stray_limits},
     }

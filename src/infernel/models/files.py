@@ -33,14 +33,23 @@ def find_file(model: str, name: str) -> Path | None:
         return Path(model, name) if os.path.lexists(Path(model, name)) else None
     from transformers.utils import cached_file
 
-    # Offline, a file that is not in the cache counts as absent. Every model has a config, so that one tells the cause.
+    # Offline, a file that is not in the cache counts as absent, so that a cached model still runs.
     found = cached_file(
-        model,
-        name,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=name == "config.json",
+        model, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
     )
     return Path(found) if found else None
+
+
+def require_file(model: str, name: str) -> Path:
+    if os.path.isabs(name) or ".." in Path(name).parts:
+        raise OSError(f"it names a file outside its folder, {name}")
+    if not os.path.isdir(model):
+        from transformers.utils import cached_file
+
+        return Path(cached_file(model, name))  # Its errors tell an absent file from a failed download.
+    if (path := find_file(model, name)) is None:
+        raise OSError(f"it has no {name}")
+    return path
 
 
 def check_side_files(model: str) -> None:

@@ -18,7 +18,7 @@ from infernel.models.config import build_config, read_generation_config
 from infernel.models.decode_loop import DecodeLoop, RepetitionPenalty, Sampling, prefill
 from infernel.models.decoder import Decoder
 from infernel.models.errors import ModelError, refusing
-from infernel.models.files import check_folder, check_side_files, find_file, read_json
+from infernel.models.files import check_folder, check_side_files, read_json, require_file
 from infernel.models.parallel import check_sharding, shard_model, sum_outputs
 from infernel.models.quantize import QUANTIZERS
 from infernel.models.rehearsal import rehearse
@@ -250,11 +250,8 @@ def load_model(
     # What is quick to read comes first, so that a refusal does not wait for the weights.
     with refusing(f"cannot load the model {name}"), torch.device("cpu"), torch._C._DisableAutocast():
         check_folder(name)
-        path = find_file(name, "config.json")
         check_side_files(name)
-        if path is None:
-            raise OSError("it has no config.json")
-        plain = read_json(path)
+        plain = read_json(require_file(name, "config.json"))
         config = build_config(name, plain)
         if communicator:
             check_sharding(config, communicator.world_size)

@@ -1,6 +1,5 @@
 """Loads a checkpoint's tensors into Transformers' model, and accounts for every one of them."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from infernel.models.config import ARCHITECTURES
 from infernel.models.errors import ModelError, refusing
-from infernel.models.files import find_file, read_json
+from infernel.models.files import find_file, read_json, require_file
 from infernel.runtime.checks import FLOATS
 
 # In Transformers' order of preference.
@@ -71,28 +70,16 @@ def _declared_dtype(plain: dict[str, Any]) -> torch.dtype | None:
 
 
 def _weight_files(model: str, named: str | None) -> list[Path]:
-    names = [named] if named else _WEIGHT_FILES
-    path = next(filter(None, (_find_inside(model, name) for name in names)), None)
-    if path is None:
-        has_gguf = os.path.isdir(model) and any(Path(model).glob("*.gguf"))
-        raise OSError("GGUF weights are not supported" if has_gguf else f"it has no {' or '.join(names)}")
+    name = named or next((name for name in _WEIGHT_FILES if find_file(model, name)), None)
+    if name is None and any(Path(model).glob("*.gguf")):
+        raise OSError("GGUF weights are not supported")
+    path = require_file(model, name or _WEIGHT_FILES[0])
     if path.suffix != ".json":
         return [path]
     shards = read_json(path).get("weight_map")
     if not shards or not isinstance(shards, dict):
         raise OSError(f"{path.name} has no weight_map")
-    paths = []
-    for name in sorted(set(shards.values())):
-        if (shard := _find_inside(model, name)) is None:
-            raise OSError(f"it lacks {name}, which {path.name} lists")
-        paths.append(shard)
-    return paths
-
-
-def _find_inside(model: str, name: str) -> Path | None:
-    if os.path.isabs(name) or ".." in Path(name).parts:
-        raise OSError(f"it names a file outside its folder, {name}")
-    return find_file(model, name)
+    return [require_file(model, shard) for shard in sorted(set(shards.values()))]
 
 
 def _read_file(path: Path) -> dict[str, Tensor]:
