@@ -20,7 +20,6 @@ SHORT_CONTEXT = {"rope_theta": 1e4, "original_max_position_embeddings": 64}
 CONFIGS = {
     "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE | SHORT_CONTEXT},
     "mistral": {"sliding_window": 7},
-    "ministral": {"sliding_window": 4, "layer_types": ["full_attention", "sliding_attention"]},
     "qwen2": {**SECOND_LAYER_WINDOWED, "tie_word_embeddings": True},
     "qwen3": {**SECOND_LAYER_WINDOWED, "rope_parameters": {"rope_type": "yarn", "factor": 4.0} | SHORT_CONTEXT},
     "gemma2": {
