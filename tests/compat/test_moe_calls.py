@@ -138,6 +138,14 @@ def test_the_expert_parallel_activations_steps_may_lie_outside_fp16(up, scale, e
     assert out.item() == expected
 
 
+def test_rows_of_zeros_stay_zeros_under_their_scale_of_zero(device):
+    x, ids = torch.zeros(1, 8, dtype=torch.bfloat16, device=device), torch.zeros(1, 1, dtype=torch.int32, device=device)
+    rows, hidden, scales = torch.ones_like(x), x.new_ones(1, 4), torch.zeros(1, device=device)
+    sgl_kernel.ep_moe_pre_reorder(x, rows, ids, ids, scales, 0, 0, 1, True)
+    sgl_kernel.ep_moe_silu_and_mul(x, hidden, ids[0], scales, 0, 0)
+    assert (rows.tolist(), hidden.tolist()) == ([[0] * 8], [[0] * 4])
+
+
 @pytest.mark.parametrize("last", [2**31 - 1, 2**31, sys.maxsize])
 def test_the_local_experts_may_have_no_end(last, device):
     x, ids = torch.ones(6, 4, device=device), torch.tensor([[0, 1, -1], [2, 1, 9]], dtype=torch.int32, device=device)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from infernel.moe.pairs import id_bound, local_experts
 from infernel.moe.rows import check_local_scales, put_rows
-from infernel.quant.absmax import E4M3S
+from infernel.quant.absmax import E4M3S, reciprocal
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
@@ -25,7 +25,7 @@ def activate_local_rows(
     Args:
         x: `[rows, 2 * width]`, the gate followed by `up`. fp16, bf16 or fp32.
         ids: Each row's expert. Those from `first_expert` on, `expert_count` in all, are local; other rows are skipped.
-        scales: fp32, one for each local expert.
+        scales: fp32, one for each local expert. 0 gives zeros.
         out: `[rows, width]`, in one of those three dtypes or in e4m3, which saturates.
     """
     _run(x, ids, scales, out, first_expert, expert_count)
@@ -63,7 +63,7 @@ class ActivateLocalRows(Call):
         (gate, up), dtype = self.x[rows].to(precision).tensor_split(2, 1), self.x.dtype
         values = _round(_round(F.silu(gate), dtype) * up, dtype)
         if self.scales is not None:
-            values = _round(values * _round(self.scales[experts[rows]].reciprocal(), dtype)[:, None], dtype)
+            values = _round(values * _round(reciprocal(self.scales[experts[rows]]), dtype)[:, None], dtype)
         put_rows(self.out, rows, values)
 
     def plan(self, gpu: Gpu) -> Plan:

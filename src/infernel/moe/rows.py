@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from infernel.moe.pairs import id_bound, local_experts
-from infernel.quant.absmax import E4M3S
+from infernel.quant.absmax import E4M3S, reciprocal
 from infernel.quant.fp8 import encode_fp8
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
@@ -63,7 +63,7 @@ def scatter_local_rows(
         x: `[tokens, width]`, fp16, bf16 or fp32.
         slots: Integers `[tokens, top_k]`. One outside `out` is skipped.
         ids: The pairs' experts. Those from `first_expert` on, `expert_count` in all, are local.
-        scales: fp32, at least one for each token if `per_token`, and otherwise for each local expert.
+        scales: fp32, at least one for each token if `per_token`, and otherwise for each local expert. 0 gives zeros.
         out: `[rows, width]`, in one of those three dtypes or in e4m3, which saturates.
     """
     _run_scatter(x, slots, ids, scales, out, first_expert, expert_count, per_token)
@@ -207,7 +207,7 @@ class ScatterLocalRows(Call):
         tokens = moves.nonzero()[:, 0]
         rows = self.x[tokens].float()
         if self.scales is not None:
-            rows *= self.scales[tokens if self.per_token else experts[moves]].reciprocal()[:, None]
+            rows *= reciprocal(self.scales[tokens if self.per_token else experts[moves]])[:, None]
         put_rows(self.out, self.slots[moves], rows)
 
     def plan(self, gpu: Gpu) -> Plan:

@@ -11,7 +11,7 @@ from infernel.activation.gated_kernel import activate
 from infernel.moe.activation import ActivateLocalRows
 from infernel.moe.pairs_device import local_expert
 from infernel.moe.rows import CombineRows, GatherRows, ScatterLocalRows
-from infernel.quant.absmax_device import divide
+from infernel.quant.absmax_device import reciprocal
 from infernel.quant.fp8_device import Fp8Format, fp8_as_bytes, fp8_format, to_fp8
 from infernel.runtime.checks import WORDS
 from infernel.runtime.device import await_inputs
@@ -145,7 +145,7 @@ def scatter_kernel(
         moves = (expert >= 0) & (slot >= 0) & (slot < slot_count)
         scaled = values
         if scales is not None:
-            scaled *= divide(1.0, load_at(scales, token if CHOICES.per_token else expert, moves, 1.0))[:, None]
+            scaled *= reciprocal(load_at(scales, token if CHOICES.per_token else expert, moves, 1.0))[:, None]
         tl.store(row_pointers(out, slot, column), _encoded(scaled, CHOICES.fp8), moves[:, None] & is_column)
 
 
@@ -170,7 +170,7 @@ def activation_kernel(
     up = tl.load(row_pointers(x, row, TILE.width + column), mask, 0.0).to(tl.float32)
     values = _round(_round(activate(gate, "silu"), DTYPE) * up, DTYPE)
     if scales is not None:
-        factor = _round(divide(1.0, load_at(scales, expert, is_local, 1.0)), DTYPE)
+        factor = _round(reciprocal(load_at(scales, expert, is_local, 1.0)), DTYPE)
         values = _round(values * factor[:, None], DTYPE)
     tl.store(row_pointers(out, row, column), _encoded(values, CHOICES.fp8), mask)
 

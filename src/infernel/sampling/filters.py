@@ -10,7 +10,8 @@ from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
 
 # One program holds a 64th of a row in its registers.
 MAX_VOCABULARY = 2**20
-_NUMBERS = int, float, torch.SymInt, torch.SymFloat
+_INTEGERS: tuple[Any, ...] = int, torch.SymInt
+_NUMBERS: tuple[Any, ...] = *_INTEGERS, float, torch.SymFloat
 
 Setting = Tensor | float
 """One number for all rows, or a tensor with one for each."""
@@ -31,7 +32,7 @@ def check_setting(name: str, setting: Setting | None, rows: int, *, whole: bool 
         require(not whole or setting.is_integer() or math.isinf(setting), name, "be a whole number", setting)
 
 
-def traced_settings(like: Tensor, **settings: Setting) -> list[Any]:
+def traced_settings(like: Tensor, **settings: Any) -> list[Any]:
     """Makes tensors of the numbers that `torch.compile` takes for variable, or it would compile each value in."""
     top_k, top_p = settings["top_k"], settings["top_p"]
     # A tensor costs a search for the cutoff. `&` makes one guard, and so only one more graph.
@@ -46,7 +47,7 @@ def _traced(name: str, setting: Any, like: Tensor) -> Any:
     if not isinstance(setting, _NUMBERS) or has_static_value(setting):
         return setting
     if name == "top_k":
-        is_count = isinstance(setting, (int, torch.SymInt)) and abs(setting) < 2**63
+        is_count = isinstance(setting, _INTEGERS) and abs(setting) < 2**63
         return like.new_full((), setting, dtype=torch.int64) if is_count else setting
     # A number that fails is left for the op's check.
     is_valid = setting >= 0 or (name != "temperature" and setting < 0)
