@@ -25,6 +25,7 @@ import torch
 from infernel.runtime.backend import Runner, TritonBackend, use_backend
 from infernel.runtime.call import Call
 from infernel.runtime.gpu import Gpu, describe_gpu
+from infernel.runtime.mode import set_mode
 from infernel.testing.catalogue import find_entry
 from infernel.testing.cross_compile import compile_for
 from infernel.testing.entry import Benchmark, Entry
@@ -64,7 +65,7 @@ class _Replanning:
 def compile_setting(sweep: Sweep, setting: Setting, gpu: Gpu) -> None:
     """Into Triton's disk cache. It needs no GPU."""
     for entry, benchmark in sweep.benchmarks():
-        with sweep.applied(setting):
+        with sweep.applied(setting), set_mode(batch_invariant=benchmark.batch_invariant):
             compile_for(gpu, partial(entry.function, **benchmark.make(Inputs("meta", benchmark.dtype))))
 
 
@@ -76,7 +77,7 @@ def time_sweep(sweep: Sweep, device: torch.device) -> dict[str, list[float | str
         row = times[f"{entry.name}: {benchmark.case}"] = []
         for setting in [{}, *sweep.settings]:
             try:
-                with sweep.applied(setting):
+                with sweep.applied(setting), set_mode(batch_invariant=benchmark.batch_invariant):
                     row.append(round(time_on_device([partial(entry.function, **item) for item in inputs], device), 2))
             except Exception as error:  # Such as too much shared memory.
                 row.append(repr(error)[:200])

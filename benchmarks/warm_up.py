@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from infernel.models import LanguageModel, random_llama
-from infernel.testing.benchmark import describe_machine
+from infernel.testing.results import describe_machine
 
 
 def time_warm_up() -> dict[str, float]:

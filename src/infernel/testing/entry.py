@@ -7,11 +7,17 @@ from typing import Any, NamedTuple
 import torch
 
 from infernel.runtime.checks import FLOATS
+from infernel.testing.agreement import Agreement, close
 from infernel.testing.inputs import Inputs
 
 Arguments = dict[str, Any]
 Peer = Callable[..., Callable[[], Any]]
-"""Takes the op's arguments by name, and returns another library's call on the same data."""
+"""Takes the op's arguments by name, and returns another library's call on the same data.
+
+That call writes to the op's outputs and returns None, or returns them in the order of the benchmark's `agreement`.
+"""
+SERVING = "serving:"
+"""Begins the case of a benchmark whose shape is one that servers produce."""
 
 
 class Tolerance(NamedTuple):
@@ -48,10 +54,18 @@ class Benchmark:
     bytes: int
     """What must be read and written at the least."""
     flops: int = 0
+    """Those of 8-bit operands count half, since they run at twice the 16-bit peak."""
     peers: Mapping[str, Peer] = field(default_factory=dict)
+    """What an engine would call."""
     dtype: torch.dtype = torch.bfloat16
     host_time: bool = False
     """Time the eager call on the host, not the work on the GPU."""
+    stand_ins: Mapping[str, Peer] = field(default_factory=dict)
+    """Plain PyTorch, or chains of calls. A row that has only these stays out of the means."""
+    agreement: Agreement = field(default_factory=lambda: close("out"))
+    batch_invariant: bool = False
+    crosses_host_link: bool = False
+    """The bytes go between the GPU and the host's memory."""
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def time_eagerly(call: Work, device: torch.device) -> float:
     while len(times) < 2 or (len(times) < 4 and times[-1] < SLOW_SECONDS):
         start = time.perf_counter()
         call()
-        _synchronize(device)
+        synchronize(device)
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:]) * 1e6
 
@@ -80,7 +80,7 @@ def time_on_host(call: Work, device: torch.device, count: int = 500) -> float:
     """Median microseconds for which a call holds the host. `count` calls fit the launch queue, so none waits."""
     times = []
     for _ in range(REPLAYS + 1):
-        _synchronize(device)
+        synchronize(device)
         start = time.perf_counter()
         for _ in range(count):
             call()
@@ -88,7 +88,7 @@ def time_on_host(call: Work, device: torch.device, count: int = 500) -> float:
     return statistics.median(times[1:]) * 1e6 / count
 
 
-def _synchronize(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
@@ -97,17 +97,29 @@ def _synchronize(device: torch.device) -> None:
 class Ceilings:
     bytes_per_us: float
     flops_per_us: float
+    host_bytes_per_us: float
 
-    def floor_us(self, size: int, flops: int) -> float:
-        return max(size / self.bytes_per_us, flops / self.flops_per_us)
+    def floor_us(self, size: int, flops: int, crosses_host_link: bool = False) -> float:
+        bandwidth = self.host_bytes_per_us if crosses_host_link else self.bytes_per_us
+        return max(size / bandwidth, flops / self.flops_per_us)
 
 
 def measure_ceilings(device: torch.device) -> Ceilings:
-    """The better of a large read and a large copy, and a large bf16 matrix product (fp32 on a CPU)."""
+    """The better of a large read and a large copy, a large bf16 GEMM (fp32 on a CPU), and the host link's best way."""
     on_gpu = device.type == "cuda"
     x = torch.randn(2**29 if on_gpu else 2**26, device=device)
     first, second = x.chunk(2)
-    best = min(time_on_device([work], device) for work in (x.sum, partial(torch.neg, first, out=second)))
+    bandwidth = x.nbytes / _best_time(device, x.sum, partial(torch.neg, first, out=second))
+    # On random values a GPU meets its power limit, and a GEMM on simpler ones, such as 4-bit weights, would be faster.
     side = 8192 if on_gpu else 1024
-    a, b = torch.randn(2, side, side, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
-    return Ceilings(x.nbytes / best, 2 * side**3 / time_on_device([partial(torch.mm, a, b.T)], device))
+    a, b = torch.zeros(2, side, side, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    peak = 2 * side**3 / _best_time(device, partial(torch.mm, a, b.T))
+    if not on_gpu:
+        return Ceilings(bandwidth, peak, bandwidth)
+    near, far = x[: 2**24], torch.zeros(2**24, pin_memory=True)
+    both_ways = partial(near.copy_, far, non_blocking=True), partial(far.copy_, near, non_blocking=True)
+    return Ceilings(bandwidth, peak, far.nbytes / _best_time(device, *both_ways))
+
+
+def _best_time(device: torch.device, *calls: Work) -> float:
+    return min(time_on_device([call], device) for call in calls)

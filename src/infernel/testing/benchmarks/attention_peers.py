@@ -1,6 +1,5 @@
 """Other libraries' attention, called on the arguments of `paged_attention`."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,8 +9,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from infernel.attention.partitioned import PARTITION_SIZE
+from infernel.cache.layout import by_slot
+from infernel.runtime.checks import FP8
 from infernel.runtime.plan import ceil_div
 from infernel.testing import peers
+from infernel.testing.timing import Work
 
 
 def flash_attention_3(
@@ -23,9 +25,10 @@ def flash_attention_3(
     out: Tensor,
     query_starts: Tensor | None = None,
     **options: Any,
-) -> Callable[[], Any]:
+) -> Work:
+    """`options` are FA3's own."""
     if query_starts is None:
-        query_starts = torch.arange(len(query) + 1, dtype=torch.int32, device=query.device)
+        query_starts = _one_query_each(query)
     return partial(
         peers.flash_attention_3().flash_attn_varlen_func,
         *(query, key_cache, value_cache, int(query_starts.diff().max()), query_starts, int(seq_lens.max())),
@@ -38,11 +41,74 @@ def flash_attention_3(
     )
 
 
+def _one_query_each(query: Tensor) -> Tensor:
+    return torch.arange(len(query) + 1, dtype=torch.int32, device=query.device)
+
+
+def paged_fa3(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    out: Tensor,
+    query_starts: Tensor | None = None,
+    window: int | None = None,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    key_scale: Tensor | float = 1.0,
+    value_scale: Tensor | float = 1.0,
+    *,
+    scheduled: bool = False,
+    **_: Tensor,
+) -> Work:
+    """Not timed: copying a cache that it cannot read to NHD, the cast of the query for fp8, and being `scheduled`."""
+    key_cache, value_cache = (
+        cache if cache.ndim == 4 and cache.stride(3) == 1 else by_slot(cache).flatten(3).contiguous()
+        for cache in (key_cache, value_cache)
+    )
+    _blocks, page_size, kv_heads, size = key_cache.shape
+    starts = _one_query_each(query) if query_starts is None else query_starts
+    window_size = (window - 1, 0) if window else (-1, -1)
+    options: dict[str, Any] = {"window_size": window_size, "softcap": softcap, "s_aux": sinks}
+    if key_cache.dtype in FP8:
+        query, ones = query.to(key_cache.dtype), torch.ones(len(seq_lens), kv_heads, device=query.device)
+        options |= {"q_descale": ones, "k_descale": ones * key_scale, "v_descale": ones * value_scale}
+    if scheduled:
+        # vLLM does this once for all the layers of a step.
+        options["scheduler_metadata"] = peers.flash_attention_3().get_scheduler_metadata(
+            *(len(seq_lens), int(starts.diff().max()), int(seq_lens.max()), query.shape[1], kv_heads, size, seq_lens),
+            qkv_dtype=query.dtype,
+            cu_seqlens_q=starts,
+            page_size=page_size,
+            causal=True,
+            window_size=window_size,
+            has_softcap=softcap > 0,
+        )
+    return flash_attention_3(query, key_cache, value_cache, block_table.int(), seq_lens, out, starts, **options)
+
+
+def packed_fa3(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    query_starts: Tensor,
+    lookahead: int | None,
+    out: Tensor,
+    **_: Any,
+) -> Work:
+    """Whole sequences, with no cache."""
+    longest = int(query_starts.diff().max())
+    operands = query, key_cache[:, 0], value_cache[:, 0], longest, query_starts, longest, query_starts
+    attend = peers.flash_attention_3().flash_attn_varlen_func
+    return partial(attend, *operands, causal=lookahead == 0, out=out, fa_version=3)
+
+
 def flashinfer(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, seq_lens: Tensor, out: Tensor
-) -> Callable[[], Any]:
-    """Its plan, which needs the lengths on the host, is made here and not timed."""
-    _, page_size, kv_heads, size = key_cache.shape
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, seq_lens: Tensor, out: Tensor, **_: Any
+) -> Work:
+    """Plain decode. Its plan, which needs the lengths on the host, is made here and not timed."""
+    _blocks, page_size, kv_heads, size = key_cache.shape
     workspace = torch.zeros(2**27, dtype=torch.uint8, device=query.device)
     wrapper = peers.flashinfer().BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True, backend="fa2")
     used = torch.arange(block_table.shape[1], device=query.device) * page_size < seq_lens[:, None]
@@ -60,7 +126,7 @@ def vllm_v2(
     seq_lens: Tensor,
     out: Tensor,
     **_: Tensor,
-) -> Callable[[], Any]:
+) -> Work:
     _blocks, page_size, kv_heads, size = value_cache.shape
     longest, one = int(seq_lens.max()), torch.ones((), device=query.device)
     shape = *query.shape[:2], ceil_div(longest, PARTITION_SIZE)
@@ -72,13 +138,15 @@ def vllm_v2(
     )
 
 
-def cudnn(query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, **_: Tensor) -> Callable[[], Any]:
+def cudnn(query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, **_: Tensor) -> Work:
     """Whole prompts of one length, gathered into dense tensors beforehand."""
     keys, values = (cache[block_table].flatten(1, 2).transpose(1, 2) for cache in (key_cache, value_cache))
     queries = query.unflatten(0, (len(block_table), -1)).transpose(1, 2)
 
     def run() -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
+            return F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True).transpose(
+                1, 2
+            )
 
     return run

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from infernel.testing import peers
+from infernel.testing.agreement import close
 from infernel.testing.entry import Benchmark
 from infernel.testing.ops.attention_states import lightning_step, two_results
 
@@ -15,13 +16,21 @@ def _sglang_merge(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor, out: Tenso
     return partial(peers.sglang_ops().merge_state_v2.default, a, a_lse, b, b_lse, out, lse)
 
 
+def _vllm_merge(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor, out: Tensor, lse: Tensor) -> Callable[[], Any]:
+    """Its logs are head-major."""
+    merge = peers.vllm()._C.merge_attn_states
+    a_lse, b_lse, lse = (logs.T.contiguous() for logs in (a_lse, b_lse, lse))
+    return lambda: merge(out, lse, a, a_lse, b, b_lse, None) or (out, lse.T)
+
+
 BENCHMARKS = {
     "merge_attention": [
         Benchmark(
             f"{t} x 32 x 128",
             partial(two_results, shape=(t, 32, 128)),
             t * 32 * 780,
-            peers={"SGLang": _sglang_merge},
+            peers={"SGLang": _sglang_merge, "vLLM": _vllm_merge},
+            agreement=close("out", "lse"),
         )
         for t in (16, 4096)
     ],

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from infernel.testing import peers
+from infernel.testing.agreement import equal
 from infernel.testing.entry import Arguments, Benchmark, Peer
 from infernel.testing.inputs import Inputs
 
@@ -35,17 +36,6 @@ def _transfer(inputs: Inputs, count: int, layers: int, item: int, host_side: str
     }
 
 
-def _plain_copy(
-    sources: list[Tensor], destinations: list[Tensor], source_ids: Tensor, **_: Tensor
-) -> Callable[[], Any]:
-    """As many bytes, in one piece for each pool."""
-    size = len(source_ids) * sources[0][0].numel()
-    pieces = [
-        [pool.transpose(0, 1).view(-1)[:size] for pool in pair] for pair in zip(sources, destinations, strict=True)
-    ]
-    return lambda: [target.copy_(source, non_blocking=True) for source, target in pieces]
-
-
 def _sglang(
     sources: list[Tensor], destinations: list[Tensor], source_ids: Tensor, destination_ids: Tensor, *, quota: int
 ) -> Callable[[], Any]:
@@ -66,15 +56,14 @@ def _vllm(
     """One copy for each block. A graph hides what the host spends on queueing them."""
     swap, mapping = peers.vllm()._C_cache_ops.swap_blocks, torch.stack([source_ids, destination_ids], 1).cpu()
     size = sources[0][0].nbytes
-    return lambda: [swap(source, target, size, mapping) for source, target in zip(sources, destinations, strict=True)]
+    return peers.chain(*(partial(swap, *pair, size, mapping) for pair in zip(sources, destinations, strict=True)))
 
 
 SGLANG: dict[str, Peer] = {"SGLang": partial(_sglang, quota=2), "SGLang, 16 blocks": partial(_sglang, quota=16)}
-HOST_PEERS: dict[str, Peer] = {"plain pinned copy": _plain_copy, **SGLANG}
 TRANSFERS: dict[str, tuple[int, int, int, dict[str, Peer]]] = {
-    "512 blocks of 32 KiB": (512, 1, 16384, {**HOST_PEERS, "vLLM": _vllm}),
-    "8192 tokens of one layer": (8192, 1, 1024, HOST_PEERS),
-    "512 tokens of 32 layers": (512, 32, 1024, HOST_PEERS),
+    "512 blocks of 32 KiB": (512, 1, 16384, {**SGLANG, "vLLM": _vllm}),
+    "8192 tokens of one layer": (8192, 1, 1024, SGLANG),
+    "512 tokens of 32 layers": (512, 32, 1024, SGLANG),
 }
 
 
@@ -86,7 +75,8 @@ BENCHMARKS = {
                 case,
                 partial(_transfer, count=count, layers=layers, item=item),
                 8 * count * layers * item,
-                peers={"plain copy": _plain_copy, "SGLang, whole GPU": partial(_sglang, quota=256)},
+                peers={"SGLang, whole GPU": partial(_sglang, quota=256)},
+                agreement=equal("destinations"),
             )
             for case, count, layers, item in (
                 ("512 blocks of 32 KiB", 512, 1, 16384),
@@ -100,6 +90,8 @@ BENCHMARKS = {
                 partial(_transfer, count=count, layers=layers, item=item, host_side=side),
                 4 * count * layers * item,
                 peers=rivals,
+                agreement=equal("destinations"),
+                crosses_host_link=True,
             )
             for direction, side in (("from the host", "sources"), ("to the host", "destinations"))
             for case, (count, layers, item, rivals) in TRANSFERS.items()

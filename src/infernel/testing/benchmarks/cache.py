@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from infernel.testing import peers
+from infernel.testing.agreement import equal
 from infernel.testing.entry import Benchmark
 from infernel.testing.ops.cache import COLOSSAL_LAYOUT, VLLM_LAYOUT, cache_write, decode_step, table_write, whole_pages
 
@@ -31,6 +32,7 @@ BENCHMARKS = {
                 partial(cache_write, tokens=tokens, shape=(512, 16, 8, 128), layouts=layouts, hostile=False),
                 8192 * tokens,
                 peers={"vLLM": _vllm_write},
+                agreement=equal("key_cache", "value_cache"),
             )
             for label, layouts in (("", ("NHD", "NHD")), (", vLLM layout", VLLM_LAYOUT), (", HND", ("HND", "HND")))
             for tokens in (16, 8192)
@@ -40,6 +42,7 @@ BENCHMARKS = {
             partial(whole_pages, blocks=512, heads=8, size=128, layouts=VLLM_LAYOUT),
             8192 * 8192,
             peers={"vLLM": _vllm_write},
+            agreement=equal("key_cache", "value_cache"),
         ),
         *(
             Benchmark(

@@ -1,21 +1,30 @@
-"""Other libraries' matrix products, called with the native ops' arguments."""
+"""Other libraries' matrix products, called with the native ops' arguments. Repacking an operand is not timed."""
 
 import importlib
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from infernel.quant.nvfp4 import decode_nvfp4
+from infernel.quant.packing import pack_awq, pack_gptq, unpack_awq, unpack_gptq
+from infernel.runtime.plan import ceil_div
 from infernel.testing import peers
+from infernel.testing.timing import Work
 
-Work = Callable[[], Any]
+
+def cublas(x: Tensor, weight: Tensor, out: Tensor) -> Work:
+    return partial(torch.mm, x, weight.T, out=out)
 
 
 def sglang_scaled(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, out: Tensor) -> Work:
     product = peers.sglang().int8_scaled_mm if x.dtype == torch.int8 else peers.sglang().fp8_scaled_mm
     return partial(product, x, weight.T, x_scale, weight_scale, out.dtype)
+
+
+def vllm_scaled(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, out: Tensor) -> Work:
+    return partial(peers.vllm()._C.cutlass_scaled_mm, out, x, weight.T, x_scale[:, None], weight_scale[:, None], None)
 
 
 def torch_scaled(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, out: Tensor) -> Work:
@@ -28,45 +37,56 @@ def sglang_block_scaled(x: Tensor, weight: Tensor, x_scales: Tensor, weight_scal
 
 
 def deep_gemm(x: Tensor, weight: Tensor, x_scales: Tensor, weight_scales: Tensor, out: Tensor) -> Work:
-    library = importlib.import_module("vllm.third_party.deep_gemm")
-    return partial(library.fp8_gemm_nt, (x, x_scales.abs()), (weight, weight_scales.abs()), out)
+    """An engine's quantizer writes the scales in columns aligned for TMA."""
+    tokens, blocks = x_scales.shape
+    aligned = x_scales.new_zeros(blocks, 4 * ceil_div(tokens, 4)).T[:tokens].copy_(x_scales)
+    return partial(peers.deep_gemm().fp8_gemm_nt, (x, aligned), (weight, weight_scales), out)
 
 
-def cublas_bf16(x: Tensor, weight: Tensor, out: Tensor, **_: Any) -> Work:
+def cublas_for_nvfp4(
+    x: Tensor, weight: Tensor, x_scales: Tensor, weight_scales: Tensor, alpha: Tensor, out: Tensor
+) -> Work:
     """The product that NVFP4 replaces."""
-    dense_x, dense_weight = (torch.randn(len(a), 2 * a.shape[1], device=a.device, dtype=out.dtype) for a in (x, weight))
-    return partial(torch.mm, dense_x, dense_weight.T, out=out)
+    dense_x, dense_weight = decode_nvfp4(x, x_scales) * alpha, decode_nvfp4(weight, weight_scales)
+    return cublas(dense_x.to(out.dtype), dense_weight.to(out.dtype), out)
 
 
 def _no_index(x: Tensor) -> Tensor:
     return x.new_empty(0, dtype=torch.int32)
 
 
-def _four_bit_type() -> int:
-    return importlib.import_module("vllm.scalar_type").scalar_types.uint4b8.id
-
-
 def vllm_gptq(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor, **_: Any) -> Work:
     return partial(peers.vllm()._C.gptq_gemm, x, weight, zeros, scales, _no_index(x), True, False, 4)
 
 
-def machete(x: Tensor, weight: Tensor, scales: Tensor, **_: Any) -> Work:
-    """Like Marlin, it is timed on its own repacking of the weight, and without zero points."""
-    ops, kind = peers.vllm()._C, _four_bit_type()
-    packed = ops.machete_prepack_B(weight.T.contiguous().T, x.dtype, kind, x.dtype)
-    return partial(ops.machete_mm, x, packed, kind, None, scales, None, x.shape[1] // len(scales), None, None, None)
+def _four_bits(weight: Tensor, zeros: Tensor, is_gptq: bool) -> tuple[Tensor, Tensor | None, int]:
+    """Codes in GPTQ's plain layout, zero points and vLLM's id of the type, for symmetric shuffled GPTQ or for AWQ."""
+    types = importlib.import_module("vllm.scalar_type").scalar_types
+    if is_gptq:
+        return pack_gptq(unpack_gptq(weight, shuffled=True)), None, types.uint4b8.id
+    return pack_gptq(unpack_awq(weight)), unpack_awq(zeros), types.uint4.id
 
 
-def marlin(x: Tensor, weight: Tensor, scales: Tensor, **_: Any) -> Work:
-    ops, (tokens, depth), features = peers.vllm()._C, x.shape, weight.shape[1]
-    packed = ops.gptq_marlin_repack(weight, _no_index(x), depth, features, 4, False)
-    operands = x, None, packed, None, scales, None, None, None, None, None, x.new_zeros(1024, dtype=torch.int32)
-    return partial(ops.marlin_gemm, *operands, _four_bit_type(), tokens, features, depth, True, False, True, False)
+def machete(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor, shuffled: bool = False, **_: Any) -> Work:
+    ops, (words, points, kind) = peers.vllm()._C, _four_bits(weight, zeros, shuffled)
+    packed = ops.machete_prepack_B(words.T.contiguous().T, x.dtype, kind, x.dtype)
+    offsets = None if points is None else -scales * points
+    return partial(ops.machete_mm, x, packed, kind, None, scales, offsets, x.shape[1] // len(scales), None, None, None)
 
 
-def sglang_awq(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor, out: Tensor) -> Work:
-    dequantize = peers.sglang().awq_dequantize
-    return lambda: torch.mm(x, dequantize(weight, scales, zeros), out=out)
+def _in_marlins_order(values: Tensor) -> Tensor:
+    """Each 64 columns are transposed as a square."""
+    return values.unflatten(1, (-1, 8, 8)).mT.flatten(1)
+
+
+def marlin(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor, shuffled: bool = False, **_: Any) -> Work:
+    ops, (words, points, kind) = peers.vllm()._C, _four_bits(weight, zeros, shuffled)
+    (m, k), n = x.shape, scales.shape[1]
+    packed = ops.gptq_marlin_repack(words, _no_index(x), k, n, 4, False)
+    points = None if points is None else pack_awq(_in_marlins_order(points))
+    locks = x.new_zeros(1024, dtype=torch.int32)
+    operands = x, None, packed, None, _in_marlins_order(scales), None, None, points, None, None, locks
+    return partial(ops.marlin_gemm, *operands, kind, m, n, k, True, False, True, False)
 
 
 def sglang_qserve(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, out: Tensor, **rest: Any) -> Work:

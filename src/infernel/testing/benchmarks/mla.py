@@ -9,31 +9,53 @@ import torch
 from torch import Tensor
 
 from infernel.testing import peers
-from infernel.testing.entry import Benchmark
+from infernel.testing.agreement import close, equal
+from infernel.testing.benchmarks.attention import FP8_WEIGHTS
+from infernel.testing.entry import Arguments, Benchmark
+from infernel.testing.inputs import Inputs
 from infernel.testing.ops.cache import E4M3
 from infernel.testing.ops.mla import mla_batch, new_rows, rows_to_gather
 
 
 def flash_mla(
-    query: Tensor, rope_query: Tensor, cache: Tensor, block_table: Tensor, seq_lens: Tensor, scale: float, **_: Tensor
+    query: Tensor,
+    rope_query: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    cache_scale: Tensor | None = None,
+    **_: Tensor,
 ) -> Callable[[], Any]:
-    """For sequences with equally many queries. Its schedule is made here and not timed."""
+    """For sequences with equally many queries. Its schedule, and the query in the cache's dtype, are not timed."""
     module = importlib.import_module("sgl_kernel.flash_mla")
-    joined = torch.cat([query, rope_query], 2).unflatten(0, (len(seq_lens), -1))
-    schedule = module.get_mla_metadata(seq_lens, joined.shape[1] * joined.shape[2], 1)
+    joined = torch.cat([query, rope_query], 2).unflatten(0, (len(seq_lens), -1)).to(cache.dtype)
+    rows = joined.shape[1] * joined.shape[2]
+    schedule = module.get_mla_metadata(seq_lens, rows, 1, is_fp8_kvcache=cache_scale is not None)
     arguments = joined, cache.unsqueeze(2), block_table, seq_lens, query.shape[2], *schedule
-    return partial(module.flash_mla_with_kvcache, *arguments, softmax_scale=scale, causal=joined.shape[1] > 1)
+    scales = {} if cache_scale is None else {"descale_q": cache_scale.new_ones(1), "descale_k": cache_scale.view(1)}
+    return partial(module.flash_mla_with_kvcache, *arguments, softmax_scale=scale, causal=joined.shape[1] > 1, **scales)
+
+
+def _batch(inputs: Inputs, **options: Any) -> Arguments:
+    """Beside an fp8 cache the query has values that e4m3 holds, so that the peer gets the same."""
+    arguments = mla_batch(inputs, hostile=False, **options)
+    if arguments["cache"].dtype == E4M3:
+        for name in "query", "rope_query":
+            arguments[name].copy_(arguments[name].to(E4M3))
+    return arguments
 
 
 def _benchmark(batch: int, length: int, heads: int, note: str = "", **options: Any) -> Benchmark:
     codes, tokens = options.get("codes"), sum(options.get("queries", [batch]))
-    row_bytes = 1152 if codes is None else 576 + 8 * (codes == torch.int8)
+    item = 1 if codes else 2
     return Benchmark(
         f"{batch} x {length}, {heads} heads{note}",
-        partial(mla_batch, lengths=[length] * batch, heads=heads, hostile=False, **options),
-        batch * length * row_bytes + tokens * heads * 2 * 1088,
-        2 * tokens * heads * length * 1088,
-        {} if codes else {"FlashMLA": flash_mla},
+        partial(_batch, lengths=[length] * batch, heads=heads, **options),
+        batch * length * (576 * item + 8 * (codes == torch.int8)) + tokens * heads * (576 * item + 1024),
+        item * tokens * heads * length * 1088,
+        {} if codes == torch.int8 else {"FlashMLA": flash_mla},
+        agreement=FP8_WEIGHTS if codes else close("out"),
     )
 
 
@@ -57,7 +79,13 @@ BENCHMARKS = {
         _benchmark(64, 4096, 16, ", fp8", codes=E4M3),
     ],
     "write_mla_cache": [
-        Benchmark(f"{t} tokens", partial(new_rows, tokens=t, padded=False), 2304 * t, peers={"vLLM": vllm_write})
+        Benchmark(
+            f"{t} tokens",
+            partial(new_rows, tokens=t, padded=False),
+            2304 * t,
+            peers={"vLLM": vllm_write},
+            agreement=equal("cache"),
+        )
         for t in (16, 8192)
     ],
     "gather_mla_cache": [
@@ -66,6 +94,7 @@ BENCHMARKS = {
             partial(rows_to_gather, counts=[8192] * 16, page_size=64, codes=codes, hostile=False),
             16 * 8192 * (1152 + row_bytes),
             peers={} if codes else {"vLLM": vllm_gather},
+            agreement=equal("out"),
         )
         for note, codes, row_bytes in (("", None, 1152), (", int8", torch.int8, 584))
     ],

@@ -1,6 +1,5 @@
-"""Other libraries' routers, sorts and grouped products, called with the native ops' arguments."""
+"""Other libraries' routers, sorts and products, called with the native ops' arguments."""
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -37,14 +36,15 @@ def alignment_buffers(ids: Tensor, expert_count: int, block_size: int) -> list[T
 
 
 def vllm_alignment(ids: Tensor, expert_count: int, block_size: int) -> Work:
-    buffers = alignment_buffers(ids, expert_count, block_size)
-    return partial(peers.vllm()._moe_C.moe_align_block_size, ids, expert_count, block_size, *buffers, None)
+    align, buffers = peers.vllm()._moe_C.moe_align_block_size, alignment_buffers(ids, expert_count, block_size)
+    return lambda: align(ids, expert_count, block_size, *buffers, None) or buffers
 
 
 def sglang_alignment(ids: Tensor, expert_count: int, block_size: int) -> Work:
     """It counts the id -1 as one more expert."""
-    buffers = *alignment_buffers(ids, expert_count, block_size), ids.new_zeros(expert_count + 2, dtype=torch.int32)
-    return partial(peers.sglang().moe_align_block_size, ids, expert_count + 1, block_size, *buffers, True)
+    align, buffers = peers.sglang().moe_align_block_size, alignment_buffers(ids, expert_count, block_size)
+    sums = ids.new_zeros(expert_count + 2, dtype=torch.int32)
+    return lambda: align(ids, expert_count + 1, block_size, *buffers, sums, True) or buffers
 
 
 def sglang_gather(x: Tensor, index: Tensor, out: Tensor) -> Work:
@@ -61,6 +61,19 @@ def torch_grouped(x: Tensor, weight: Tensor, offsets: Tensor, out: Tensor) -> Wo
 
 def deep_gemm(x: Tensor, weight: Tensor, offsets: Tensor, x_scales: Tensor, weight_scales: Tensor, out: Tensor) -> Work:
     """It needs each expert to have a multiple of 128 rows."""
-    product = importlib.import_module("vllm.third_party.deep_gemm").m_grouped_fp8_gemm_nt_contiguous
+    product = peers.deep_gemm().m_grouped_fp8_gemm_nt_contiguous
     experts = torch.arange(len(weight), device=x.device, dtype=torch.int32).repeat_interleave(offsets.diff())
-    return partial(product, (x, x_scales.abs()), (weight, weight_scales.abs()), out, experts)
+    return partial(product, (x, x_scales), (weight, weight_scales), out, experts)
+
+
+def vllm_layer(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, **rest: Tensor) -> Work:
+    """For weights in 16 bits, in fp8 with block scales, or in int8 with a scale for each channel."""
+    configs, config = peers.vllm_moe("config"), None
+    if gate_up.dtype == torch.int8:
+        scales = rest["gate_up_scales"][..., None], rest["down_scales"][..., None]
+        config = configs.int8_w8a8_moe_quant_config(
+            *scales, None, None, per_act_token_quant=True, per_out_ch_quant=True
+        )
+    elif gate_up.dtype != x.dtype:
+        config = configs.fp8_w8a8_moe_quant_config(rest["gate_up_scales"], rest["down_scales"], block_shape=[128, 128])
+    return partial(peers.vllm_moe("fused_moe").fused_experts, x, gate_up, down, weights, ids, quant_config=config)

@@ -1,23 +1,27 @@
 """Benchmarks of the experts' products, and of the whole layer."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from infernel.testing.agreement import ROUNDINGS, close
 from infernel.testing.benchmarks import moe_peers
-from infernel.testing.entry import Arguments, Benchmark, Peer
+from infernel.testing.entry import Arguments, Benchmark
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops.moe_products import CODE_TYPES, grouped_product, layer, nvfp4_product, nvfp4_rows
+from infernel.testing.ops.moe_products import CODE_TYPES, expert_weights, grouped_product, nvfp4_product, nvfp4_rows
 from infernel.testing.ops.moe_routing import random_ids
 
 WEIGHT_BITS = {"float": 16, "int8": 8, "fp8": 8, "fp8 blocks": 8, "4 bits": 4}
+# The activations are quantized twice, and a code on a boundary falls to either side.
+REQUANTIZED = 4 * ROUNDINGS
 # Experts, H and I.
 QWEN3 = (128, 2048, 768)
 
 
-def _grouped_benchmarks(label: str, kind: str, shares: Sequence[int], peers: Mapping[str, Peer]) -> list[Benchmark]:
+def _grouped_benchmarks(label: str, kind: str, shares: Sequence[int], **rivals: Any) -> list[Benchmark]:
     experts, features, depth = 32, 4096, 7168
     x_bytes = 1 if kind in CODE_TYPES else 2
     return [
@@ -33,39 +37,50 @@ def _grouped_benchmarks(label: str, kind: str, shares: Sequence[int], peers: Map
                 whole=False,
             ),
             experts * (features * depth * WEIGHT_BITS[kind] // 8 + rows * (depth * x_bytes + 2 * features)),
-            # 8-bit products run at twice the 16-bit peak, which is the only one that the floor knows.
             experts * rows * features * depth * x_bytes,
-            peers,
+            **rivals,
         )
         for rows in shares
     ]
 
 
+@cache
 def _benchmark_ids(tokens: int) -> Tensor:
     """The same on every run, since the floor counts the experts that they touch."""
     return random_ids(Inputs("cpu", torch.float32), tokens, 8, QWEN3[0])
 
 
 def _qwen3_layer(inputs: Inputs, kind: str, tokens: int) -> Arguments:
-    return layer(inputs, kind, tokens, 8, QWEN3, ids=_benchmark_ids(tokens).to(inputs.device))
+    experts, hidden, width = QWEN3
+    return {
+        "x": inputs.normal(tokens, hidden),
+        **expert_weights(inputs, "gate_up", kind, experts, 2 * width, hidden, whole=False),
+        **expert_weights(inputs, "down", kind, experts, hidden, width, whole=False),
+        "weights": inputs.normal(tokens, 8, std=0.3, dtype=torch.float32).softmax(1),
+        "ids": _benchmark_ids(tokens).to(inputs.device, copy=True),
+        "out": inputs.poisoned(tokens, hidden),
+    }
 
 
-def _layer_benchmark(label: str, kind: str, tokens: int) -> Benchmark:
+def layer_benchmark(kind: str, tokens: int) -> Benchmark:
     _, hidden, width = QWEN3
     per_expert, touched = 3 * hidden * width, len(_benchmark_ids(tokens).unique())
     return Benchmark(
-        f"Qwen3-30B-A3B, {label}, {tokens} tokens",
+        f"Qwen3-30B-A3B, {'bf16' if kind == 'float' else kind}, {tokens} tokens",
         partial(_qwen3_layer, kind=kind, tokens=tokens),
         touched * per_expert * WEIGHT_BITS[kind] // 8 + 4 * tokens * hidden,
         8 * tokens * per_expert * (1 if kind in CODE_TYPES else 2),
+        # For 4 bits vLLM calls Marlin's MoE kernel, not this.
+        {} if kind == "4 bits" else {"vLLM": moe_peers.vllm_layer},
+        agreement=close("out", bound=REQUANTIZED if kind in CODE_TYPES else ROUNDINGS),
     )
 
 
 BENCHMARKS = {
     "grouped_matmul": [
-        *_grouped_benchmarks("bf16", "float", (128, 512), {"torch._grouped_mm": moe_peers.torch_grouped}),
-        *_grouped_benchmarks("fp8 blocks", "fp8 blocks", (128, 512), {"DeepGEMM": moe_peers.deep_gemm}),
-        *_grouped_benchmarks("int8", "int8", (128,), {}),
+        *_grouped_benchmarks("bf16", "float", (128, 512), stand_ins={"torch._grouped_mm": moe_peers.torch_grouped}),
+        *_grouped_benchmarks("fp8 blocks", "fp8 blocks", (128, 512), peers={"DeepGEMM": moe_peers.deep_gemm}),
+        *_grouped_benchmarks("int8", "int8", (128,)),
     ],
     "grouped_quantize_nvfp4": [
         Benchmark(
@@ -82,7 +97,7 @@ BENCHMARKS = {
         )
     ],
     "fused_moe": [
-        *(_layer_benchmark("bf16", "float", tokens) for tokens in (1, 16, 64, 4096)),
-        *(_layer_benchmark(kind, kind, 16) for kind in ("fp8 blocks", "int8", "4 bits")),
+        *(layer_benchmark("float", tokens) for tokens in (1, 16, 64, 4096)),
+        *(layer_benchmark(kind, 16) for kind in ("fp8 blocks", "int8", "4 bits")),
     ],
 }

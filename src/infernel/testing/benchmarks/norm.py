@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from infernel.testing import peers
+from infernel.testing.agreement import close
 from infernel.testing.entry import Benchmark, Peer
 from infernel.testing.ops.norm import norm_rows, rows_with_residual
 
@@ -34,11 +35,14 @@ BENCHMARKS = {
     "rms_norm": [
         *(Benchmark(f"{t} x 4096", partial(norm_rows, shape=(t, 4096)), 4 * t * 4096, peers=PEERS) for t in (16, 8192)),
         *(
-            Benchmark(f"residual, {t} x 4096", partial(rows_with_residual, shape=(t, 4096)), 8 * t * 4096, peers=PEERS)
-            for t in (16, 8192)
-        ),
-        Benchmark(
-            "untuned, residual, 777 x 3584", partial(rows_with_residual, shape=(777, 3584)), 8 * 777 * 3584, peers=PEERS
+            Benchmark(
+                f"{label}residual, {t} x {width}",
+                partial(rows_with_residual, shape=(t, width)),
+                8 * t * width,
+                peers=PEERS,
+                agreement=close("out", "residual"),
+            )
+            for label, t, width in (("", 16, 4096), ("", 8192, 4096), ("untuned, ", 777, 3584))
         ),
         Benchmark("host time, eager", partial(norm_rows, shape=(1, 4096)), 4 * 4096, peers=PEERS, host_time=True),
     ],

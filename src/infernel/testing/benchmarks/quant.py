@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from infernel.testing import peers
+from infernel.testing.agreement import E4M3_STEP, close
 from infernel.testing.entry import Arguments, Benchmark
 from infernel.testing.inputs import Inputs
 
@@ -22,5 +23,13 @@ def _vllm(x: Tensor, dtype: torch.dtype, scale: float, out: Tensor) -> Callable[
 
 
 BENCHMARKS = {
-    "convert_fp8": [Benchmark("encode 2048 x 16384", _whole_cache, 3 * 2048 * 16384, peers={"vLLM": _vllm})],
+    "convert_fp8": [
+        Benchmark(
+            "encode 2048 x 16384",
+            _whole_cache,
+            3 * 2048 * 16384,
+            peers={"vLLM": _vllm},
+            agreement=close("out", bound=E4M3_STEP),
+        )
+    ],
 }

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from infernel.quant.absmax import E4M3
 from infernel.testing import peers
+from infernel.testing.agreement import E4M3_STEP, INT8_STEP, ROUNDINGS, Agreement, equal
 from infernel.testing.entry import Arguments, Benchmark, Peer
 from infernel.testing.ops.quantizers import awq_weight, dense_rows, gated_rows, normed_rows, nvfp4_rows, whole_tensor
 
@@ -49,14 +50,24 @@ def _norm_then_quantize(x: Tensor, weight: Tensor, residual: Tensor | None, **ou
     else:
         normed, first = x, partial(ops.fused_add_rmsnorm.default, x, residual, weight, 1e-6, False)
     second = sglang_quantizer(normed, **outputs)
-    return lambda: (first(), second())
+    return peers.chain(first, second)
 
 
 def _activate_then_quantize(x: Tensor, **outputs: Any) -> Callable[[], Any]:
     activated = x.new_empty(outputs["out"].shape)
     first = partial(peers.sglang_ops().silu_and_mul.default, activated, x)
     second = sglang_quantizer(activated, **outputs)
-    return lambda: (first(), second())
+    return peers.chain(first, second)
+
+
+def _vllm_norm(
+    x: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor, scales: Tensor, **_: Any
+) -> Callable[[], Any]:
+    return partial(peers.vllm()._C.rms_norm_dynamic_per_token_quant, out, x, weight, scales, 1e-6, None, residual)
+
+
+def _vllm_activation(x: Tensor, out: Tensor, scales: Tensor, group_size: int, **_: Any) -> Callable[[], Any]:
+    return partial(peers.vllm()._C.silu_and_mul_per_block_quant, out, x, scales, group_size, None, False)
 
 
 def _sglang_awq(weight: Tensor, scales: Tensor, zeros: Tensor) -> Callable[[], Any]:
@@ -71,20 +82,29 @@ SCHEMES: dict[str, tuple[Arguments, dict[str, Peer]]] = {
     "int8 per token": ({"dtype": torch.int8}, {"vLLM": vllm_quantizer}),
 }
 TOKENS = (16, 8192)
+# A fused op's peers round what they quantize to 16 bits first.
+FUSED = {"out": E4M3_STEP, "scales": ROUNDINGS}
 
 
 BENCHMARKS = {
     "quantize": [
-        Benchmark(f"{name}, {t} x 4096", partial(dense_rows, shape=(t, 4096), **options), 3 * t * 4096, 0, rivals)
+        Benchmark(
+            f"{name}, {t} x 4096",
+            partial(dense_rows, shape=(t, 4096), **options),
+            3 * t * 4096,
+            peers=rivals,
+            agreement=Agreement({"out": INT8_STEP if "int8" in name else E4M3_STEP, "scales": 1e-5}),
+        )
         for name, (options, rivals) in SCHEMES.items()
         for t in TOKENS
     ],
     "quantize_per_tensor": [
         Benchmark(
             f"{'dynamic' if update else 'static'}, {t} x 4096",
-            partial(whole_tensor, shape=(t, 4096), scale=0.01, update_scale=update),
+            partial(whole_tensor, shape=(t, 4096), scale=0.0 if update else 0.01, update_scale=update),
             3 * t * 4096,
             peers={"vLLM": vllm_per_tensor},
+            agreement=Agreement({"out": E4M3_STEP, "scale": 1e-5}),
         )
         for update in (False, True)
         for t in TOKENS
@@ -95,7 +115,9 @@ BENCHMARKS = {
             f"{'residual, ' if adds else ''}{t} x 4096",
             partial(normed_rows, shape=(t, 4096), adds=adds),
             (7 if adds else 3) * t * 4096,
-            peers={"SGLang, two calls": _norm_then_quantize},
+            peers={"vLLM": _vllm_norm},
+            stand_ins={"SGLang, two calls": _norm_then_quantize},
+            agreement=Agreement(FUSED | ({"residual": ROUNDINGS} if adds else {})),
         )
         for adds in (False, True)
         for t in TOKENS
@@ -105,7 +127,9 @@ BENCHMARKS = {
             f"{name}, {t} x 14336",
             partial(gated_rows, shape=(t, 14336), **SCHEMES[name][0]),
             5 * t * 14336,
-            peers={"SGLang, two calls": _activate_then_quantize},
+            peers={"vLLM": _vllm_activation} if "128" in name else {},
+            stand_ins={"SGLang, two calls": _activate_then_quantize},
+            agreement=Agreement(FUSED),
         )
         for name in ("fp8 per token", "fp8 per 128")
         for t in TOKENS
@@ -116,6 +140,7 @@ BENCHMARKS = {
             partial(awq_weight, depth=4096, features=14336, group_size=128),
             5 * 2048 * 14336,
             peers={"SGLang": _sglang_awq},
+            agreement=equal("out"),
             dtype=torch.float16,
         )
     ],

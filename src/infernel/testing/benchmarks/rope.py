@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from infernel.testing import peers
+from infernel.testing.agreement import close
 from infernel.testing.benchmarks.cache import LAST_TOKENS
 from infernel.testing.entry import Arguments, Benchmark
 from infernel.testing.ops.cache import COLOSSAL_LAYOUT
@@ -32,12 +33,17 @@ def _sglang(query: Tensor, key: Tensor, cos_sin: Tensor, positions: Tensor, inte
     return partial(peers.sglang().rotary_embedding, positions, query, key, query.shape[2], cos_sin, not interleaved)
 
 
+def _flashinfer(query: Tensor, key: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool) -> Callable[[], Any]:
+    rotate = peers.flashinfer().rope.apply_rope_with_cos_sin_cache_inplace
+    return partial(rotate, positions, query, key, query.shape[2], cos_sin.float(), not interleaved)
+
+
 def _vllm_two_calls(
     value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, **rope: Any
 ) -> Callable[[], Any]:
     rotate, one = _vllm(**rope), torch.ones((), device=value.device)
     write = peers.vllm()._C_cache_ops.reshape_and_cache_flash
-    return lambda: (rotate(), write(rope["key"], value, key_cache, value_cache, slots, "auto", one, one))
+    return peers.chain(rotate, partial(write, rope["key"], value, key_cache, value_cache, slots, "auto", one, one))
 
 
 # What a token moves: its 40 heads both ways, its row of the table, and its position.
@@ -59,7 +65,8 @@ BENCHMARKS = {
                 f"{style}, {tokens} tokens",
                 partial(rotation, tokens=tokens, heads=(32, 8), size=128, interleaved=style == "GPT-J"),
                 tokens * ROPE_BYTES,
-                peers={"vLLM": _vllm, "SGLang": _sglang},
+                peers={"vLLM": _vllm, "SGLang": _sglang, "FlashInfer": _flashinfer},
+                agreement=close("query", "key"),
             )
             for style in ("NeoX", "GPT-J")
             for tokens in (16, 8192)
@@ -75,7 +82,8 @@ BENCHMARKS = {
                 f"{tokens} tokens",
                 partial(rotated_write, tokens=tokens, heads=32, shape=(512, 16, 8, 128), hostile=False),
                 tokens * (ROPE_BYTES + 4096),
-                peers={"vLLM, two calls": _vllm_two_calls},
+                stand_ins={"vLLM, two calls": _vllm_two_calls},
+                agreement=close("query", "key_cache", "value_cache"),
             )
             for tokens in (16, 8192)
         ),

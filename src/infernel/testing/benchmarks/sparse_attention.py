@@ -12,6 +12,7 @@ from infernel import use_backend
 from infernel._extended import vertical_slash_index
 from infernel.attention.sparse_index import BLOCK_SIZE, SparseIndex
 from infernel.testing import peers
+from infernel.testing.agreement import Agreement, Outcome, row_difference
 from infernel.testing.entry import Arguments, Benchmark
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.sparse_attention import lines
@@ -31,6 +32,16 @@ def _sglang_index(
 ) -> Callable[[], Any]:
     convert = peers.sglang_ops().convert_vertical_slash_indexes.default
     return partial(convert, *out, query_lens, seq_lens, verticals, slashes, max_queries, BLOCK_SIZE, BLOCK_SIZE, True)
+
+
+def _indexes_apart(ours: Outcome, theirs: Outcome) -> dict[str, float]:
+    """What lies past a list's count is not part of it."""
+
+    def in_use(index: SparseIndex) -> list[Tensor]:
+        pairs = (index.block_counts, index.block_starts), (index.column_counts, index.columns)
+        return [keys.where(torch.arange(keys.shape[3], device=keys.device) < n[..., None], -1) for n, keys in pairs]
+
+    return {"out": row_difference(in_use(ours["out"]), in_use(theirs["out"]))}
 
 
 @cache
@@ -73,6 +84,7 @@ BENCHMARKS = {
             _into_buffers,
             LENGTH // BLOCK_SIZE * HEADS * 4 * LINES[0] // 2,
             peers={"SGLang": _sglang_index},
+            agreement=Agreement({"out": 0}, _indexes_apart),
         )
     ],
 }

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from infernel.testing import peers
+from infernel.testing.agreement import Agreement, equal
 from infernel.testing.benchmarks.sampling import VOCABULARY
 from infernel.testing.entry import Arguments, Benchmark
 from infernel.testing.ops.speculative import LINKS, USUAL, WIDE, greedy_walk, sampled_walk, segments, tree_to_build
@@ -41,7 +42,9 @@ def sglang_pack(flags: Tensor, starts: Tensor, out_starts: Tensor, out: Tensor) 
 _SIZES = [(1, USUAL), (64, USUAL), (16, WIDE)]
 
 
-def _benchmarks(make: Callable[..., Arguments], peer: Any, size: Callable[[int], int]) -> list[Benchmark]:
+def _benchmarks(
+    make: Callable[..., Arguments], peer: Any, size: Callable[[int], int], *outputs: str
+) -> list[Benchmark]:
     """`size` gives the bytes of one request from its number of nodes."""
     return [
         Benchmark(
@@ -49,6 +52,7 @@ def _benchmarks(make: Callable[..., Arguments], peer: Any, size: Callable[[int],
             partial(make, requests=requests, shape=shape),
             requests * size(shape[2]),
             peers={"SGLang": peer},
+            agreement=equal(*outputs),
             dtype=torch.float32,
         )
         for requests, shape in _SIZES
@@ -56,14 +60,25 @@ def _benchmarks(make: Callable[..., Arguments], peer: Any, size: Callable[[int],
 
 
 BENCHMARKS = {
-    "build_tree": _benchmarks(partial(tree_to_build, context=1024), sglang_build, lambda nodes: nodes * (nodes + 48)),
-    "verify_tree_greedy": _benchmarks(greedy_walk, sglang_greedy, lambda nodes: 40 * nodes),
+    "build_tree": _benchmarks(
+        partial(tree_to_build, context=1024),
+        sglang_build,
+        lambda nodes: nodes * (nodes + 48),
+        "mask",
+        "positions",
+        *LINKS,
+    ),
+    "verify_tree_greedy": _benchmarks(
+        greedy_walk, sglang_greedy, lambda nodes: 40 * nodes, "tokens", "path", "accepted"
+    ),
     "verify_tree_sampling": [
         Benchmark(
             f"{requests} x 8 nodes x {VOCABULARY}",
             partial(sampled_walk, requests=requests, shape=USUAL, width=VOCABULARY),
             8 * requests * VOCABULARY,
             peers={"SGLang": sglang_sampling},
+            # The order of a sum in fp32 can move the last token to a neighbouring id.
+            agreement=Agreement({"tokens": 2**-11, "path": 0, "accepted": 0, "rejected_probs": 0}),
             dtype=torch.float32,
         )
         for requests in (1, 64)
@@ -74,6 +89,7 @@ BENCHMARKS = {
             partial(segments, lengths=[8 * 1033] * count),
             9 * 1033 * count,
             peers={"SGLang": sglang_pack},
+            agreement=equal("out"),
         )
         for count in (1, 64)
     ],
