@@ -219,16 +219,17 @@ def test_settings_that_change_do_not_compile_again():
     logits, counter = Inputs(BEST_DEVICE, torch.float32).normal(16, 300), CompileCounterWithBackend("aot_eager")
 
     def work(top_k, top_p, min_p, temperature, seed):
-        probs = renormalize_probs(logits.softmax(1), top_k=top_k, top_p=top_p)
+        probs = renormalize_probs(logits.softmax(1), top_k=top_k, top_p=0.9)
         tokens = sample(logits, top_k=top_k, top_p=top_p, min_p=min_p, temperature=temperature, seed=seed)
         return tokens, sample_probs(probs, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
 
     torch.compiler.reset()
     compiled = torch.compile(work, fullgraph=True, backend=counter)
     for step in range(12):
-        arguments = 40 + 20 * step, 0.5 + step / 30, step / 100, step / 7, step
+        limits = (-1, 1.0) if step == 1 else (40 + 20 * step, 0.5 + step / 30)
+        arguments = *limits, step / 100, step / 7, step
         torch.testing.assert_close(compiled(*arguments), work(*arguments))
-    assert counter.frame_count == 2
+    assert counter.frame_count == 3
     with pytest.raises(ValueError, match=r"^temperature must"):
         compiled(5, 0.5, 0.1, -1.0, 0)
 

@@ -34,11 +34,16 @@ def check_setting(name: str, setting: Setting | None, rows: int, *, whole: bool 
 
 def traced_settings(like: Tensor, **settings: Any) -> list[Any]:
     """Makes tensors of the numbers that `torch.compile` takes for variable, or it would compile each value in."""
+    traced = {name: _traced(name, setting, like) for name, setting in settings.items()}
     top_k, top_p = settings["top_k"], settings["top_p"]
-    # A tensor costs a search for the cutoff. `&` makes one guard, and so only one more graph.
-    if isinstance(top_k, _NUMBERS) and isinstance(top_p, _NUMBERS) and (top_k < 0) & (top_p == 1):
-        settings |= {"top_k": -1, "top_p": 1.0}
-    return [_traced(name, setting, like) for name, setting in settings.items()]
+    # A tensor costs a sampler a search for the cutoff. `&` makes one guard, and so only one more graph.
+    are_numbers = isinstance(top_k, _NUMBERS) and isinstance(top_p, _NUMBERS)
+    if "min_p" in traced and are_numbers and (top_k < 0) & (top_p >= 1):
+        if isinstance(traced["top_p"], Tensor) and isinstance(traced["min_p"], (Tensor, *_NUMBERS)):
+            # The factor is 1. Were `top_p` left unused, this trace and every later one would compile it in.
+            traced["min_p"] = traced["min_p"] * traced["top_p"].clamp(max=1)
+        traced |= {"top_k": -1, "top_p": 1.0}
+    return [*traced.values()]
 
 
 def _traced(name: str, setting: Any, like: Tensor) -> Any:
@@ -49,9 +54,9 @@ def _traced(name: str, setting: Any, like: Tensor) -> Any:
     if name == "top_k":
         is_count = isinstance(setting, _INTEGERS) and abs(setting) < 2**63
         return like.new_full((), setting, dtype=torch.int64) if is_count else setting
-    # A number that fails is left for the op's check.
+    # A bad number is left for the op's check.
     is_valid = setting >= 0 or (name != "temperature" and setting < 0)
-    # `new_full` would compile a float in too.
+    # `new_full` would compile a float in.
     return like.new_ones((), dtype=torch.float32) * setting if is_valid else setting
 
 
