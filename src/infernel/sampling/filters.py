@@ -12,6 +12,7 @@ from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
 MAX_VOCABULARY = 2**20
 _INTEGERS: tuple[Any, ...] = int, torch.SymInt
 _NUMBERS: tuple[Any, ...] = *_INTEGERS, float, torch.SymFloat
+_SETTINGS: tuple[Any, ...] = *_NUMBERS, Tensor
 
 Setting = Tensor | float
 """One number for all rows, or a tensor with one for each."""
@@ -39,7 +40,7 @@ def traced_settings(like: Tensor, **settings: Any) -> list[Any]:
     # A tensor costs a sampler a search for the cutoff. `&` makes one guard, and so only one more graph.
     are_numbers = isinstance(top_k, _NUMBERS) and isinstance(top_p, _NUMBERS)
     if "min_p" in traced and are_numbers and (top_k < 0) & (top_p >= 1):
-        if isinstance(traced["top_p"], Tensor) and isinstance(traced["min_p"], (Tensor, *_NUMBERS)):
+        if isinstance(traced["top_p"], Tensor) and isinstance(traced["min_p"], _SETTINGS):
             # The factor is 1. Were `top_p` left unused, this trace and every later one would compile it in.
             traced["min_p"] = traced["min_p"] * traced["top_p"].clamp(max=1)
         traced |= {"top_k": -1, "top_p": 1.0}
