@@ -23,7 +23,7 @@ def rows(library):
 
 def modules_of(library):
     module = importlib.import_module(f"infernel.compat.{library}")
-    return list(submodules(module.__name__).values()) if hasattr(module, "__path__") else [module]
+    return list(submodules(module.__name__).values()) if library in ("ixformer", "sgl_kernel") else [module]
 
 
 def functions_of(library):

@@ -30,12 +30,20 @@ import ixformer.inference.functions as functions
 from ixformer.inference.functions import *
 from ixformer.inference.functions.vllm import vllm_paged_attention_ixinfer
 from sgl_kernel.kvcacheio import transfer_kv_per_layer
+from paged_attention.platforms import current_platform
+from sgl_kernel import build_tree_kernel
+from sgl_kernel.elementwise import get_cuda_stream, is_hopper_arch
+from sgl_kernel.flash_attn import maybe_contiguous
+from sgl_kernel.sparse_flash_attn import maybe_contiguous
+from sgl_kernel.utils import get_cuda_stream, is_hopper_arch
+from sgl_kernel.version import __version__
 
 assert "colossalai" not in sys.modules
 assert importlib.util.find_spec("sgl_kernel") and importlib.util.find_spec("ixformer.inference.functions")
 assert vllm_paged_attention is functions.vllm.vllm_paged_attention is vllm_paged_attention_ixinfer
 assert transfer_kv_per_layer is sgl_kernel.transfer_kv_per_layer
-assert paged_attention.ops.swap_blocks and sgl_kernel.__version__ == "0.1.9"
+assert paged_attention.ops.swap_blocks and sgl_kernel.__version__ == __version__ == "0.1.9"
+assert current_platform is infernel.compat.paged_attention.platforms.current_platform
 
 x, out = torch.tensor([[1.0, -2, 3, 0.5]]), torch.empty(1, 2)
 torch.ops.sgl_kernel.silu_and_mul.default(out, x, 0)

@@ -27,7 +27,8 @@ def install(library: str) -> None:
     Args:
         library: `"sgl_kernel"` provides that package, its submodules and `torch.ops.sgl_kernel`. `"ixformer"`
             provides `ixformer.inference.functions` and its `vllm` submodule. `"paged_attention"` provides that
-            module. `"colossalai"` provides `inference_ops_cuda`, and leaves the `colossalai` package alone.
+            package and its `platforms`. `"colossalai"` provides `inference_ops_cuda`, and leaves the `colossalai`
+            package alone.
 
     Raises:
         RuntimeError: The real library is already loaded, so part of the program would keep using it.
@@ -48,11 +49,11 @@ def _modules_of(library: str) -> dict[str, ModuleType]:
     module = importlib.import_module(f"infernel.compat.{library}")
     if library == "ixformer":
         return _ixformer_tree(module)
+    root = _IMPORT_NAMES[library]
+    parts = submodules(module.__name__) if hasattr(module, "__path__") else {}
     if library == "sgl_kernel":
-        parts = {f"sgl_kernel.{name}": part for name, part in submodules(module.__name__).items()}
         _publish_raw_ops()
-        return {"sgl_kernel": module, **parts}
-    return {_IMPORT_NAMES[library]: module}
+    return {root: module} | {f"{root}.{name}": part for name, part in parts.items()}
 
 
 def _publish_raw_ops() -> None:

@@ -11,6 +11,8 @@ from infernel.attention.partitioned import PARTITION_SIZE, partitioned_attention
 from infernel.compat import _vllm
 from infernel.compat._names import own_names
 from infernel.compat._raw import RawOps
+from infernel.compat.paged_attention import _attributes
+from infernel.compat.paged_attention import platforms as platforms
 from infernel.runtime.checks import FLOATS, FP8, check_tensor, require, require_tensor
 from infernel.runtime.plan import ceil_div
 
@@ -27,6 +29,11 @@ __all__ = [
 
 _RAW = RawOps("infernel_paged_attention")
 ops = _RAW.ops
+for _schema, _query in (
+    ("get_device_attribute(int attribute, int device_id) -> int", _attributes.get_device_attribute),
+    ("get_max_shared_memory_per_block_device_attribute(int device_id) -> int", _attributes.get_max_shared_memory),
+):
+    _RAW.define(_schema, fake=_query)(_query)
 
 _DECODE = (
     "Tensor query, Tensor key_cache, Tensor value_cache, int num_kv_heads, float scale, Tensor block_tables, "
