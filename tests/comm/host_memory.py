@@ -23,6 +23,8 @@ class FileDriver(ipc.Driver):
         return torch.from_file(str(self.folder / handle.hex()), shared=True, size=size, dtype=torch.int8)
 
     def allocate(self, size):
+        if size > 2**30:
+            raise ipc.SharingError("out of memory")
         handle = os.urandom(ipc.HANDLE_BYTES)
         _allocations[handle] = self._map(handle, size)
         return _allocations[handle]

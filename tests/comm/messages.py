@@ -103,5 +103,5 @@ def compile_kernel(gpu, ranks, shape, dtype, with_norm):
         torch.empty(shape, dtype=dtype, device="meta"),
     )
     norm = (x[0], x, EPS, 1.0) if with_norm else (None, None, 0.0, 0.0)
-    (kernel,) = compile_for(gpu, lambda: run_all_reduce(table, table, x, x, 0, ranks, True, 1.0, *norm))
+    (kernel,) = compile_for(gpu, lambda: run_all_reduce(table, table, x, x, 0, ranks, True, 1.0, *norm, None))
     return kernel

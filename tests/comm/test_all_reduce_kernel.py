@@ -1,5 +1,9 @@
 """The kernel's arithmetic and slicing in one process, and its compilation. Run as a script, it compiles."""
 
+from dataclasses import replace
+from functools import partial
+from itertools import chain, product
+
 import pytest
 import torch
 from messages import (
@@ -14,9 +18,10 @@ from messages import (
     mixed_messages,
 )
 
-from infernel.comm.peers import ROW_BYTES, Peers
-from infernel.comm.reduce import HEADER_BYTES, MAX_RANKS
+from infernel.comm.peers import ROW_BYTES, Peers, share_of_sms
+from infernel.comm.reduce import HEADER_BYTES, MAX_RANKS, AllReduce
 from infernel.runtime.checks import FLOATS
+from infernel.runtime.gpu import Gpu
 from infernel.testing.inputs import GUARD, Inputs
 
 
@@ -78,13 +83,53 @@ def test_normalises_without_a_residual():
     case.check("interpreted")
 
 
+def norm_call(ranks, rows, width, share):
+    table, x = torch.empty(MAX_RANKS + 1, dtype=torch.int64), torch.empty(rows, width, dtype=torch.bfloat16)
+    return AllReduce(table, table, x, x, 0, ranks, True, 1.0, x[0], None, EPS, 0.0, share)
+
+
+@pytest.mark.parametrize("sm_count", [24, 58, 108, 132])
+def test_the_programs_of_ranks_on_one_gpu_are_resident_together(sm_count):
+    pytest.importorskip("triton")
+    for ranks, width in product(range(2, 9), (512, 2048, 4096, 8192)):
+        call = norm_call(ranks, 200, width, share_of_sms([("one", sm_count)] * ranks))
+        for variant in call, replace(call, weight=None):
+            (launch,) = variant.plan(Gpu("sm_90", sm_count, 2**17))
+            in_an_sm = 65536 // (launch.options["maxnreg"] * 32 * launch.num_warps)
+            assert 0 < ranks * launch.grid[0] <= sm_count * in_an_sm
+
+
+def test_ranks_with_a_gpu_each_keep_all_their_programs():
+    pytest.importorskip("triton")
+    assert share_of_sms([("a", 132), ("b", 108), ("a", 132)]) == 66
+    call = norm_call(8, 64, 8192, share_of_sms([(str(rank), 132) for rank in range(8)]))
+    assert call.plan(Gpu("sm_90", 132, 2**17))[0].grid == (32,)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("rank", 2),
+        ("timeout", 0.0),
+        ("sm_share", 0),
+        ("sources", torch.zeros(2, dtype=torch.int64)),
+        ("workspaces", torch.zeros(9, dtype=torch.int32)),
+        ("residual", torch.zeros(8, 4, dtype=torch.bfloat16).T),
+    ],
+)
+def test_the_registered_op_names_a_bad_argument(name, value):
+    with pytest.raises((TypeError, ValueError), match=f"^{name} must"):
+        torch.ops.infernel.all_reduce(**vars(norm_call(2, 4, 8, None)) | {name: value})
+
+
 def on_streams(size):
     from infernel.testing.stream_ranks import StreamRanks
 
     group = StreamRanks(size, MAX_BYTES, timeout=2.0)
     messages = mixed_messages(size, 300)
     outs = [[item.blank() for _ in range(size)] for item in messages]
-    cases = [NormCase(size, index, ROW_COUNTS[0]) for index in range(size)]
+    # With many rows, each of which fills an SM, one program a row would not be resident.
+    cases = [[NormCase(size, index, rows) for index in range(size)] for rows in ROW_COUNTS]
     steps = [
         lambda peers, staging, item=item, out=out: peers.launch(staging, item.inputs[peers.rank], out[peers.rank])
         for item, out in zip(messages, outs, strict=True)
@@ -92,8 +137,8 @@ def on_streams(size):
     for item, step in zip(messages, steps, strict=True):
         if item.total.nbytes % 16:
             group.warm(step)
-    spare = NormCase(size, 0, ROW_COUNTS[0])
-    group.warm(lambda peers, staging: with_norm(spare, peers, staging))
+    for rows in ROW_COUNTS:
+        group.warm(partial(with_norm, NormCase(size, 0, rows)))
 
     def check(what, count):
         group.finish()
@@ -105,9 +150,10 @@ def on_streams(size):
 
     for step in steps:
         group.run(step)
-    group.run(lambda peers, staging: with_norm(cases[peers.rank], peers, staging))
+    for each in cases:
+        group.run(lambda peers, staging, each=each: with_norm(each[peers.rank], peers, staging))
     check("eager", len(messages))
-    for case in cases:
+    for case in chain(*cases):
         case.check("eager")
     # In a graph nothing separates the calls, which is where a missing barrier would show.
     replay = group.capture(lambda peers, staging: [step(peers, staging) for step in steps[:100]])

@@ -1,5 +1,7 @@
 """The kernels between real processes: over CUDA IPC on a GPU, and interpreted over shared files without one."""
 
+import math
+import sys
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from importlib.util import find_spec
@@ -25,8 +27,8 @@ from messages import (
 )
 from ranks import run_checks
 
-from infernel import use_backend
-from infernel.comm import ipc
+from infernel import use_backend, warm_up
+from infernel.comm import ipc, peers
 from infernel.comm.communicator import Communicator
 from infernel.comm.peers import CommunicationError
 from infernel.compat.sgl_kernel import allreduce as sgl
@@ -322,6 +324,78 @@ def a_rank_that_cannot_map_memory(rank):
     assert communicator.all_reduce(torch.ones(5, device=DEVICE)).tolist() == [rank.size] * 5
 
 
+def assert_sums(communicator):
+    assert communicator.all_reduce(torch.ones(8, device=DEVICE)).tolist() == [communicator.world_size] * 8
+
+
+@contextmanager
+def mappings_that_lead_elsewhere(rank):
+    """Rank 1's driver reports success, and its peers see nothing that it writes."""
+    elsewhere = torch.zeros(2**16, dtype=torch.uint8, device=DEVICE)
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(peers, "PROBE_TIMEOUT", SHORT_TIMEOUT))
+        if rank.rank == 1:
+            stack.enter_context(
+                patch.object(ipc.Mappings, "addresses", lambda _, own, *rest: [elsewhere.data_ptr(), own])
+            )
+        stack.enter_context(pytest.warns(UserWarning, match="rank 0: a test sum .* did not end"))
+        yield
+
+
+@on_kernels
+def mappings_that_do_not_work(rank):
+    with mappings_that_lead_elsewhere(rank):
+        communicator = Communicator(rank.group, max_bytes=4096)
+    assert communicator.max_bytes == 0
+    assert_sums(communicator)
+
+    scratch = shareable(torch.empty(2**14, dtype=torch.uint8, device=DEVICE))
+    unique_id = rank.gather(sgl.mscclpp_generate_unique_id())[0]
+    # Only the whole world can make a group of its own here: see `mscclpp_form`.
+    with mappings_that_lead_elsewhere(rank), patch("torch.distributed.new_group", lambda *_, **__: rank.group):
+        context = sgl.mscclpp_init_context(unique_id, rank.rank, 2, scratch, scratch, 2, [0, 0], [0, 0], 1)
+    x, out = torch.ones(2, 8, device=DEVICE)
+    sgl.mscclpp_allreduce(context, x, out, 512, 21)
+    assert out.tolist() == [2] * 8
+
+
+@on_kernels
+def a_rank_that_reads_other_data(rank):
+    """The signals arrive, so only the sum's value shows it."""
+    register, elsewhere = peers.Peers.register, torch.zeros(4096, dtype=torch.uint8, device=DEVICE)
+
+    def misplace(self, addresses):
+        return register(self, [elsewhere.data_ptr(), addresses[1]] if self.rank else addresses)
+
+    with patch.object(peers.Peers, "register", misplace), pytest.warns(UserWarning, match="rank 1: .* came out wrong"):
+        communicator = Communicator(rank.group, max_bytes=4096)
+    assert communicator.max_bytes == 0
+    assert_sums(communicator)
+
+
+@on_kernels
+def without_limits(rank):
+    for max_bytes in sys.maxsize, math.inf:
+        with pytest.warns(UserWarning, match="(?i)out.of.memory|cuMemAlloc"):
+            assert_sums(Communicator(rank.group, max_bytes=max_bytes))
+    with communicator_of(rank, math.inf) as communicator:
+        assert_sums(communicator)
+
+
+@on_kernels
+def made_in_a_warm_up_under_pytorchs_settings(rank):
+    made = []
+    torch.set_default_dtype(torch.float16)
+    try:
+        with torch.inference_mode(), torch.device("meta"):
+            warm_up(lambda: made.append(Communicator(rank.group, max_bytes=32, timeout=TIMEOUT)))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    with made[0] as communicator:
+        assert communicator.max_bytes == 32
+        assert_sums(communicator)
+
+
 @on_kernels
 def ranks_on_two_nodes(rank):
     with patch("infernel.comm.communicator.node_name", lambda: str(rank.rank % 2)):
@@ -366,7 +440,8 @@ def test_ranks_as_processes(tmp_path):
     """One test, since starting the processes takes most of its time. It reports every check that fails."""
     sums = [back_to_back_calls, native_graph, with_a_norm, cuda_form_graphs, rocm_form, mscclpp_form]
     on_two = [ranks_that_disagree_on_the_size, a_replay_before_registration, large_messages_go_to_the_group]
-    on_two += [a_rank_that_cannot_map_memory, ranks_on_two_nodes]
+    on_two += [a_rank_that_cannot_map_memory, ranks_on_two_nodes, mappings_that_do_not_work]
+    on_two += [a_rank_that_reads_other_data, without_limits, made_in_a_warm_up_under_pytorchs_settings]
     checks = [(check, size) for size in WORLD_SIZES for check in [*sums, a_rank_that_comes_too_late]]
     checks += [(check, 2) for check in on_two]
     if ON_GPU:

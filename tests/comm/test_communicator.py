@@ -44,6 +44,20 @@ def sums_with_a_norm(rank):
     torch.testing.assert_close((out, residual), (expected, expected_residual))
 
 
+def under_pytorchs_settings(rank):
+    x = torch.full((5,), 2049.0 + rank.rank)
+    with torch.inference_mode():
+        out = torch.empty_like(x)
+    torch.set_default_dtype(torch.float16)
+    try:
+        for setting in torch.inference_mode(), torch.device("meta"), torch.autocast("cpu"):
+            with setting, Communicator(rank.group, "cpu") as communicator:
+                totals = communicator.all_reduce(x), communicator.all_reduce(x, out=out)
+            assert totals[0].tolist() == totals[1].tolist() == [4099.0] * 5
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def refuses_bad_input(rank):
     x, out = torch.ones(4, 6), torch.zeros(4, 6)
     with pytest.raises(ValueError, match="max_bytes must be the same on all ranks"):
@@ -58,7 +72,9 @@ def refuses_bad_input(rank):
         "out must be laid out": lambda: communicator.all_reduce(x.T, out=out.view(6, 4)),
         "weight must have shape": lambda: communicator.all_reduce_rms_norm(x, x[0, :5], out=out),
         "residual must have dtype": lambda: communicator.all_reduce_rms_norm(x, x[0], residual=x.half(), out=out),
-        "timeout must be": lambda: Communicator(rank.group, timeout=float("inf")),
+        "timeout must be": lambda: Communicator(rank.group, timeout=float("nan")),
+        "timeout must be a positive number of seconds, got '5'": lambda: Communicator(rank.group, timeout="5"),
+        "max_bytes must be 0 or more, got None": lambda: Communicator(rank.group, max_bytes=None),
         "max_bytes must be": lambda: Communicator(rank.group, max_bytes=-1),
     }
     for text, call in refusals.items():
@@ -72,7 +88,7 @@ def refuses_bad_input(rank):
 
 def test_sums_over_gloo_on_2_and_4_ranks(tmp_path):
     checks = [(check, size) for check in (sums, sums_with_a_norm) for size in (2, 4)]
-    run_checks([*checks, (sums, 1), (refuses_bad_input, 2)], tmp_path, 120)
+    run_checks([*checks, (sums, 1), (under_pytorchs_settings, 2), (refuses_bad_input, 2)], tmp_path, 120)
 
 
 def test_needs_a_process_group():

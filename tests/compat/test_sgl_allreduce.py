@@ -1,5 +1,7 @@
 """What one rank can show of SGLang's all-reduce calls. `tests/comm` runs them between several."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -78,6 +80,28 @@ def test_refuses_a_bad_set_up(rank):
     sgl.register_buffer(rank.fa, [address])
     with pytest.raises(RuntimeError, match="table is full"):
         sgl.register_buffer(rank.fa, [address])
+
+
+def test_a_context_made_in_inference_mode_works_outside_it(kernel_device, monkeypatch):
+    monkeypatch.setattr(sgl, "TIMEOUT", float("inf"))
+    with torch.inference_mode():
+        rank = LoneRank(kernel_device)
+    x, out = torch.randn(2, 16, device=kernel_device)
+    sgl.register_buffer(rank.fa, [x.data_ptr()])
+    sgl.all_reduce_reg(rank.fa, x, out)
+    assert torch.equal(out, x)
+    sgl.dispose(sgl.init_custom_ar([rank.meta.data_ptr()], rank.table, 0, True))
+
+
+def test_a_context_keeps_the_tensors_that_it_was_given(kernel_device):
+    meta, buffer, table = (torch.zeros(sgl.meta_size(), dtype=torch.uint8, device=kernel_device) for _ in range(3))
+    fa = sgl._rocm_init_custom_ar(meta, table, [bytes(64)], [0], 0, True)
+    sgl._rocm_register_buffer(fa, buffer, [bytes(64)], [0])
+    references = weakref.ref(meta), weakref.ref(buffer)
+    del meta, buffer
+    assert all(reference() is not None for reference in references)
+    sgl.dispose(fa)
+    assert all(reference() is None for reference in references)
 
 
 def test_a_disposed_context_raises(rank, kernel_device):

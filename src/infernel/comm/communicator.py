@@ -2,6 +2,8 @@
 
 import socket
 import warnings
+from contextlib import nullcontext
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from infernel.comm import ipc
-from infernel.comm.peers import DEFAULT_TIMEOUT, ROW_BYTES, Peers, check_timeout, is_capturing
-from infernel.comm.reduce import HEADER_BYTES, MAX_RANKS, MAX_ROW_BYTES, check_message
+from infernel.comm.peers import DEFAULT_TIMEOUT, PROBE_BYTES, ROW_BYTES, Peers, identify_gpu, is_capturing, share_of_sms
+from infernel.comm.reduce import HEADER_BYTES, MAX_RANKS, MAX_ROW_BYTES, check_message, check_timeout
 from infernel.norm.rms import RmsNorm, rms_norm
 from infernel.runtime.backend import TritonBackend, backend_for
 from infernel.runtime.checks import require, require_tensor
@@ -30,16 +32,27 @@ def sum_over_group(x: Tensor, out: Tensor, group: "dist.ProcessGroup | None") ->
     """The group's own all-reduce, on a checked message."""
     if not x.numel():
         return
-    source, target = (tensor.detach().as_strided((x.numel(),), (1,)) for tensor in (x, out))
+    with nullcontext() if is_compiling() else torch.inference_mode(out.is_inference()):
+        source, target = (tensor.detach().as_strided((x.numel(),), (1,)) for tensor in (x, out))
+        _sum_flat(source, target, group)
+
+
+def _sum_flat(x: Tensor, out: Tensor, group: "dist.ProcessGroup | None") -> None:
     if not x.is_cpu and f"{x.device.type}:gloo" not in dist.get_backend_config(group):
-        dist.all_reduce(target.copy_(source), group=group)
+        dist.all_reduce(out.copy_(x), group=group)
         return
     if is_capturing(x.device):
         raise RuntimeError(f"a message of {x.nbytes} bytes goes over gloo here, which a CUDA graph cannot capture")
     # gloo would round a 16-bit sum after every rank.
-    total = source.to("cpu", torch.float32, copy=True)
+    total = x.to("cpu", torch.float32, copy=True)
     dist.all_reduce(total, group=group)
-    target.copy_(total)
+    out.copy_(total)
+
+
+def warn_of_fallback(problems: list[str | None]) -> None:
+    """Takes what each rank has found wrong with the shared memory."""
+    reason = next(f"rank {rank}: {text}" for rank, text in enumerate(problems) if text)
+    warnings.warn(f"every all-reduce goes to the process group's backend ({reason})", stacklevel=4)
 
 
 class Communicator:
@@ -47,6 +60,7 @@ class Communicator:
 
     Messages of up to `max_bytes` between at most 8 GPUs of one node go through infernel's kernels, which read the
     peers' memory. They can be captured in CUDA graphs with no further step. All others go to the group's backend.
+    So do all messages, after a warning, if the memory cannot be mapped or a test sum over it fails.
 
     Making one, each call, and closing it are collectives: all ranks do them in the same order, with the same shapes,
     dtypes and layouts. Calls run on the current stream, and must not run concurrently with each other.
@@ -56,7 +70,7 @@ class Communicator:
         device: Where this rank's tensors are. The current GPU by default, or the CPU if there is none.
         max_bytes: The largest message for the kernels. Twice that is allocated. 0 turns them off.
         timeout: Seconds that a kernel waits for the other ranks. After that it fills its output with NaN, and the
-            next call raises `CommunicationError`.
+            next call raises `CommunicationError`. `math.inf` waits for ever.
     """
 
     def __init__(
@@ -67,7 +81,9 @@ class Communicator:
         max_bytes: int = 8 * 2**20,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        require(max_bytes >= 0, "max_bytes", "be 0 or more", max_bytes)
+        require(isinstance(max_bytes, Real) and max_bytes >= 0, "max_bytes", "be 0 or more", repr(max_bytes))
+        # More than any GPU has, and still a size that its driver can refuse.
+        max_bytes = int(min(max_bytes, 2**60))
         check_timeout(timeout)
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError("a Communicator needs torch.distributed.init_process_group to have been called")
@@ -89,36 +105,41 @@ class Communicator:
 
     def _gather(self, value: Any) -> list[Any]:
         values = [None] * self.world_size
-        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+        # gloo's threads could not write into tensors made in inference mode.
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1), torch.inference_mode(False):
             dist.all_gather_object(values, value, self.group)
         return values
 
     def _share_memory(self, max_bytes: int, timeout: float) -> None:
         """If any rank cannot, all of them warn and leave every message to the group."""
-        staging = HEADER_BYTES + ceil_div(max_bytes, 128) * 128
+        room = ceil_div(max_bytes, PROBE_BYTES) * PROBE_BYTES
         mappings = ipc.Mappings(self.device)
         export = problem = None
         try:
             driver = ipc.driver_for(self.device)
-            memory = driver.allocate(staging + max_bytes)
+            memory = driver.allocate(HEADER_BYTES + 2 * room)
             export = driver.export(memory.data_ptr())
         except ipc.SharingError as error:
             problem = str(error)
-        exports = self._gather(export)
+        exports, gpus = self._gather(export), self._gather(identify_gpu(self.device))
         if all(exports):
             try:
                 workspaces = mappings.addresses(memory.data_ptr(), self.rank, exports)
                 table = torch.empty(ROW_BYTES, dtype=torch.uint8, device=self.device)
-                peers = Peers(workspaces, self.rank, table, timeout, mappings)
+                peers = Peers(workspaces, self.rank, table, timeout, mappings, share_of_sms(gpus))
+                sources = peers.register([workspace + HEADER_BYTES + room for workspace in workspaces])
             except ipc.SharingError as error:
                 problem = str(error)
-        problems = [f"rank {rank}: {text}" for rank, text in enumerate(self._gather(problem)) if text]
-        if problems:
+        problems = self._gather(problem)
+        if not any(problems):
+            problems = self._gather(peers.probe(sources))
+        if any(problems):
             mappings.close()
-            warnings.warn(f"every all-reduce goes to the process group's backend ({problems[0]})", stacklevel=3)
+            # Memory must not be freed while a peer still has it mapped.
+            self._gather(None)
+            warn_of_fallback(problems)
             return
-        self._sources = peers.register([workspace + staging for workspace in workspaces])
-        self._peers, self._memory, self.max_bytes = peers, memory, max_bytes
+        self._peers, self._sources, self._memory, self.max_bytes = peers, sources, memory, max_bytes
 
     def _peers_for(self, x: Tensor) -> Peers | None:
         """The kernels' context, if they take this message."""
@@ -135,7 +156,7 @@ class Communicator:
 
         Args:
             x: fp16, bf16 or fp32, of any shape, filling its memory without gaps.
-            out: Laid out like `x`, and may be `x`. Allocated if absent.
+            out: Laid out like `x`, and is `x` or shares no memory with it. Allocated if absent.
         """
         peers = self._peers_for(x)
         if out is None:
@@ -190,7 +211,10 @@ class Communicator:
             self._peers.check()
 
     def close(self) -> None:
-        """Waits for the calls in flight, frees the shared memory, and raises if one of them failed."""
+        """Waits for the calls in flight, frees the shared memory, and raises if one of them failed.
+
+        Graphs that hold its calls must not be replayed afterwards.
+        """
         self._close(together=True)
 
     def _close(self, together: bool) -> None:

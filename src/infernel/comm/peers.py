@@ -1,18 +1,22 @@
 """One rank's view of the memory that it shares with the others."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from infernel.comm.ipc import Mappings, driver_for
-from infernel.comm.reduce import MAX_RANKS, SOURCE_UNREGISTERED, run_all_reduce
+from infernel.comm.reduce import MAX_RANKS, SOURCE_UNREGISTERED, check_ranks, check_timeout, run_all_reduce
+from infernel.runtime.backend import use_backend
 from infernel.runtime.checks import FLOATS, require
 
 # Seconds. Ranks drift apart by as long as one of them takes to compile a kernel or capture a graph.
 DEFAULT_TIMEOUT = 60.0
+# Seconds, for ranks that have just met on the host with their kernels loaded.
+PROBE_TIMEOUT = 5.0
+PROBE_BYTES = 128
 ROW_BYTES = 8 * MAX_RANKS
 
 
@@ -20,13 +24,17 @@ class CommunicationError(RuntimeError):
     """A collective did not complete. Whatever made the call cannot be used again."""
 
 
-def check_ranks(rank: int, world_size: int) -> None:
-    require(1 <= world_size <= MAX_RANKS, "the number of ranks", f"be from 1 to {MAX_RANKS}", world_size)
-    require(0 <= rank < world_size, "rank", f"be from 0 to {world_size - 1}", rank)
+def identify_gpu(device: torch.device) -> tuple[str, int] | None:
+    """A name that is the same in every process, and the number of SMs."""
+    if device.type != "cuda":
+        return None
+    facts: Any = torch.cuda.get_device_properties(device)
+    return str(facts.uuid), facts.multi_processor_count
 
 
-def check_timeout(timeout: float) -> None:
-    require(0 < timeout < math.inf, "timeout", "be a positive, finite number of seconds", timeout)
+def share_of_sms(gpus: Sequence[Sequence[Any] | None]) -> int | None:
+    """The fewest SMs that a rank has to itself, from every rank's `identify_gpu`."""
+    return min((max(gpu[1] // gpus.count(gpu), 1) for gpu in gpus if gpu), default=None)
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -42,22 +50,33 @@ class Peers:
         table: Memory for the rows, `ROW_BYTES` each. They are handed out in order and never reused.
         timeout: Seconds that a kernel waits for the others.
         mappings: What `workspaces` were mapped with, if `close` is to unmap them.
+        sm_share: From `share_of_sms`. Ranks that run at once on one GPU need it.
     """
 
     def __init__(
-        self, workspaces: Sequence[int], rank: int, table: Tensor, timeout: float, mappings: Mappings | None = None
+        self,
+        workspaces: Sequence[int],
+        rank: int,
+        table: Tensor,
+        timeout: float,
+        mappings: Mappings | None = None,
+        sm_share: int | None = None,
     ) -> None:
         check_ranks(rank, len(workspaces))
         check_timeout(timeout)
         self.rank, self.world_size, self.timeout, self.device = rank, len(workspaces), timeout, table.device
-        self.mappings = mappings or Mappings(self.device)
+        self.mappings, self.sm_share = mappings or Mappings(self.device), sm_share
+        self.buffers: list[Tensor] = []
+        """Those whose addresses the kernels have, which must not be freed under them."""
         # The kernel writes this and the host reads it, so a failure is seen without waiting for the GPU.
         failure = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=table.is_cuda)
         self._failure = failure.numpy()
         self._workspaces = torch.tensor([*self._row(workspaces), failure.data_ptr()], device=self.device)
         whole_rows = table.view(-1).view(torch.uint8)[: table.nbytes // ROW_BYTES * ROW_BYTES]
         # A zero address tells the kernel that its row has not been filled in.
-        self._table = whole_rows.view(torch.int64).view(-1, MAX_RANKS).zero_()
+        self._table = whole_rows.view(torch.int64).view(-1, MAX_RANKS)
+        with torch.inference_mode():
+            self._table.zero_()
         self._rows_used = 0
         self._registered: dict[int, Tensor] = {}
         self._captured: list[tuple[int, int]] = []
@@ -81,7 +100,10 @@ class Peers:
 
     def register(self, addresses: Sequence[int]) -> Tensor:
         """Stores where one buffer is on each rank, and returns that row."""
-        row = self._free_row().copy_(torch.tensor(self._row(addresses), device="cpu"))
+        row = self._free_row()
+        # The table may have been made in that mode, and then can be written in no other.
+        with torch.inference_mode():
+            row.copy_(torch.tensor(self._row(addresses), device="cpu"))
         self._rows_used += 1
         self._registered[addresses[self.rank]] = row
         return row
@@ -100,10 +122,31 @@ class Peers:
         """Reduces through a row whose buffers the caller knows to be large enough. See `AllReduce`."""
         if not is_compiling():
             self.check()
-        who = self.rank, self.world_size
-        run_all_reduce(
-            self._workspaces, sources, x, out, *who, stages, self.timeout, weight, residual, eps, weight_offset
-        )
+        who, norm = (self.rank, self.world_size), (weight, residual, eps, weight_offset)
+        run_all_reduce(self._workspaces, sources, x, out, *who, stages, self.timeout, *norm, self.sm_share)
+
+    def probe(self, sources: Tensor) -> str | None:
+        """Sums `PROBE_BYTES` through a row of staging buffers, and says what went wrong if anything did.
+
+        A driver can map memory that a peer's loads and stores never reach. All ranks call this together.
+        """
+        size, problem = PROBE_BYTES // 4, None
+        values = torch.arange(1, 2 * self.world_size * size + 1, dtype=torch.float32, device="cpu")
+        usual, self.timeout = self.timeout, PROBE_TIMEOUT
+        try:
+            # The second sum shows a stale read. The backend is named, since a warm-up's would launch nothing.
+            with use_backend("triton"):
+                for inputs in values.view(2, self.world_size, size):
+                    x = inputs[self.rank].to(self.device, copy=True)
+                    self.launch(sources, x, x)
+                    total = x.cpu()
+                    if self._failure[0]:
+                        return f"a test sum over the mapped memory did not end within {PROBE_TIMEOUT:g} s"
+                    if not total.equal(inputs.sum(0)):
+                        problem = "a test sum over the mapped memory came out wrong"
+        finally:
+            self.timeout = usual
+        return problem
 
     def reduce(self, x: Tensor, out: Tensor, staging: int | None = None) -> None:
         """Reduces a copy of `x` in the registered buffer at `staging`, or else `x` where it is.
@@ -142,7 +185,9 @@ class Peers:
             for (_, own), *entries in zip(self._captured, *exports, strict=True)
         ]
         if rows:
-            self._table[[row for row, _ in self._captured]] = torch.tensor(rows, device=self.device)
+            places = torch.tensor([row for row, _ in self._captured], device=self.device)
+            with torch.inference_mode():
+                self._table[places] = torch.tensor(rows, device=self.device)
             self.wait()
         self._captured.clear()
 

@@ -1,13 +1,14 @@
 """One rank's part in an all-reduce over peer memory, and the layout of that memory."""
 
 from dataclasses import dataclass
+from numbers import Real
 
 import torch
 from torch import Tensor
 
 from infernel.norm.rms import RmsNorm
 from infernel.runtime.call import Call
-from infernel.runtime.checks import FLOATS, check_tensor, require
+from infernel.runtime.checks import FLOATS, check_tensor, require, require_integer
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
@@ -22,6 +23,16 @@ HEADER_BYTES = 8 * (SLOT_COUNT + MAX_PROGRAMS)
 MAX_ROW_BYTES = 16384
 # What a kernel leaves in the failure flag.
 PEER_MISSING, SOURCE_UNREGISTERED = 1, 2
+
+
+def check_ranks(rank: int, world_size: int) -> None:
+    require_integer("rank", rank)
+    require(1 <= world_size <= MAX_RANKS, "the number of ranks", f"be from 1 to {MAX_RANKS}", world_size)
+    require(0 <= rank < world_size, "rank", f"be from 0 to {world_size - 1}", rank)
+
+
+def check_timeout(timeout: float) -> None:
+    require(isinstance(timeout, Real) and timeout > 0, "timeout", "be a positive number of seconds", repr(timeout))
 
 
 def _steps(tensor: Tensor) -> list[tuple[int, int]]:
@@ -60,13 +71,23 @@ class AllReduce(Call):
     residual: Tensor | None
     eps: float
     weight_offset: float
+    sm_share: int | None = None
+    """The SMs that every rank can count on, if that is known. It must be the same on all of them."""
 
     writes = ("out", "residual")
 
     def check(self) -> None:
+        check_ranks(self.rank, self.world_size)
+        check_timeout(self.timeout)
+        require(self.sm_share is None or self.sm_share > 0, "sm_share", "be positive", self.sm_share)
+        for name, table, size in ("workspaces", self.workspaces, MAX_RANKS + 1), ("sources", self.sources, MAX_RANKS):
+            check_tensor(name, table, torch.int64, ["addresses"])
+            require(len(table) >= size and table.is_contiguous(), name, f"hold {size} addresses in a row", len(table))
         check_message(self.x, self.out)
         if self.weight is not None:
             RmsNorm(self.x, self.weight, self.residual, self.out, self.eps, self.weight_offset).check()
+            for name, tensor in self.tensors():
+                require(tensor.is_contiguous(), name, "be contiguous for the fused norm", f"strides {tensor.stride()}")
 
     def reference(self, precision: torch.dtype) -> None:
         raise RuntimeError("an all-reduce over raw addresses has no PyTorch implementation; it needs the kernels")

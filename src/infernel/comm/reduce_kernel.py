@@ -24,7 +24,9 @@ WARPS = 8
 ROW_BYTES_PER_WARP = 512
 # Left to itself the assembler saves registers by waiting for some ranks' data before it asks for the rest.
 REGISTERS = 128
-# Over all ranks: few enough to be resident together even if the ranks are streams of one large GPU.
+# How many warps with that many registers an SM holds.
+RESIDENT_WARPS = 65536 // (32 * REGISTERS)
+# Over all ranks.
 TOTAL_PROGRAMS = 256
 # Where the barrier counts polls instead of reading a clock.
 POLLS_PER_SECOND, INTERPRETED_POLLS_PER_SECOND = 1_000_000, 1000
@@ -205,7 +207,7 @@ def plan(call: AllReduce, gpu: Gpu) -> Plan:
         "rank": call.rank,
         "unit_count": length // unit,
         "stages": int(call.stages),
-        "patience": clamp(round(call.timeout * ticks), 1, 2**62),
+        "patience": max(round(min(call.timeout * ticks, 2**62)), 1),
         "eps": call.eps,
         "WEIGHT_OFFSET": call.weight_offset,
         "UNIT": unit,
@@ -213,6 +215,9 @@ def plan(call: AllReduce, gpu: Gpu) -> Plan:
         "IS_NVIDIA": bool(gpu.capability),
     }
     programs = min(ceil_div(length, tiling.width), TOTAL_PROGRAMS // call.world_size, reduce.MAX_PROGRAMS)
+    if call.sm_share:
+        # A program keeps its SM until its namesakes come, so all ranks' programs must be resident together.
+        programs = min(programs, call.sm_share * (RESIDENT_WARPS // tiling.warps))
     options = {"maxnreg": REGISTERS} if gpu.capability else {}
     return [Launch(all_reduce_kernel, (programs,), arguments, tiling.warps, options=options)]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from infernel.comm.peers import ROW_BYTES, Peers
+from infernel.comm.peers import ROW_BYTES, Peers, identify_gpu, share_of_sms
 from infernel.comm.reduce import HEADER_BYTES
 
 Step = Callable[[Peers, Tensor], object]
@@ -27,7 +27,8 @@ class StreamRanks:
         ]
         workspaces = [memory.data_ptr() for memory in self._memory]
         tables = torch.empty(world_size, TABLE_ROWS * ROW_BYTES, dtype=torch.uint8, device="cuda")
-        self.peers = [Peers(workspaces, rank, table, timeout) for rank, table in enumerate(tables)]
+        share = share_of_sms([identify_gpu(tables.device)] * world_size)
+        self.peers = [Peers(workspaces, rank, table, timeout, sm_share=share) for rank, table in enumerate(tables)]
         staging = [workspace + HEADER_BYTES + max_bytes for workspace in workspaces]
         self._staging = [peers.register(staging) for peers in self.peers]
 

@@ -6,7 +6,7 @@
 import itertools
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from infernel.comm import ipc
-from infernel.comm.communicator import sum_over_group
-from infernel.comm.peers import DEFAULT_TIMEOUT, ROW_BYTES, Peers, check_ranks
-from infernel.comm.reduce import HEADER_BYTES, check_message
+from infernel.comm.communicator import sum_over_group, warn_of_fallback
+from infernel.comm.peers import DEFAULT_TIMEOUT, ROW_BYTES, Peers
+from infernel.comm.reduce import HEADER_BYTES, check_message, check_ranks
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.runtime.checks import check_tensor, require, require_tensor
 
@@ -103,9 +103,9 @@ def _rocm_init_custom_ar(
     require(meta.nbytes >= HEADER_BYTES, "meta", f"have meta_size() = {HEADER_BYTES} bytes or more", meta.nbytes)
     check_ranks(rank, len(offsets))
     mappings = ipc.Mappings(meta.device)
-    return _add_context(
-        mappings.addresses(meta.data_ptr(), rank, _exports(handles, offsets)), rank_data, rank, mappings
-    )
+    fa = _add_context(mappings.addresses(meta.data_ptr(), rank, _exports(handles, offsets)), rank_data, rank, mappings)
+    _contexts[fa].buffers.append(meta)
+    return fa
 
 
 @RAW.define("dispose(int fa) -> ()")
@@ -126,6 +126,7 @@ def _rocm_register_buffer(fa: int, t: Tensor, handles: list[bytes], offsets: lis
     require_tensor("t", t)
     peers = _context(fa)
     peers.register(peers.mappings.addresses(t.data_ptr(), peers.rank, _exports(handles, offsets)))
+    peers.buffers.append(t)
 
 
 @RAW.define("all_reduce(int fa, Tensor inp, Tensor(a!) out, int reg_buffer, int reg_buffer_sz_bytes) -> ()")
@@ -208,29 +209,38 @@ def mscclpp_generate_unique_id() -> Tensor:
     return _as_tensor(os.urandom(_ID_BYTES))
 
 
-def _rendezvous(name: str, rank: int, world_size: int, value: Any) -> list[Any]:
+def _rendezvous(names: Iterator[str], rank: int, world_size: int, value: Any) -> list[Any]:
     """Every rank's `value`, through the default group's store, which processes outside these ranks need not join."""
-    store = dist.distributed_c10d._get_default_store()
+    store, name = dist.distributed_c10d._get_default_store(), next(names)
     store.set(f"{name}/{rank}", json.dumps(value))
     return [json.loads(store.get(f"{name}/{peer}")) for peer in range(world_size)]
 
 
 def _share_scratch(meet: Callable[[Any], list[Any]], rank: int, scratch: Tensor) -> Callable[[Tensor, Tensor], None]:
-    """Lays a workspace and a staging buffer into `scratch`."""
+    """Lays a workspace and a staging buffer into `scratch`. If a test sum through them fails, it uses the group."""
     require_tensor("scratch", scratch)
     require(scratch.is_contiguous(), "scratch", "be contiguous", f"strides {scratch.stride()}")
     least = HEADER_BYTES + 256
     require(scratch.nbytes >= least, "scratch", f"have {least} bytes or more", scratch.nbytes)
     handle, offset = ipc.driver_for(scratch.device).export(scratch.data_ptr())
     # The copy blocks, so the counters are clear before any peer learns where they are.
-    scratch.view(-1).view(torch.uint8)[:HEADER_BYTES].copy_(torch.zeros(HEADER_BYTES, dtype=torch.uint8, device="cpu"))
+    with torch.inference_mode():
+        header = scratch.view(-1).view(torch.uint8)[:HEADER_BYTES]
+        header.copy_(torch.zeros_like(header, device="cpu"))
     handles, offsets, sizes = zip(*meet([list(handle), offset, scratch.nbytes]), strict=True)
     room = (min(sizes) - HEADER_BYTES) // 256 * 128
     mappings = ipc.Mappings(scratch.device)
     workspaces = mappings.addresses(scratch.data_ptr(), rank, _exports(handles, offsets))
     peers = Peers(workspaces, rank, scratch.new_empty(ROW_BYTES, dtype=torch.uint8), TIMEOUT, mappings)
     staging = [workspace + HEADER_BYTES + room for workspace in workspaces]
-    peers.register(staging)
+    peers.buffers.append(scratch)
+    sources = peers.register(staging)
+    # Loading the kernels takes the ranks unequal times, which the test sum would not wait out.
+    meet(None)
+    if any(problems := meet(peers.probe(sources))):
+        peers.close()
+        warn_of_fallback(problems)
+        return _join_group(meet)
     return partial(_reduce, peers, staging=staging[rank], room=room)
 
 
@@ -261,7 +271,7 @@ def mscclpp_init_context(
     rank_to_ib: list[int],
     context_selection: int,
 ) -> int:
-    """A blocking collective, after `torch.distributed` is initialised. The caller keeps `scratch` alive.
+    """A blocking collective, after `torch.distributed` is initialised.
 
     Selection 1, for one node, runs the kernels inside `scratch`. Selection 2 uses `torch.distributed`'s all-reduce.
     """
@@ -274,7 +284,8 @@ def mscclpp_init_context(
         require(len(set(rank_to_node)) == 1, "rank_to_node", "name one node for context_selection 1", rank_to_node)
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("mscclpp_init_context needs torch.distributed.init_process_group to have been called")
-    meet = partial(_rendezvous, f"infernel/{bytes(unique_id.tolist()).hex()}", rank, world_size)
+    names = (f"infernel/{bytes(unique_id.tolist()).hex()}/{meeting}" for meeting in itertools.count())
+    meet = partial(_rendezvous, names, rank, world_size)
     context = next(_keys)
     is_one_node = context_selection == _ONE_NODE
     _mscclpp_contexts[context] = _share_scratch(meet, rank, scratch) if is_one_node else _join_group(meet)
