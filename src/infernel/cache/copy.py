@@ -1,11 +1,13 @@
 """Copying whole blocks within and between caches, on a GPU or in host memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from infernel.cache.overlap import check_no_overlap
+from infernel.cache.pinned import record_stream
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, WORDS, check_tensor, require, require_tensor
@@ -13,6 +15,7 @@ from infernel.runtime.gpu import Gpu
 from infernel.runtime.mode import current_mode
 from infernel.runtime.op import check_values, define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.schema import Schema
 from infernel.runtime.warm_up import is_warming_up
 
 
@@ -28,18 +31,21 @@ def copy_blocks(
 
     Tensors that share their strides, such as the layers of one cache, take one launch together. The GPU reads
     and writes pinned host memory directly, in stream order. Pageable memory and other GPUs go through a staging
-    buffer instead, which waits for the host and cannot be captured in a graph.
+    buffer instead, which waits for the host and cannot be captured in a graph. As with `Tensor.copy_`, a pinned tensor
+    may be dropped at once: PyTorch does not reuse its memory until the copy is done.
+
+    Pairs are copied at the same time, in no order. So no pair may write a block that another reads or writes, as
+    `i -> i + 1` within one cache would. Checked mode names such a pair.
 
     Args:
         sources: Tensors `[blocks, ...]` of any dtype and layout.
-        destinations: One for each source, with its dtype and block shape. It may be that source, if no block is
-            both read and written.
+        destinations: One for each source, with its dtype and block shape. It may be that source.
         source_ids: `[pairs]`, int32 or int64. It is copied to the tensors' device if it is elsewhere.
-        destination_ids: Likewise, and all different. A pair with either id out of range is skipped.
+        destination_ids: Likewise. A pair with either id out of range is skipped.
         max_programs: Launch no more programs than this, to leave the rest of the GPU to other streams. By default
             a copy to or from host memory takes a few, and any other takes the whole GPU.
     """
-    sources, destinations = list(sources), list(destinations)
+    sources, destinations = _tensors("sources", sources), _tensors("destinations", destinations)
     require_tensor("source_ids", source_ids)
     require_tensor("destination_ids", destination_ids)
     tensors = [tensor for tensor in sources + destinations if isinstance(tensor, Tensor)]
@@ -50,14 +56,21 @@ def copy_blocks(
         return _run(*ids, sources, destinations, max_programs)
     device = next(iter(gpus))
     if len(gpus) == 1 and all(tensor.is_cuda or tensor.is_pinned() for tensor in tensors):
-        return _run(_send(source_ids, device), _send(destination_ids, device), sources, destinations, max_programs)
-    call = CopyBlocks(source_ids, destination_ids, sources, destinations, max_programs)
+        _run(_send(source_ids, device), _send(destination_ids, device), sources, destinations, max_programs)
+        return record_stream([tensor for tensor in tensors if not tensor.is_cuda], device)
+    call = _SCHEMA.bind((source_ids, destination_ids, sources, destinations, max_programs))
     call.check()
     if is_warming_up():
         return
     if current_mode().check:
         check_values("copy_blocks", call)
     call.reference(torch.float32)
+
+
+def _tensors(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if not isinstance(tensors, Iterable):
+        raise TypeError(f"{name} must be a list of tensors, got {type(tensors).__name__}")
+    return list(tensors)
 
 
 def _send(ids: Tensor, device: torch.device) -> Tensor:
@@ -100,6 +113,7 @@ class CopyBlocks(Call):
         ):
             last = min(map(len, tensors)) - 1 if tensors else None
             yield Bound(f"{side}_ids", ids, None, last, f"a block of every {side}, or negative for padding")
+        check_no_overlap(self.sources, self.destinations, self.source_ids, self.destination_ids)
 
     def reference(self, precision: torch.dtype) -> None:
         read, written = self.source_ids, self.destination_ids.to(self.source_ids.device)
@@ -115,4 +129,5 @@ class CopyBlocks(Call):
         return plan(self, gpu)
 
 
+_SCHEMA = Schema(CopyBlocks)
 _run = define_op("copy_blocks", CopyBlocks)

@@ -75,7 +75,7 @@ def vllm_reshape_and_cache_v4(
 
 @own_names
 def vllm_copy_blocks(key_caches: list[Tensor], value_caches: list[Tensor], block_mapping: Tensor) -> None:
-    """`copy_blocks` within each layer's caches."""
+    """`copy_blocks` within each layer's caches. No pair may write a block that another reads or writes."""
     paged_attention.copy_blocks(key_caches, value_caches, block_mapping)
 
 
@@ -129,7 +129,7 @@ def ref_vllm_copy_blocks(key_caches: list[Tensor], value_caches: list[Tensor], b
 @own_names
 def ref_vllm_swap_blocks(src: Tensor, dst: Tensor, mapping: Tensor | Sequence[Sequence[int]]) -> None:
     """`vllm_swap_blocks` in PyTorch, one pair after another."""
-    source_ids, destination_ids = _vllm.id_columns("mapping", torch.as_tensor(mapping))
+    source_ids, destination_ids = _vllm.id_columns("mapping", torch.as_tensor(mapping, device="cpu"))
     with infernel.use_backend("torch"):
         for pair in zip(source_ids.split(1), destination_ids.split(1), strict=True):
             infernel.copy_blocks([src], [dst], *pair)

@@ -1,5 +1,6 @@
 """Moving token rows between KV pools, on a GPU or in host memory. Each call is one `copy_blocks`.
 
+Within one pool, no slot may be both read and written.
 `block_quota` and `num_warps_per_block` are ignored: a host transfer always takes a small grid.
 """
 
