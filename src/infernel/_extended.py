@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infernel.attention.sparse_index import BLOCK_SIZE, SparseIndex, allocate_index, run_index
+from infernel.attention.sparse_index import BLOCK_SIZE, SparseIndex, allocate_index, require_index, run_index
 from infernel.cache.write import run_write
 from infernel.mla import attention as mla
 from infernel.quant.absmax import E4M3, RANGES, allocate, run_quantize
@@ -167,6 +167,7 @@ def vertical_slash_index(
     """With any `block_size`, as SGLang's converters take. `sparse_attention` reads only lists made with 64."""
     if out is None:
         out = allocate_index(verticals, slashes, max_queries, block_size)
+    require_index("out", out)
     lines = verticals, slashes, query_lens, seq_lens
     run_index(*lines, max_queries, causal, vertical_counts, slash_counts, block_size, *out)
     return out

@@ -1,3 +1,5 @@
+import math
+import sys
 from itertools import accumulate, pairwise
 
 import pytest
@@ -111,3 +113,15 @@ def test_one_length_for_all(length):
 def test_what_cannot_be_honoured_raises(options, error, named):
     with pytest.raises(error, match=named):
         flash_attn_with_kvcache(torch.ones(2, 1, 2, 16), *torch.ones(2, 2, 20, 1, 16), **options)
+
+
+@pytest.mark.parametrize("most", [sys.maxsize, 2**31 - 1, math.inf])
+def test_an_unlimited_window_and_softcap_are_none(most):
+    def attend(**options):
+        inputs = Inputs("cpu", torch.float32)
+        q, k, v, caches = *inputs.normal(3, 2, 3, 1, 16), inputs.normal(2, 2, 20, 1, 16)
+        cos, sin = inputs.normal(2, 20, 8)
+        return flash_attn_with_kvcache(q, *caches, k, v, None, cos, sin, 9, **options)
+
+    assert torch.equal(attend(window_size=(most, most), softcap=math.inf), attend())
+    assert torch.equal(attend(window_size=(most, 0)), attend(causal=True))

@@ -4,8 +4,10 @@ from itertools import accumulate
 
 import pytest
 import torch
+from catalogue_cases import calls_of
 
 from infernel import BlockSparsity, paged_attention, use_backend
+from infernel.attention.paged_reference import score
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import paged_batch
 
@@ -93,3 +95,27 @@ def test_a_bad_mask_is_named(change, named):
     batch = paged_batch(Inputs("cpu", torch.float32), [20, 8], tree_mask=torch.ones(2, 1, dtype=torch.bool))
     with pytest.raises(ValueError, match=f"^{named} must"):
         paged_attention(**batch | change)
+
+
+@pytest.mark.parametrize("lookahead", [0, 5, None])
+def test_pytorch_scores_a_long_prefill_window_by_window(lookahead):
+    lengths, queries = [900, 610, 400, 700], [600, 600, 600, 1]
+    options = {"heads": (2, 1), "size": 8, "window": 40, "lookahead": lookahead}
+    batch = paged_batch(Inputs("cpu", torch.float32), lengths, queries, hostile=False, **options)
+    batch["lse"] = torch.empty(sum(queries), 2)
+    paged_attention(**batch)
+    ahead = 900 if lookahead is None else lookahead
+    assert_dense(batch, lengths, queries, lambda rows, at, key: (key > at - 40) & (key <= at + ahead))
+
+
+@pytest.mark.parametrize("queries", [1, 16000])
+def test_pytorch_does_not_score_the_keys_outside_a_window(queries):
+    batch = paged_batch(Inputs("cpu", torch.float32), [16000], [queries], heads=(1, 1), size=8, window=128)
+    (call,) = calls_of(lambda: paged_attention(**batch))
+    assert sum(part.logits.numel() for part in score(call, torch.float32)) <= queries * 3 * 128
+
+
+@pytest.mark.parametrize("sparsity", [3, (16, 2), (16, 2, 3, 0, 0, 0), "local", (16, 2.5, 3)])
+def test_a_bad_sparsity_is_named(sparsity):
+    with pytest.raises((TypeError, ValueError), match="sparsity"):
+        paged_attention(**paged_batch(Inputs("cpu", torch.float32), [20], sparsity=sparsity))

@@ -7,28 +7,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from infernel.runtime.strided import inner_strides, loose, offsets_along
+
 
 class Axes(NamedTuple):
     pointer: Any
     strides: tuple[int, ...]
-    """In sixteenths of `unit`. Triton compiles anew for a 1 and for a multiple of 16, so all are the latter."""
+    """All loose: see `runtime.strided`."""
     unit: tl.constexpr
     """What the compiler may know of their alignment."""
-    column_stride: tl.constexpr
+    column_stride: tl.constexpr | int
 
 
 def axes_of(tensor: Tensor) -> Axes:
-    """For a tensor that is read or written in whole rows: the last stride and the rows' alignment are compiled in."""
-    *strides, column_stride = tensor.stride()
-    unit = math.gcd(16, *strides)
-    return Axes(tensor, tuple(stride * 16 // unit for stride in strides), *map(tl.constexpr, (unit, column_stride)))
+    """For a tensor that is read or written in whole rows: the rows' alignment and own stride are compiled in."""
+    strides = tensor.stride()[:-1]
+    unit, (column_stride,) = inner_strides(math.gcd(*strides), tensor.stride(-1))
+    return Axes(tensor, tuple(loose(stride, unit) for stride in strides), tl.constexpr(unit), column_stride)
 
 
 def loose_axes_of(tensor: Tensor | None) -> Axes | None:
     """For a tensor that is read or written an element at a time: nothing is compiled in."""
     if tensor is None:
         return None
-    return Axes(tensor, tuple(stride * 16 for stride in tensor.stride()), tl.constexpr(1), tl.constexpr(0))
+    return Axes(tensor, tuple(map(loose, tensor.stride())), tl.constexpr(1), tl.constexpr(0))
 
 
 @triton.jit
@@ -48,4 +50,4 @@ def pointer_at(axes: Axes, indices: tl.tuple) -> tl.tensor:
 @triton.jit
 def rows_at(axes: Axes, indices: tl.tuple, column: tl.tensor) -> tl.tensor:
     """Pointers to `[*indices, column]`, where at least one index is a vector with an entry for each row."""
-    return pointer_at(axes, indices)[:, None] + (column.to(tl.int64) * axes.column_stride)[None, :]
+    return pointer_at(axes, indices)[:, None] + offsets_along(column, axes.column_stride, axes.unit)[None, :]

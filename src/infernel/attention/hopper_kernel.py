@@ -91,7 +91,7 @@ def _gather(
         for half in gl.static_range(2):
             pair = first_pair + half * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LINES))
             token, head = job.tokens_and_heads(first_row, pair, group, S)
-            rows = query + token * query_stride * 8 + head * HEAD_STRIDES.query
+            rows = job.rows_at(query, token, head, query_stride, HEAD_STRIDES.query, 8)
             copy_rows(queries[0].index(2 * stage + half), rows, pair < last_pair)
         send_copies(queries, stage)
         key_head = key_cache + group.to(gl.int64) * L.keys.head_stride

@@ -60,6 +60,22 @@ def tokens_and_heads(first_row: gl.tensor, pair: gl.tensor, group: gl.tensor, S:
 
 
 @gluon.jit
+def rows_at(
+    pointer: gl.tensor,
+    token: gl.tensor,
+    head: gl.tensor,
+    stride: gl.tensor,
+    HEAD_STRIDE: gl.constexpr,
+    UNIT: gl.constexpr,
+) -> gl.tensor:
+    """A pointer to each (token, head) pair's row, with the strides from `jobs_kernel.row_strides`."""
+    if HEAD_STRIDE is None:
+        return pointer + (token * stride.to(gl.int32) + head * (stride >> 32).to(gl.int32)) * UNIT
+    else:
+        return pointer + token * stride * UNIT + head * HEAD_STRIDE
+
+
+@gluon.jit
 def load_blocks(
     pages: gl.tensor, step: gl.tensor, end: gl.tensor, PAGE_SIZE: gl.constexpr, S: gl.constexpr
 ) -> gl.tensor:
@@ -148,7 +164,7 @@ def store_statistics(
         gl.store(totals, total, is_row)
     elif lse is not None:
         token, head = tokens_and_heads(read(note, FIRST_ROW), pair, job % S.groups, S)
-        gl.store(lse + token * lse_stride + head * HEAD_STRIDES.lse, (peak + gl.log2(total)) * LN_2, is_row)
+        gl.store(rows_at(lse, token, head, lse_stride, HEAD_STRIDES.lse, 1), (peak + gl.log2(total)) * LN_2, is_row)
 
 
 @gluon.jit
@@ -176,6 +192,6 @@ def store_result(
         staging.store(result.to(staging.dtype))
         pair = first_pair + FIRST + gl.arange(0, ROWS, gl.SliceLayout(1, LINES))
         token, head = tokens_and_heads(read(note, FIRST_ROW), pair, job % S.groups, S)
-        lines = out + token * out_stride * 8 + head * HEAD_STRIDES.out + FIRST_COLUMN
+        lines = rows_at(out, token, head, out_stride, HEAD_STRIDES.out, 8) + FIRST_COLUMN
         column = gl.arange(0, result.shape[1], gl.SliceLayout(0, LINES))
         gl.store(lines[:, None] + column[None, :], staging.load(LINES), (pair < last_pair)[:, None])

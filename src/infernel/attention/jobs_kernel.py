@@ -9,13 +9,14 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from infernel.attention.schedule_device import locate, tile_extent
 from infernel.attention.splits_kernel import keys_of_split
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, Scratch
-from infernel.runtime.strided import Vector, load_at
+from infernel.runtime.strided import Vector, follows_tokens, load_at
 
 # The int32s that describe a job. TAG is twice its number, plus 1 if it is a split. LAST_PAIR is 0 if there is no job.
 TAG, SEQUENCE, FIRST_ROW, FIRST_POSITION, FIRST_PAIR, LAST_PAIR, START, END, FIELDS = map(tl.constexpr, range(9))
@@ -23,9 +24,22 @@ TAG, SEQUENCE, FIRST_ROW, FIRST_POSITION, FIRST_PAIR, LAST_PAIR, START, END, FIE
 
 @dataclass(frozen=True)
 class HeadStrides:
-    query: int
-    out: int
-    lse: int
+    """From `row_strides`."""
+
+    query: int | None
+    out: int | None
+    lse: int | None
+
+
+def row_strides(tensor: Tensor | None, unit: int) -> tuple[int, int | None]:
+    """For `jobs_device.rows_at`: the token stride in multiples of `unit`, and the head stride to compile in.
+
+    A head stride that follows the token count is None, and rides in the upper 32 bits of the first.
+    """
+    token_stride, head_stride = (0, 0) if tensor is None else tensor.stride()[:2]
+    if follows_tokens(head_stride, token_stride) and head_stride // unit < 2**31:
+        return (head_stride // unit << 32) | token_stride // unit, None
+    return token_stride // unit, head_stride
 
 
 @triton.jit(do_not_specialize=["first", "count", "capacity"])
@@ -60,22 +74,22 @@ def list_jobs_kernel(
 
 
 def plan_jobs(kernel: Any, arguments: dict[str, Any], call: Any, most_jobs: int, gpu: Gpu) -> Plan:
-    """Lists the jobs, then runs `kernel` on them. Token strides count 16 bytes, and stay out of the compile key."""
+    """Lists the jobs, then runs `kernel` on them."""
     groups = arguments["S"].groups
     # One item more than there can be, so that the list ends in a job with no rows.
     items = most_jobs // groups + 1
-    lse_strides = (0, 0) if call.lse is None else call.lse.stride()
+    query, out, lse = row_strides(call.query, 8), row_strides(call.out, 8), row_strides(call.lse, 1)
     arguments = arguments | {
         "jobs": Scratch(items * groups * FIELDS.value, torch.int32),
         "tickets": Scratch(1, torch.int32),
         "last_job": items * groups - 1,
         "query": call.query,
-        "query_stride": call.query.stride(0) // 8,
+        "query_stride": query[0],
         "out": call.out,
-        "out_stride": call.out.stride(0) // 8,
+        "out_stride": out[0],
         "lse": call.lse,
-        "lse_stride": lse_strides[0],
-        "HEAD_STRIDES": HeadStrides(call.query.stride(1), call.out.stride(1), lse_strides[1]),
+        "lse_stride": lse[0],
+        "HEAD_STRIDES": HeadStrides(query[1], out[1], lse[1]),
     }
     return [
         Launch(list_jobs_kernel, (items,), arguments, 1),

@@ -1,5 +1,6 @@
 """Paged attention, for decode, prefill and any mix of the two."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,10 @@ from infernel.runtime.plan import Plan
 MAX_HEAD_SIZE = 256
 # A lookahead that reaches past any sequence, and still leaves room in 32 bits for a position and a window.
 UNBOUNDED = 2**29
+# No sequence is longer, so a window, a block or a count of blocks from here on is no limit.
+MAX_KEYS = 2**30
+# A softcap from here on leaves every logit under 2^48 as it is in fp32, and may itself overflow.
+NO_SOFTCAP = 2.0**60
 
 
 class BlockSparsity(NamedTuple):
@@ -85,17 +90,17 @@ def paged_attention(
         key_starts: `[sequences]`, int32 or int64: how many slots of a sequence's blocks come before its first key.
             Packed `[total, kv_heads, head_size]` keys are the cache `keys[:, None]`, with these and no table.
         scale: `head_size ** -0.5` by default.
-        window: A query sees only this many keys up to its own, that one included.
+        window: A query sees only this many keys up to its own, that one included. `sys.maxsize` is no window.
         lookahead: It also sees this many keys after its own: 0 is causal, and `None` is all of them.
         tree_mask: bool `[tokens, max_queries]`, for a tree of draft tokens. The query in row `t` sees the `i`-th of
             its sequence's new tokens only if `tree_mask[t, i]`. Not with a window, ALiBi or sparsity.
-        softcap: Caps the logits, as above.
+        softcap: Caps the logits, as above. `math.inf` is no cap.
         alibi_slopes: `[heads]`.
         sqrt_alibi: Use the square root of the distance.
         sinks: `[heads]`: one more logit for each head, which has no value.
         sparsity: Skips blocks of keys. Only for plain decode: no starts, window or lookahead.
         key_scale: For fp8 caches only: a number, or a tensor that the kernel reads, which has one element or is
-            `[sequences, kv_heads]`.
+            `[kv_heads]` or `[sequences, kv_heads]`.
         value_scale: Likewise.
         out: `[tokens, heads, value head size]` in the query's dtype. Allocated if absent.
         lse: fp32 `[tokens, heads]`. If given, it receives the natural log of the denominator above, which is
@@ -108,14 +113,31 @@ def paged_attention(
         out = query.new_empty((*query.shape[:-1], head_size))
     _run(
         *(query, key_cache, value_cache, block_table, seq_lens, query_starts, scale, window, softcap, alibi_slopes),
-        *(sqrt_alibi, sinks, None if sparsity is None else list(sparsity), key_scale, value_scale, out, lse),
+        *(sqrt_alibi, sinks, listed_sparsity(sparsity), key_scale, value_scale, out, lse),
         *(key_starts, lookahead, tree_mask),
     )
     return out
 
 
+def listed_sparsity(sparsity: BlockSparsity | None) -> list[int] | None:
+    """As an op's schema takes it."""
+    if sparsity is not None and not isinstance(sparsity, Iterable):
+        raise TypeError(f"sparsity must be BlockSparsity or None, got {type(sparsity).__name__}")
+    return None if sparsity is None else list(sparsity)
+
+
+def effective_softcap(softcap: float | None) -> float | None:
+    return None if softcap is not None and softcap >= NO_SOFTCAP else softcap
+
+
+def check_blocks(name: str, cache: Tensor, block_table: Tensor | None, tokens: int) -> None:
+    """A table's entries are followed unchecked, so they need a block to point at."""
+    is_read = tokens and block_table is not None and block_table.numel()
+    require(len(cache) or not is_read, name, "have a block for block_table to list", f"shape {list(cache.shape)}")
+
+
 def split_scale(scale: Tensor | float) -> tuple[Tensor | float, Tensor | None]:
-    """A cache's scale as two factors: one for the whole cache, and one for each sequence and KV head."""
+    """A cache's scale as two factors: one that all sequences share, and one for each sequence and KV head."""
     return (1.0, scale) if isinstance(scale, Tensor) and scale.ndim == 2 and scale.numel() != 1 else (scale, None)
 
 
@@ -144,13 +166,20 @@ class PagedAttention(Call):
 
     writes = ("out", "lse")
 
+    def __post_init__(self) -> None:
+        self.softcap = effective_softcap(self.softcap)
+        if self.window is not None and self.window >= MAX_KEYS:
+            self.window = None
+
     @property
     def logit_scale(self) -> float:
         return self.query.shape[2] ** -0.5 if self.scale is None else self.scale
 
     @property
     def pattern(self) -> BlockSparsity | None:
-        return None if self.sparsity is None else BlockSparsity(*self.sparsity)
+        if self.sparsity is None:
+            return None
+        return BlockSparsity(*(min(count, MAX_KEYS) for count in self.sparsity[:3]), *self.sparsity[3:])
 
     @property
     def capacity(self) -> int:
@@ -175,6 +204,7 @@ class PagedAttention(Call):
             require(size <= MAX_HEAD_SIZE, name, f"have a head size of up to {MAX_HEAD_SIZE}", size)
         check_tensor("seq_lens", self.seq_lens, INDICES, [tokens if self.query_starts is None else "sequences"])
         check_tensor("block_table", self.block_table, INDICES, [len(self.seq_lens), "max_blocks"])
+        check_blocks("key_cache", self.key_cache, self.block_table, tokens)
         check_tensor("query_starts", self.query_starts, INDICES, [len(self.seq_lens) + 1])
         check_tensor("key_starts", self.key_starts, INDICES, self.seq_lens.shape)
         check_tensor("tree_mask", self.tree_mask, torch.bool, [tokens, "max_queries"])
@@ -191,6 +221,8 @@ class PagedAttention(Call):
             # These count distances along the cache, which are not the distances in a tree.
             for name in "window", "alibi_slopes", "sparsity":
                 require(getattr(self, name) is None, name, "be None with a tree_mask", "one")
+        is_whole = self.sparsity is None or 3 <= len(self.sparsity) <= 5
+        require(is_whole, "sparsity", "have the fields of BlockSparsity", self.sparsity)
         if pattern := self.pattern:
             valid = min(pattern.block_size, pattern.stride) > 0 and min(pattern.local_blocks, pattern.rank) >= 0
             require(valid, "sparsity", "have a positive block_size and stride, and no negative count or rank", pattern)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from infernel.attention.paged import BlockSparsity, PagedAttention, split_scale
-from infernel.cache.layout import by_slot, cache_shape
+from infernel.cache.layout import by_slot, cache_shape, is_by_head
 from infernel.quant.fp8 import decode_fp8
 from infernel.runtime.checks import FP8
 from infernel.runtime.plan import ceil_div
@@ -18,9 +18,22 @@ from infernel.runtime.plan import ceil_div
 # Sequences and queries are taken in groups, to keep the logits and the gathered keys near this many elements.
 MAX_ELEMENTS = 2**26
 # Sequences up to this long are padded to one length; longer ones share a group only within a factor of two.
+# With a window, queries are also scored this many at a time.
 SHORT = 256
 # Up to this many decoding sequences, a loop costs a CPU less than padding and masking them.
 FEW = 8
+
+
+class Group(NamedTuple):
+    """Sequences that have the same number of queries, and about as many keys."""
+
+    sequences: tuple[int, ...]
+    first_rows: tuple[int, ...]
+    lengths: tuple[int, ...]
+    """Without the skipped keys."""
+    skipped: tuple[int, ...]
+    """The keys before the first query's window."""
+    queries: int
 
 
 class Scored(NamedTuple):
@@ -37,7 +50,8 @@ class Scored(NamedTuple):
 
 
 def attend(call: PagedAttention, precision: torch.dtype) -> None:
-    (_attend_one_by_one if _is_small_decode(call) else _attend_in_groups)(call, precision)
+    if len(call.query):
+        (_attend_one_by_one if _is_small_decode(call) else _attend_in_groups)(call, precision)
 
 
 def _is_small_decode(call: PagedAttention) -> bool:
@@ -86,10 +100,10 @@ def _attend_in_groups(call: PagedAttention, precision: torch.dtype) -> None:
 def score(call: PagedAttention, precision: torch.dtype) -> Iterator[Scored]:
     device, heads = call.query.device, call.query.shape[1]
     _, page_size, kv_heads, head_size = cache_shape(call.key_cache)
-    for sequences, first_rows, lengths, queries in _groups(call):
+    for sequences, first_rows, lengths, skipped, queries in _groups(call):
         count = min(max(1, *lengths), call.capacity)
         members = slice(None) if len(sequences) == len(call.seq_lens) else list(sequences)
-        whole_pages = call.block_table is not None and call.key_starts is None
+        whole_pages = call.block_table is not None and call.key_starts is None and not any(skipped)
         # On a CPU each operation costs more to start than to run, so plain decode skips the masks that it can.
         is_plain = (
             queries == 1
@@ -99,61 +113,70 @@ def score(call: PagedAttention, precision: torch.dtype) -> Iterator[Scored]:
         )
         if not is_plain:
             age = torch.tensor(lengths, device=device)[:, None] - torch.arange(1, count + 1, device=device)
-            unused = _out_of_sight(age, call.window and call.window + queries - 1)
+            unused = age < 0
         if call.block_table is not None and whole_pages:
             table, slots = call.block_table[members, : ceil_div(count, page_size)], None
             if not is_plain:
-                table = table.masked_fill(
-                    unused[:, ::page_size] if call.window is None else _unused_pages(unused, page_size), 0
-                )
+                table = table.masked_fill(unused[:, ::page_size], 0)
         else:
-            table, slots, unused = _places(call, members, unused)
+            table, slots, unused = _places(call, members, skipped, unused)
         keys = _gather(call.key_cache, call.key_scale, members, table, slots, count, precision)
         values = _gather(call.value_cache, call.value_scale, members, table, slots, count, precision)
         if not is_plain:
             values.masked_fill_(unused.view(len(sequences), 1, count, 1), 0)
-        step = max(1, MAX_ELEMENTS // max(1, len(sequences) * heads * count))
-        for first in range(0, queries, step):
-            chunk = range(first, min(first + step, queries))
+        for chunk, seen in _chunks(call, lengths, queries, count):
             rows = torch.tensor([row + index for row in first_rows for index in chunk], device=device)
             query = call.query.index_select(0, rows).to(precision).mul_(call.logit_scale)
             query = query.view(len(sequences), len(chunk), kv_heads, -1, head_size).transpose(1, 2)
-            logits = (query.flatten(2, 3) @ keys.mT).view(*query.shape[:-1], count)
+            logits = (query.flatten(2, 3) @ keys[:, :, seen].mT).unflatten(2, query.shape[2:4])
             if call.softcap is not None:
                 logits.div_(call.softcap).tanh_().mul_(call.softcap)
             if is_plain:
                 yield Scored(rows, logits, values, None)
                 continue
             lag = torch.arange(chunk.start + 1 - queries, chunk.stop + 1 - queries, device=device)
-            distance = age.view(len(sequences), 1, 1, 1, count) + lag.view(-1, 1, 1)
+            distance = age[:, None, None, None, seen] + lag.view(-1, 1, 1)
             if call.alibi_slopes is not None:
                 reach = distance.to(precision).abs_()
                 logits -= call.alibi_slopes.view(kv_heads, 1, -1, 1) * (reach.sqrt_() if call.sqrt_alibi else reach)
-            hidden = _out_of_sight(distance, call.window, call.reach) | unused.view(len(sequences), 1, 1, 1, count)
+            hidden = _out_of_sight(distance, call.window, call.reach) | unused[:, None, None, None, seen]
             if call.tree_mask is not None:
                 hidden = hidden | ~_in_tree(call.tree_mask[rows], queries - 1 - age)
             if call.pattern:
                 hidden = hidden | ~_in_pattern(call.pattern, distance, heads, kv_heads)
                 values.masked_fill_(hidden.all(3).mT, 0)
-            yield Scored(rows, logits.masked_fill_(hidden, -torch.inf), values, hidden)
+            yield Scored(rows, logits.masked_fill_(hidden, -torch.inf), values[:, :, seen], hidden)
 
 
-def _groups(call: PagedAttention) -> Iterator[tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], int]]:
-    """Each group's sequences, their first query rows, their lengths, and the number of queries that each has."""
+def _groups(call: PagedAttention) -> Iterator[Group]:
     lengths = call.seq_lens.tolist()
     starts = range(len(lengths) + 1) if call.query_starts is None else call.query_starts.tolist()
     groups = defaultdict(list)
     for sequence, ((first, last), length) in enumerate(zip(pairwise(starts), lengths, strict=True)):
         if last > first:
-            groups[last - first, max(length, SHORT).bit_length()].append((sequence, first, length))
+            skipped = 0 if call.window is None else max(0, length - (last - first) + 1 - call.window)
+            length -= skipped
+            groups[last - first, max(length, SHORT).bit_length()].append((sequence, first, length, skipped))
     for (queries, bits), members in groups.items():
         step = max(1, (MAX_ELEMENTS >> bits) // (call.query.shape[1] * call.query.shape[2]))
         for first in range(0, len(members), step):
-            sequences, first_rows, group_lengths = zip(*members[first : first + step], strict=True)
-            yield sequences, first_rows, group_lengths, queries
+            yield Group._make((*zip(*members[first : first + step], strict=True), queries))
 
 
-def _out_of_sight(distance: Tensor, window: int | None, lookahead: int = 0) -> Tensor:
+def _chunks(call: PagedAttention, lengths: tuple[int, ...], queries: int, count: int) -> Iterator[tuple[range, slice]]:
+    """Runs of a group's queries, each with the part of the `count` keys that its windows cover."""
+    step = queries if call.window is None else SHORT
+    step = max(1, min(step, MAX_ELEMENTS // max(1, len(lengths) * call.query.shape[1] * count)))
+    for first in range(0, queries, step):
+        chunk = range(first, min(first + step, queries))
+        if call.window is None:
+            yield chunk, slice(None)
+        else:
+            start = max(0, min(lengths) - queries + chunk.start + 1 - call.window)
+            yield chunk, slice(start, max(start, max(lengths) - queries + chunk.stop + call.reach))
+
+
+def _out_of_sight(distance: Tensor, window: int | None, lookahead: int) -> Tensor:
     return distance < -lookahead if window is None else (distance < -lookahead) | (distance >= window)
 
 
@@ -164,21 +187,18 @@ def _in_tree(mask: Tensor, draft: Tensor) -> Tensor:
     return padded.take_along_dim(column[:, None], 2)[:, None, :, None]
 
 
-def _places(call: PagedAttention, members: slice | list[int], unused: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _places(
+    call: PagedAttention, members: slice | list[int], skipped: tuple[int, ...], unused: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """The block and the slot of each key, and `unused` with the keys that lie past the blocks."""
     page_size = cache_shape(call.key_cache).page_size
-    place = torch.arange(unused.shape[1], device=unused.device)
+    place = torch.arange(unused.shape[1], device=unused.device) + torch.tensor(skipped, device=unused.device)[:, None]
     if call.key_starts is not None:
         place = place + call.key_starts[members, None].clamp(min=0)
     unused = unused | (place >= call.capacity)
     page = (place // page_size).masked_fill(unused, 0)
     blocks = page if call.block_table is None else call.block_table[members].gather(1, page).masked_fill(unused, 0)
     return blocks, place % page_size, unused
-
-
-def _unused_pages(unused: Tensor, page_size: int) -> Tensor:
-    padded = F.pad(unused, (0, -unused.shape[1] % page_size), value=True)
-    return padded.unflatten(1, (-1, page_size)).all(2)
 
 
 def _gather(
@@ -198,7 +218,10 @@ def _gather(
     rows = rows.reshape(len(table), listed, heads, head_size).narrow(1, 0, count)
     if cache.dtype in FP8:
         common, by_head = split_scale(scale)
-        rows = decode_fp8(rows.view(cache.dtype), common)
+        if isinstance(common, Tensor) and is_by_head(common):
+            rows = rows.view(cache.dtype).float() * common.float()[:, None]
+        else:
+            rows = decode_fp8(rows.view(cache.dtype), common)
         if by_head is not None:
             rows *= by_head[members, None, :, None]
     return rows.transpose(1, 2).to(precision, memory_format=torch.contiguous_format)

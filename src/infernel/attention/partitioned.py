@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from infernel.attention.paged import BlockSparsity, PagedAttention
+from infernel.attention.paged import BlockSparsity, PagedAttention, listed_sparsity, split_scale
 from infernel.attention.paged_reference import score
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
-from infernel.runtime.checks import check_scale, check_tensor, require
+from infernel.runtime.checks import check_tensor, require
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan, ceil_div
@@ -48,7 +48,7 @@ def partitioned_attention(
     """
     _run(
         *(query, key_cache, value_cache, block_table, seq_lens, max_logits, exp_sums, partial_out, out, scale),
-        *(alibi_slopes, None if sparsity is None else list(sparsity), key_scale, value_scale),
+        *(alibi_slopes, listed_sparsity(sparsity), key_scale, value_scale),
     )
 
 
@@ -78,8 +78,8 @@ class PartitionedAttention(Call):
         )
 
     def check(self) -> None:
-        check_scale("key_scale", self.key_scale)
-        check_scale("value_scale", self.value_scale)
+        for name in "key_scale", "value_scale":
+            require(split_scale(getattr(self, name))[1] is None, name, "be the same for every sequence", "a matrix")
         self.whole().check()
         check_tensor("max_logits", self.max_logits, torch.float32, [*self.query.shape[:2], "partitions"])
         check_tensor("exp_sums", self.exp_sums, torch.float32, self.max_logits.shape)
@@ -94,7 +94,7 @@ class PartitionedAttention(Call):
 
     def reference(self, precision: torch.dtype) -> None:
         lowest = torch.finfo(torch.float32).min
-        if not self.max_logits.shape[2]:
+        if not self.max_logits.shape[2] or not self.block_table.shape[1]:
             self.out.zero_()
             return
         for rows, logits, values, _ in score(self.whole(), precision):

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from infernel.attention.paged import MAX_HEAD_SIZE
+from infernel.attention.paged import MAX_HEAD_SIZE, effective_softcap
 from infernel.attention.paged_reference import MAX_ELEMENTS
-from infernel.attention.sparse_index import BLOCK_SIZE, SparseIndex, check_index
+from infernel.attention.sparse_index import BLOCK_SIZE, SparseIndex, check_index, require_index
 from infernel.runtime.bounds import Bound, Bounds, ascending
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require, require_tensor
@@ -57,6 +57,7 @@ def sparse_attention(
         lse: fp32, shaped like `query` without its last dimension. If given, it receives the natural log of the
             softmax's denominator.
     """
+    require_index("index", index)
     if out is None:
         require_tensor("query", query)
         require_tensor("value", value)
@@ -86,6 +87,9 @@ class SparseAttention(Call):
 
     writes = ("out", "lse")
     unbounded = ("block_starts", "columns")
+
+    def __post_init__(self) -> None:
+        self.softcap = effective_softcap(self.softcap)
 
     @property
     def index(self) -> SparseIndex:
@@ -175,7 +179,7 @@ class SparseAttention(Call):
         if self.alibi_slopes is not None:
             slopes = self.alibi_slopes if self.alibi_slopes.ndim == 1 else self.alibi_slopes[sequence]
             logits -= slopes.to(precision).view(-1, 1, 1, 1) * distance.abs()
-        hidden = ~is_listed[:, :, None] | ((distance < 0) & self.causal)
+        hidden = ~is_listed[:, :, None] | ((distance < 0) & bool(self.causal))
         logits.masked_fill_(hidden, -torch.inf)
         mixed = logits.softmax(-1).masked_fill_(hidden, 0) @ gathered[1]
         self.out[own_queries][span] = mixed.flatten(1, 2).transpose(0, 1)[:count]

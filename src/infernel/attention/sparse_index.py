@@ -9,7 +9,7 @@ from torch import Tensor
 
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
-from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
+from infernel.runtime.checks import INDICES, check_tensor, require, require_integer, require_tensor
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan, ceil_div
@@ -68,14 +68,22 @@ def vertical_slash_index(
     """
     if out is None:
         out = allocate_index(verticals, slashes, max_queries, BLOCK_SIZE)
+    require_index("out", out)
     lines = verticals, slashes, query_lens, seq_lens
     run_index(*lines, max_queries, causal, vertical_counts, slash_counts, BLOCK_SIZE, *out)
     return out
 
 
+def require_index(name: str, index: object) -> None:
+    if not isinstance(index, tuple | list) or len(index) != 4:
+        raise TypeError(f"{name} must be SparseIndex, which is four tensors, got {type(index).__name__}")
+
+
 def allocate_index(verticals: Tensor, slashes: Tensor, max_queries: int, block_size: int) -> SparseIndex:
     require_tensor("verticals", verticals)
     require_tensor("slashes", slashes)
+    require_integer("max_queries", max_queries)
+    require_integer("block_size", block_size)
     shape = *verticals.shape[:2], _row_count(max_queries, block_size)
     tails = (), slashes.shape[2:], (), verticals.shape[2:]
     return SparseIndex(*[verticals.new_zeros((*shape, *tail), dtype=torch.int32) for tail in tails])
@@ -143,7 +151,7 @@ class VerticalSlashIndex(Call):
         size, lengths = self.block_size, self.seq_lens.long().view(-1, 1, 1)
         first_query = torch.arange(self.block_counts.shape[2], device=lengths.device) * size
         is_row = (first_query < self.query_lens.view(-1, 1, 1)).expand_as(self.block_counts)
-        edge = lengths - self.causal * self.query_lens.view(-1, 1, 1) + first_query + size
+        edge = lengths - bool(self.causal) * self.query_lens.view(-1, 1, 1) + first_query + size
         starts, is_block = self._blocks(edge.expand_as(is_row))
         _pack(starts, is_block & (starts < lengths[..., None]), is_row, self.block_starts, self.block_counts)
 
@@ -169,7 +177,7 @@ class VerticalSlashIndex(Call):
             end = (edge - slash).clamp(min=size)
             jumps = is_live & (~has_block | (end > latest + 2 * size))
             follows = is_live & ~jumps & (end > latest + size)
-            fills = last_chance & ~is_live & self.causal
+            fills = last_chance & ~is_live & bool(self.causal)
             latest = torch.where(jumps, end - size, torch.where(fills, edge, latest + follows * size))
             starts[..., index], is_block[..., index] = latest, jumps | follows | fills
             has_block |= is_live

@@ -6,7 +6,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from infernel.attention.paged import PagedAttention, split_scale
+from infernel.attention.paged import MAX_KEYS, PagedAttention, split_scale
 from infernel.attention.softmax_device import LOWEST, absorb_keys, capped, empty_state
 from infernel.attention.sparsity_device import Pattern, position_of_visible
 from infernel.attention.tiling import MIN_DOT, Tiling, choose_tiling
@@ -58,14 +58,16 @@ def specify(call: PagedAttention, gpu: Gpu) -> tuple[dict[str, Any], Spec, Tilin
     tiling = choose_tiling(call, heads // groups, gpu)
     inputs = {
         "query": heads_of(call.query),
-        "key_cache": cache_of(call.key_cache, split_scale(call.key_scale)[0], gpu),
-        "value_cache": cache_of(call.value_cache, split_scale(call.value_scale)[0], gpu),
+        "key_cache": cache_of(call.key_cache, split_scale(call.key_scale)[0], gpu, is_packed=call.block_table is None),
+        "value_cache": cache_of(
+            call.value_cache, split_scale(call.value_scale)[0], gpu, is_packed=call.block_table is None
+        ),
         "alibi_slopes": vector_of(call.alibi_slopes),
         "sinks": vector_of(call.sinks),
         "scale": call.logit_scale,
         "block_table": call.block_table,
         "table_row_stride": 0 if call.block_table is None else call.block_table.stride(0),
-        "capacity": min(call.capacity, 2**30),
+        "capacity": min(call.capacity, MAX_KEYS),
     }
     spec = Spec(
         groups=groups,
@@ -82,7 +84,7 @@ def specify(call: PagedAttention, gpu: Gpu) -> tuple[dict[str, Any], Spec, Tilin
         table_stride=None if call.block_table is None else call.block_table.stride(1),
         lookahead=call.reach,
         shifted=call.key_starts is not None,
-        window=None if call.window is None else min(call.window, 2**30),
+        window=call.window,
         softcap=call.softcap,
         negative_scale=call.logit_scale < 0,
         alibi=call.alibi_slopes is not None,
@@ -100,7 +102,9 @@ def fp16_factors(largest: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _load_query(queries: Heads, key_cache: Cache, scale: tl.tensor, rows: tl.tuple, S: tl.constexpr) -> tl.tuple:
+def _load_query(
+    queries: Heads, key_cache: Cache, kv_head: tl.tensor, scale: tl.tensor, rows: tl.tuple, S: tl.constexpr
+) -> tl.tuple:
     """The queries, and for each the positive gain that turns its dot products into base-2 logits."""
     K: tl.constexpr = key_cache.geometry
     token, head, _, is_row = rows
@@ -108,7 +112,7 @@ def _load_query(queries: Heads, key_cache: Cache, scale: tl.tensor, rows: tl.tup
     query = tl.load(head_pointers(queries, token, head, column), is_row[:, None] & (column < K.head_size)[None, :], 0.0)
     scale = tl.full((), scale, tl.float32) * LOG2_E
     if K.fp8 is not None:
-        scale *= cache_scale(key_cache)
+        scale *= cache_scale(key_cache, kv_head)
     # A query that needs no arithmetic goes from memory to the tensor cores without taking up registers.
     if K.fp8 is not None or S.negative_scale:
         query = tl.where(scale < 0, -query, query)
@@ -265,7 +269,8 @@ def attend(
     count the visible keys of `blocks`. `tree` is empty, or as `_in_tree` takes it.
     """
     _, head, position, is_row = rows
-    tile, gain = _load_query(query, key_cache, scale, rows, S)
+    kv_head = group // S.groups_per_kv_head
+    tile, gain = _load_query(query, key_cache, kv_head, scale, rows, S)
     slope = gain
     if alibi_slopes is not None:
         slope = load_at(alibi_slopes, head, is_row).to(tl.float32) * LOG2_E
@@ -274,7 +279,7 @@ def attend(
         sink = tl.where(with_sinks, load_at(sinks, head, is_row).to(tl.float32) * LOG2_E, float("-inf"))
         state = tl.maximum(sink, LOWEST), (sink > LOWEST).to(tl.float32), state[2]
     queries = tile, gain, slope, position
-    keys = pages, origin, group // S.groups_per_kv_head, start, end, blocks
+    keys = pages, origin, kv_head, start, end, blocks
     first_step = start // S.keys
     last_step = tl.where(end > start, tl.cdiv(end, S.keys), first_step)
     if S.peel_edges:
@@ -287,5 +292,5 @@ def attend(
         first_step = last_whole
     peak, total, mixed = _sweep(state, key_cache, value_cache, queries, keys, tree, first_step, last_step, True, S)
     if value_cache.geometry.fp8 is not None:
-        mixed *= cache_scale(value_cache)
+        mixed *= cache_scale(value_cache, kv_head)
     return peak, total, mixed

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from infernel.runtime.checks import FP8, check_choice, check_scale, check_tensor, require, require_tensor
+from infernel.runtime.checks import FLOATS, FP8, check_choice, check_tensor, require, require_tensor
 
 _AXES = {"NHD": (0, 1, 2, 3), "HND": (0, 2, 1, 3), "TRANSPOSED": (0, 3, 1, 2), "SPLIT": (0, 1, 2, 3, 4)}
 
@@ -49,6 +49,11 @@ def cache_shape(cache: Tensor) -> CacheShape:
     return CacheShape(blocks, page_size, heads, chunks * chunk)
 
 
+def is_by_head(scale: Tensor) -> bool:
+    """Whether a checked scale is `[kv_heads]`, and not one for the whole cache."""
+    return scale.numel() != 1
+
+
 def check_caches(
     key_cache: Tensor, value_cache: Tensor, key_scale: Tensor | float, value_scale: Tensor | float, dtype: torch.dtype
 ) -> tuple[CacheShape, CacheShape]:
@@ -58,10 +63,13 @@ def check_caches(
         expectation = "have shape [blocks, page_size, heads, head_size] or [blocks, heads, head_size / x, page_size, x]"
         require(cache.ndim in (4, 5) and all(cache.shape[1:]), name, expectation, list(cache.shape))
     check_tensor("value_cache", value_cache, key_cache.dtype)
-    check_scale("key_scale", key_scale)
-    check_scale("value_scale", value_scale)
     keys, values = cache_shape(key_cache), cache_shape(value_cache)
     require(
         keys[:3] == values[:3], "value_cache", f"have key_cache's blocks, page size and heads {keys[:3]}", values[:3]
     )
+    for name, scale in ("key_scale", key_scale), ("value_scale", value_scale):
+        if isinstance(scale, Tensor):
+            check_tensor(name, scale, FLOATS)
+            expectation = f"be a number, have one element or have shape [{keys.heads}], one for each KV head"
+            require(scale.numel() == 1 or scale.shape == (keys.heads,), name, expectation, f"shape {list(scale.shape)}")
     return keys, values

@@ -1,18 +1,19 @@
 """Addressing a cache from a kernel."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from infernel.cache.layout import by_slot
+from infernel.cache.layout import by_slot, is_by_head
 from infernel.quant.fp8_device import Fp8Format, encode_fp8, fp8_as_bytes, fp8_format
 from infernel.runtime.device import read_scalar
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import next_power_of_2, scalar_argument
+from infernel.runtime.strided import follows_tokens, loose, offsets_along
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Geometry:
     in_aligned_chunks: bool
     """SPLIT, with dense chunks whose size is a power of two that divides every other stride."""
     fp8: Fp8Format | None
+    scale_stride: int | None = None
+    """None unless each head has a scale of its own."""
 
 
 class Cache(NamedTuple):
@@ -41,6 +44,8 @@ class Cache(NamedTuple):
     scale_pointer: Tensor | None
     scale: float
     geometry: Geometry
+    head_stride: int | None = None
+    """Loose, for packed keys that are head-major. The geometry's is then its unit."""
 
 
 def geometry_of(cache: Tensor, gpu: Gpu) -> Geometry:
@@ -53,18 +58,31 @@ def geometry_of(cache: Tensor, gpu: Gpu) -> Geometry:
     return Geometry(page_size, heads, size, next_power_of_2(size), chunk, block, slot, head, outer, inner, aligned, fp8)
 
 
-def cache_of(cache: Tensor, scale: Tensor | float, gpu: Gpu) -> Cache:
+def cache_of(cache: Tensor, scale: Tensor | float, gpu: Gpu, *, is_packed: bool = False) -> Cache:
     geometry = geometry_of(cache, gpu)
-    return Cache(fp8_as_bytes(cache), *scalar_argument(scale if geometry.fp8 else 1.0), geometry)
+    if geometry.fp8 and isinstance(scale, Tensor) and is_by_head(scale):
+        geometry = replace(geometry, scale_stride=scale.stride(0))
+    head_stride = None
+    if is_packed and geometry.page_size == 1 and follows_tokens(geometry.head_stride, geometry.block_stride):
+        unit = math.gcd(16, geometry.block_stride, geometry.head_stride)
+        # The stride of a lone slot is never used, but it follows the token count too.
+        head_stride, geometry = loose(geometry.head_stride, unit), replace(geometry, slot_stride=0, head_stride=unit)
+    return Cache(fp8_as_bytes(cache), *scalar_argument(scale if geometry.fp8 else 1.0), geometry, head_stride)
 
 
 @triton.jit
-def cache_scale(cache: Cache) -> tl.tensor:
-    return read_scalar(cache.scale_pointer, cache.scale)
+def cache_scale(cache: Cache, head: tl.tensor) -> tl.tensor:
+    if cache.geometry.scale_stride is None:
+        return read_scalar(cache.scale_pointer, cache.scale)
+    else:
+        return tl.load(cache.scale_pointer + head.to(tl.int64) * cache.geometry.scale_stride).to(tl.float32)
 
 
 @triton.jit
-def _row_offsets(block: tl.tensor, slot: tl.tensor, head: tl.tensor, G: tl.constexpr) -> tl.tensor:
+def _row_offsets(cache: Cache, block: tl.tensor, slot: tl.tensor, head: tl.tensor) -> tl.tensor:
+    G: tl.constexpr = cache.geometry
+    if cache.head_stride is not None:
+        head = offsets_along(head, cache.head_stride)
     return block.to(tl.int64) * G.block_stride + slot.to(tl.int64) * G.slot_stride + head.to(tl.int64) * G.head_stride
 
 
@@ -81,7 +99,7 @@ def cache_pointers(cache: Cache, block: tl.tensor, slot: tl.tensor, head: tl.ten
     """Pointers with a row for each entry of `block` and `slot`. `head` is a scalar or a third such vector."""
     G: tl.constexpr = cache.geometry
     inside = _column_offsets(column, G)
-    return cache.pointer + _row_offsets(block, slot, head, G)[:, None] + inside[None, :]
+    return cache.pointer + _row_offsets(cache, block, slot, head)[:, None] + inside[None, :]
 
 
 @triton.jit
@@ -97,7 +115,9 @@ def load_chunked(
     ROWS: tl.constexpr = used.shape[0]
     CHUNKS: tl.constexpr = COLUMNS // G.chunk
     chunk = tl.arange(0, CHUNKS)[:, None]
-    offsets = (_row_offsets(block, slot, head, G)[None, :] + chunk.to(tl.int64) * G.chunk_stride).reshape(CHUNKS * ROWS)
+    offsets = (_row_offsets(cache, block, slot, head)[None, :] + chunk.to(tl.int64) * G.chunk_stride).reshape(
+        CHUNKS * ROWS
+    )
     mask = (used[None, :] & (chunk < G.head_size // G.chunk)).reshape(CHUNKS * ROWS)
     pointers = cache.pointer + tl.multiple_of(offsets, G.chunk)[:, None] + tl.arange(0, G.chunk)[None, :]
     chunks = tl.load(pointers, mask[:, None], 0).reshape(CHUNKS, ROWS, G.chunk)
@@ -120,12 +140,12 @@ def store_in_cache(
     """
     G: tl.constexpr = cache.geometry
     if G.fp8 is not None:
-        values = encode_fp8(values, cache_scale(cache), G.fp8)
+        values = encode_fp8(values, cache_scale(cache, head[:, None]), G.fp8)
     block, offset = slot // G.page_size, slot % G.page_size
     if CONSECUTIVE and G.slot_stride == 1:
         # Flat, so that the threads run along the slots: given two dimensions, Triton's releases choose differently.
         COUNT: tl.constexpr = values.shape[0] * values.shape[1]
-        offsets = _column_offsets(column, G)[:, None] + _row_offsets(block, offset, head, G)[None, :]
+        offsets = _column_offsets(column, G)[:, None] + _row_offsets(cache, block, offset, head)[None, :]
         tl.store(cache.pointer + offsets.reshape(COUNT), values.T.reshape(COUNT), mask.T.reshape(COUNT))
     else:
         tl.store(cache_pointers(cache, block, offset, head, column), values, mask)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from infernel.runtime.device import last_at_most
-from infernel.runtime.strided import Heads, Vector, load_at
+from infernel.runtime.strided import Heads, Vector, load_at, matrix_pointers
 
 
 @triton.jit
@@ -12,8 +12,7 @@ def slot_at(
     block_table: Heads, sequence: tl.tensor, position: tl.tensor, known: tl.tensor, PAGE_SIZE: tl.constexpr
 ) -> tl.tensor:
     """The slot of each position of a sequence. It is -1 where not `known`, and where the block is negative."""
-    row = block_table.pointer + sequence.to(tl.int64) * block_table.token_stride * block_table.unit
-    block = tl.load(row + (position // PAGE_SIZE).to(tl.int64) * block_table.head_stride, known, -1)
+    block = tl.load(matrix_pointers(block_table, sequence, position // PAGE_SIZE), known, -1)
     return tl.where(block < 0, -1, block.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE)
 
 

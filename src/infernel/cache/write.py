@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from infernel.cache.bounds import slot_bounds, table_bounds
-from infernel.cache.layout import by_slot, cache_shape, check_caches
+from infernel.cache.layout import by_slot, cache_shape, check_caches, is_by_head
 from infernel.quant.fp8 import encode_fp8
 from infernel.runtime.bounds import Bound, Bounds, ascending
 from infernel.runtime.call import Call
@@ -35,7 +35,8 @@ def write_cache(
         value_cache: Likewise.
         slots: `[tokens]`, int32 or int64. A negative slot marks padding; such a token is skipped, and so is one
             whose slot lies past the cache.
-        key_scale: For fp8 caches only: a number, or a one-element tensor that the kernel reads.
+        key_scale: For fp8 caches only: a number, or a tensor that the kernel reads, which has one element or is
+            `[kv_heads]`.
         value_scale: Likewise.
     """
     run_write(key, value, key_cache, value_cache, slots, key_scale, value_scale, None, None, None, None)
@@ -134,10 +135,12 @@ class WriteCache(Call):
         if listed and min(listed) >= 0 and max(listed) < blocks * page_size:
             key, value = key.narrow_copy(0, 0, len(listed)), value.narrow_copy(0, 0, len(listed))
         else:
-            stored = (slots.clamp(0, blocks * page_size - 1) == slots).nonzero().view(-1)
+            stored = ((slots >= 0) & (slots < blocks * page_size)).nonzero().view(-1)
             slots, key, value = slots[stored], key[stored], value[stored]
         for rows, cache, scale in (key, self.key_cache, self.key_scale), (value, self.value_cache, self.value_scale):
             if cache.dtype in FP8:
+                if isinstance(scale, Tensor) and is_by_head(scale):
+                    rows, scale = rows.float() / scale.float()[:, None], 1.0
                 cache, rows = cache.view(torch.uint8), encode_fp8(rows, scale, cache.dtype).view(torch.uint8)
             if cache.ndim == 4 and cache.is_contiguous():
                 cache.view(-1, *cache.shape[2:]).index_copy_(0, slots.long(), rows)

@@ -35,6 +35,7 @@ from infernel.runtime.ring_device import (
     store_box,
     synchronize,
 )
+from infernel.runtime.strided import offsets_along
 
 TOKENS, FEATURES = map(gl.constexpr, LARGE_TILE)
 ROWS = gl.constexpr(64)
@@ -122,7 +123,7 @@ def _copy(
                     copy_async(x_factors.index(stage), x_scale)
                     copy_async(weight_factors.index(stage), weight_scale)
                     send_copies(ring, stage)
-                    x_scale += scales.x_block_stride
+                    x_scale += offsets_along(1, scales.x_block_stride)
                     weight_scale += scales.weight_block_stride
             tile, count = tile + gl.num_programs(0), count + L.steps
         tile -= tiles

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from infernel.quant.tile_device import Window, consecutive, strides_of
 from infernel.runtime.device import prefetch
+from infernel.runtime.strided import matrix_strides, offsets_along
 
 BLOCK = tl.constexpr(128)
 
@@ -18,7 +19,7 @@ class BlockScales(NamedTuple):
 
     x: Any
     x_row_stride: int
-    x_block_stride: int
+    x_block_stride: tl.constexpr | int
     weight: Any
     weight_matrix_stride: tl.constexpr
     weight_row_stride: tl.constexpr
@@ -44,7 +45,7 @@ class Epilogue(NamedTuple):
 
 def block_scales_of(x_scales: Tensor, weight_scales: Tensor) -> BlockScales:
     constants = *astuple(strides_of(weight_scales)), weight_scales.shape[-2]
-    return BlockScales._make([x_scales, *x_scales.stride(), weight_scales, *map(tl.constexpr, constants)])
+    return BlockScales._make([x_scales, *matrix_strides(x_scales), weight_scales, *map(tl.constexpr, constants)])
 
 
 def epilogue_of(
@@ -85,9 +86,8 @@ def _dot(x: tl.tensor, weight: tl.tensor, total: tl.tensor, SWAPPED: tl.constexp
 def _block_scale(scales: BlockScales, tokens: Window, features: Window, block: tl.tensor) -> tl.tensor:
     """One factor for each token. The features lie in one block of 128."""
     step = tl.cast(block, tl.int64)
-    x = tl.load(
-        scales.x + tokens.rows.to(tl.int64) * scales.x_row_stride + step * scales.x_block_stride, tokens.is_row, 0
-    )
+    x_rows = scales.x + tokens.rows.to(tl.int64) * scales.x_row_stride
+    x = tl.load(x_rows + offsets_along(step, scales.x_block_stride), tokens.is_row, 0)
     row = tl.minimum(features.first // BLOCK, scales.feature_blocks - 1)
     origin = (
         scales.weight

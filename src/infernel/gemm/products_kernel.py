@@ -14,11 +14,13 @@ from infernel.runtime.plan import Plan
 
 def plan_scaled(call: ScaledMatmul, gpu: Gpu) -> Plan:
     epilogue = epilogue_of(x_scale=call.x_scale, weight_scale=call.weight_scale, bias=call.bias)
-    return plan_product(dense_operand(call.x, gpu), dense_operand(call.weight, gpu), epilogue, call.out, gpu)
+    return plan_product(
+        dense_operand(call.x, gpu), dense_operand(call.weight, gpu, is_weight=True), epilogue, call.out, gpu
+    )
 
 
 def plan_block_scaled(call: BlockScaledMatmul, gpu: Gpu) -> Plan:
-    x, weight = dense_operand(call.x, gpu), dense_operand(call.weight, gpu)
+    x, weight = dense_operand(call.x, gpu), dense_operand(call.weight, gpu, is_weight=True)
     scales = block_scales_of(call.x_scales, call.weight_scales)
     return plan_product(x, weight, epilogue_of(bias=call.bias), call.out, gpu, scales)
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from infernel.attention.paged import UNBOUNDED
+from infernel.attention.paged import UNBOUNDED, check_blocks, effective_softcap
 from infernel.attention.paged_reference import MAX_ELEMENTS
 from infernel.cache.bounds import attended_bounds
 from infernel.mla.cache import WriteMlaCache, check_cache, check_int8_scales, decode_rows, look_up, read_slots
@@ -124,6 +124,9 @@ class MlaAttention(Call):
 
     writes: ClassVar[tuple[str, ...]] = ("out", "lse")
 
+    def __post_init__(self) -> None:
+        self.softcap = effective_softcap(self.softcap)
+
     @property
     def capacity(self) -> int:
         """The most keys that a row of the table can address."""
@@ -145,6 +148,7 @@ class MlaAttention(Call):
         check_tensor("rope_cache", self.rope_cache, self.cache.dtype, [*self.cache.shape[:2], rope_size])
         check_tensor("seq_lens", self.seq_lens, INDICES, [tokens if self.query_starts is None else "sequences"])
         check_tensor("block_table", self.block_table, INDICES, [len(self.seq_lens), "max_blocks"])
+        check_blocks("cache", self.cache, self.block_table, tokens)
         check_tensor("query_starts", self.query_starts, INDICES, [len(self.seq_lens) + 1])
         check_scale("cache_scale", self.cache_scale)
         check_int8_scales("slot_scales", self.slot_scales, self.cache.dtype == torch.int8, [*self.cache.shape[:2], 2])

@@ -1,6 +1,7 @@
 """The kernels that write and gather an MLA cache."""
 
 import math
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -9,18 +10,33 @@ from torch import Tensor
 from infernel.attention.axes_device import Axes, loose_axes_of, pointer_at, stride_of
 from infernel.cache.write_kernel import load_slots
 from infernel.mla.cache import GatherMlaCache, WriteMlaCache
-from infernel.mla.cache_device import Layout, Pages, page_pointers, pages_of, slot_pointers
+from infernel.mla.cache_device import Pages, page_pointers, pages_of, slot_pointers
 from infernel.quant.fp8_device import encode_fp8, fp8_format, from_fp8
 from infernel.runtime.checks import WORDS
 from infernel.runtime.device import await_inputs, last_at_most, read_scalar
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, Reinterpreted, ceil_div, clamp, next_power_of_2, scalar_argument
-from infernel.runtime.strided import Rows, Vector, load_at, row_pointers, rows_of, vector_of
+from infernel.runtime.strided import (
+    Rows,
+    Vector,
+    load_at,
+    matrix_strides,
+    offsets_along,
+    row_pointers,
+    rows_of,
+    vector_of,
+)
 
 WRITE_TILE = 1024
 # Several loads for each thread, because a chain of index loads comes before them.
 GATHER_TILE = 4096
 WARPS = 4
+
+
+class Matrix(NamedTuple):
+    pointer: Any
+    row_stride: tl.constexpr
+    column_stride: tl.constexpr | int
 
 
 @triton.jit
@@ -93,7 +109,7 @@ def gather_mla_cache_kernel(
     key_starts: Vector,
     cache_scale: tl.tuple,
     slot_scales: Axes,
-    out: Pages,
+    out: Matrix,
     rows: tl.int32,
     sequences: tl.int32,
     table_columns: tl.int32,
@@ -128,7 +144,7 @@ def gather_mla_cache_kernel(
         latent_scale = tl.load(pointers, found)[:, None]
         rope_scale = tl.load(pointers + stride_of(slot_scales, 2), found)[:, None]
         values = values.to(tl.float32) * tl.where(column < LATENT_SIZE, latent_scale, rope_scale)
-    targets = slot_pointers(out, row, row * 0)[:, None] + column.to(tl.int64) * out.layout.column_stride
+    targets = (out.pointer + offsets_along(row, out.row_stride))[:, None] + offsets_along(column, out.column_stride)
     tl.store(targets, values, mask)
 
 
@@ -163,7 +179,8 @@ def plan_gather(call: GatherMlaCache, gpu: Gpu) -> Plan:
         return []
     word = WORDS[call.cache.itemsize]
     cache = pages_of(call.cache)
-    out = Pages(call.out, Layout(1, width, call.out.stride(0), 0, call.out.stride(1)))
+    row_stride, column_stride = matrix_strides(call.out)
+    out = Matrix(call.out, tl.constexpr(row_stride), column_stride)
     if not call.decodes:
         cache = cache._replace(pointer=Reinterpreted(call.cache, word))
         out = out._replace(pointer=Reinterpreted(call.out, word))

@@ -12,7 +12,17 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from infernel.attention import jobs_device as job
 from infernel.attention.jobs_device import ROWS
-from infernel.attention.jobs_kernel import END, FIELDS, FIRST_PAIR, FIRST_ROW, LAST_PAIR, SEQUENCE, START, plan_jobs
+from infernel.attention.jobs_kernel import (
+    END,
+    FIELDS,
+    FIRST_PAIR,
+    FIRST_ROW,
+    LAST_PAIR,
+    SEQUENCE,
+    START,
+    plan_jobs,
+    row_strides,
+)
 from infernel.mla.attention import MlaAttention
 from infernel.runtime.device import LOG2_E, await_inputs
 from infernel.runtime.gpu import Gpu
@@ -70,8 +80,8 @@ def _gather(
         block = job.load_blocks(pages, step, end, PAGES.page_size, S)
         pair = gl.load(fields + FIRST_PAIR) + gl.arange(0, ROWS, gl.SliceLayout(1, LINES))
         token, head = job.tokens_and_heads(gl.load(fields + FIRST_ROW), pair, 0, S)
-        rows = query + token * query_stride * 8 + head * HEAD_STRIDES.query
-        rope_rows = rope_query + token * rope_query_stride * 8 + head * ROPE_HEAD_STRIDE
+        rows = job.rows_at(query, token, head, query_stride, HEAD_STRIDES.query, 8)
+        rope_rows = job.rows_at(rope_query, token, head, rope_query_stride, ROPE_HEAD_STRIDE, 8)
         is_row = pair < gl.load(fields + LAST_PAIR)
         _copy_stage(queries, job.begin_job(queries, notes, drawn, fields), rows, rope_rows, is_row)
         for back in range(steps):
@@ -227,10 +237,11 @@ def wide_mla_kernel(
 
 def plan(call: MlaAttention, arguments: dict[str, Any], programs: int, gpu: Gpu) -> Plan:
     """In place of a launch of the portable kernel with those arguments and that many programs."""
+    rope_query_stride, rope_head_stride = row_strides(call.rope_query, 8)
     own = {
         "rope_query": call.rope_query,
-        "rope_query_stride": call.rope_query.stride(0) // 8,
-        "ROPE_HEAD_STRIDE": call.rope_query.stride(1),
+        "rope_query_stride": rope_query_stride,
+        "ROPE_HEAD_STRIDE": rope_head_stride,
         "cache": arguments["cache"].pointer,
         "PAGES": arguments["cache"].layout,
         "rope_cache": arguments["rope_cache"].pointer,

@@ -179,7 +179,7 @@ def _operands(call: ExpertMatmul, gpu: Gpu) -> tuple[Operand, Operand, BlockScal
     if scales is not None and zeros is not None:
         packed = gptq_operand(call.weight, scales, zeros, None, 4, True, 0, gpu, call.weights().group_size)
         return x, packed, None, scales_of(call.x_scales, None)
-    weight = dense_operand(call.weight, gpu)
+    weight = dense_operand(call.weight, gpu, is_weight=True)
     if scales is not None and call.x_scales is not None and call.weights().has_block_scales:
         return x, weight, block_scales_of(call.x_scales, scales), scales_of(None, None)
     return x, weight, None, scales_of(call.x_scales, scales)

@@ -153,14 +153,11 @@ def plan(call: Quantize, gpu: Gpu) -> Plan:
     is_few = planned_count(row_count, 1) <= gpu.sm_count
     is_norm = isinstance(call, RmsNormAndQuantize)
     shape = choose_shape(width, call.group_size or width, is_norm, FEW_MIN_TILE if is_few else MIN_TILE)
-    scales = rows_of(call.scales)
-    assert scales is not None
     options = call.low, call.high, call.min_peak, call.group_size is not None, call.truncate, call.power_of_two
     arguments = {
         "x": rows_of(call.x),
         "out": rows_of(call.out, fp8_as_bytes(call.out)),
-        # The stride of column-major scales follows the token count, so it is not compiled in.
-        "scales": scales._replace(column_stride=call.scales.stride(-1)),
+        "scales": rows_of(call.scales),
         "row_count": row_count,
         "SHAPE": shape,
         "SCHEME": Scheme(fp8_format(call.out.dtype, gpu), *options, has_fma=gpu.capability > 0),

@@ -55,5 +55,5 @@ def expand(source: Operand, target: tuple, tile: tuple[int, int], *, is_weight: 
 
 def plan(call: DequantizeAwq, gpu: Gpu) -> Plan:
     source = awq_operand(call.weight, call.scales, call.zeros, gpu, call.group_size)
-    target = Dense(call.out, 0, None, DenseLayout(source.depth, call.out.stride(1), call.out.stride(0)))
+    target = Dense(call.out, 0, None, tl.constexpr(call.out.stride(0)), DenseLayout(source.depth, call.out.stride(1)))
     return [expand(source, target, SMALL_TILE if source.per_element else AWQ_TILE, is_weight=True)]

@@ -9,7 +9,7 @@ from infernel.runtime.checks import FP8
 from infernel.runtime.device import await_inputs, read_scalar
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, ceil_div, scalar_argument
-from infernel.runtime.strided import flat_offsets, walk_of
+from infernel.runtime.strided import walk_arguments, walk_pointers
 
 TILE = 2048
 
@@ -29,8 +29,8 @@ def convert_fp8_kernel(
     await_inputs(OVERLAP)
     start = tl.program_id(0).to(tl.int64) * TILE
     index = start + tl.arange(0, TILE)
-    source = x + flat_offsets(index, WALK.sizes, WALK.source_strides)
-    target = out + flat_offsets(index, WALK.sizes, WALK.target_strides)
+    source = walk_pointers(x, index, WALK.sizes, WALK.source_strides)
+    target = walk_pointers(out, index, WALK.sizes, WALK.target_strides)
     factor = read_scalar(scale[0], scale[1])
     # Only unmasked accesses are vectorised, since the count's alignment is not compiled in.
     if start + TILE <= count:
@@ -49,12 +49,13 @@ def _convert(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 def plan(call: ConvertFp8, gpu: Gpu) -> Plan:
     x, out = call.x, call.out
+    source, target, walk = walk_arguments((x, out), (fp8_as_bytes(x), fp8_as_bytes(out)))
     arguments = {
-        "x": fp8_as_bytes(x),
-        "out": fp8_as_bytes(out),
+        "x": source,
+        "out": target,
         "scale": scalar_argument(call.scale),
         "count": x.numel(),
-        "WALK": walk_of(x.shape, x.stride(), out.stride()),
+        "WALK": walk,
         "FORMAT": fp8_format(x.dtype if x.dtype in FP8 else out.dtype, gpu),
         "TILE": TILE,
     }

@@ -9,7 +9,7 @@ from infernel.quant.per_tensor import QuantizePerTensor
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, ceil_div
-from infernel.runtime.strided import flat_offsets, walk_of
+from infernel.runtime.strided import walk_arguments, walk_pointers
 
 TILE = 2048
 # Larger, since each program ends with an atomic on the same address.
@@ -42,8 +42,8 @@ def per_tensor_kernel(
     tile = tl.num_programs(0) - 1 - tl.program_id(0) if out is None else tl.program_id(0)
     start = tile.to(tl.int64) * TILE
     index = start + tl.arange(0, TILE)
-    source = x + flat_offsets(index, WALK.sizes, WALK.source_strides)
-    target = None if out is None else out + flat_offsets(index, WALK.sizes, WALK.target_strides)
+    source = walk_pointers(x, index, WALK.sizes, WALK.source_strides)
+    target = None if out is None else walk_pointers(out, index, WALK.sizes, WALK.target_strides)
     # A mask would stop the accesses from being vectorised.
     if start + TILE <= count:
         _visit(source, target, scale, None, FORMAT)
@@ -53,13 +53,14 @@ def per_tensor_kernel(
 
 def plan(call: QuantizePerTensor, gpu: Gpu) -> Plan:
     x, out = call.x, call.out
+    source, target, walk = walk_arguments((x, out), (x, fp8_as_bytes(out)))
     shared = {
-        "x": x,
+        "x": source,
         "scale": call.scale,
         "count": x.numel(),
-        "WALK": walk_of(x.shape, x.stride(), out.stride()),
+        "WALK": walk,
         "FORMAT": fp8_format(out.dtype, gpu),
     }
     search = Launch(per_tensor_kernel, (ceil_div(x.numel(), PEAK_TILE),), shared | {"out": None, "TILE": PEAK_TILE}, 8)
-    convert = Launch(per_tensor_kernel, (ceil_div(x.numel(), TILE),), shared | {"out": fp8_as_bytes(out), "TILE": TILE})
+    convert = Launch(per_tensor_kernel, (ceil_div(x.numel(), TILE),), shared | {"out": target, "TILE": TILE})
     return [search, convert] if call.update_scale else [convert]

@@ -17,6 +17,7 @@ from infernel.quant.fp8_device import Fp8Format, fp8_as_bytes, fp8_format, from_
 from infernel.runtime.device import prefetch
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Scratch
+from infernel.runtime.strided import offsets_along, stride_argument
 
 
 class Window(NamedTuple):
@@ -57,7 +58,6 @@ class Operand:
 class DenseLayout:
     depth: int
     row_stride: int
-    column_stride: int
     emulated_fp8: Fp8Format | None = None
     order_stride: int = 0
 
@@ -68,6 +68,7 @@ class Dense(NamedTuple):
     """It follows the token count, so it is not compiled in."""
     order: Any
     """The stored column for each column, or None."""
+    column_stride: tl.constexpr | int
     layout: Any
 
 
@@ -76,19 +77,20 @@ def strides_of(tensor: Tensor, *, transposed: bool = False) -> Strides:
     return Strides(matrix, column, row) if transposed else Strides(matrix, row, column)
 
 
-def dense_operand(tensor: Tensor, gpu: Gpu, order: Tensor | None = None) -> Operand:
+def dense_operand(tensor: Tensor, gpu: Gpu, order: Tensor | None = None, *, is_weight: bool = False) -> Operand:
     """`[rows, K]` or a stack of them. fp8 that the GPU has no units for is widened to fp16, which is exact."""
     strides, (rows, depth) = strides_of(tensor), tensor.shape[-2:]
     stored = fp8_format(tensor.dtype, gpu)
     fp8 = None if stored and stored.in_hardware else stored
-    layout = DenseLayout(depth, strides.row, strides.column, fp8, 0 if order is None else order.stride(0))
-    arguments = Dense(fp8_as_bytes(tensor) if fp8 else tensor, strides.matrix, order, layout)
+    layout = DenseLayout(depth, strides.row, fp8, 0 if order is None else order.stride(0))
+    column_stride = tl.constexpr(strides.column) if is_weight else stride_argument(strides.column, strides.row)
+    arguments = Dense(fp8_as_bytes(tensor) if fp8 else tensor, strides.matrix, order, column_stride, layout)
     dtype = torch.float16 if fp8 else tensor.dtype
     return Operand(load_dense, arguments, rows, depth, dtype, 8 * tensor.itemsize, order is not None)
 
 
 def scratch_operand(rows: int, depth: int, dtype: torch.dtype) -> Operand:
-    arguments = Dense(Scratch(rows * depth, dtype), 0, None, DenseLayout(depth, depth, 1))
+    arguments = Dense(Scratch(rows * depth, dtype), 0, None, tl.constexpr(1), DenseLayout(depth, depth))
     return Operand(load_dense, arguments, rows, depth, dtype, 8 * dtype.itemsize)
 
 
@@ -132,7 +134,7 @@ def _pointers(pointer: tl.tensor, STRIDES: tl.constexpr, window: Window, column:
 @triton.jit
 def dense_pointers(dense: Dense, window: Window, column: tl.tensor) -> tl.tensor:
     row = tl.cast(window.matrix, tl.int64) * dense.matrix_stride + window.rows.to(tl.int64) * dense.layout.row_stride
-    return dense.pointer + row[:, None] + (column.to(tl.int64) * dense.layout.column_stride)[None, :]
+    return dense.pointer + row[:, None] + offsets_along(column, dense.column_stride)[None, :]
 
 
 @triton.jit
@@ -143,7 +145,7 @@ def load_dense(dense: Dense, window: Window, start: tl.tensor, STEP: tl.constexp
     if LAYOUT.depth % STEP != 0:
         mask &= (start + column < LAYOUT.depth)[None, :]
     if dense.order is None:
-        pointers = dense_pointers(dense, window, column) + tl.cast(start, tl.int64) * LAYOUT.column_stride
+        pointers = dense_pointers(dense, window, column) + offsets_along(start, dense.column_stride)
     else:
         stored = tl.load(dense.order + (start + column) * LAYOUT.order_stride, start + column < LAYOUT.depth, 0)
         mask &= ((stored >= 0) & (stored < LAYOUT.depth))[None, :]

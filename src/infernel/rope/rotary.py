@@ -94,6 +94,11 @@ class Rope(Call):
 
     writes = ("query", "key", "query_out", "key_out")
 
+    def __post_init__(self) -> None:
+        # No position exceeds either, and PyTorch would wrap the larger round to compare it with int32 positions.
+        if self.long_start is not None and self.long_start >= 2**31:
+            self.long_start = 2**31 - 1
+
     @property
     def rotary_size(self) -> int:
         return self.cos_sin.shape[1] * (1 if self.sin is None else 2)
@@ -120,6 +125,7 @@ class Rope(Call):
         rows = len(self.cos_sin)
         check_tensor("positions", self.positions, INDICES, [tokens])
         check_tensor("offsets", self.offsets, INDICES, [tokens])
+        require(rows or not tokens, "cos_sin", "have a row for each position", "no rows")
         if self.positions is None:
             require(rows >= tokens, "cos_sin", f"have a row for each of {tokens} tokens", rows)
             require(self.long_start is None, "long_start", "come with positions", None)

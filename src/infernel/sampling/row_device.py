@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.runtime.device import LOG2_E
+from infernel.runtime.strided import matrix_strides, offsets_along
 from infernel.sampling.filters import Setting
 from infernel.sampling.sample import TEMPERATURE_RANGE
 
@@ -27,11 +28,9 @@ _GRAINS = {torch.float32: 1, torch.float16: 2**13, torch.bfloat16: 2**16}
 class Format:
     is_logits: bool
     grain: int
-    column_stride: int
     has_rows: bool = False
     rows_stride: int = 0
     masked_width: int = 0
-    word_stride: int = 0
 
 
 class Source(NamedTuple):
@@ -39,11 +38,13 @@ class Source(NamedTuple):
 
     pointer: Any
     row_stride: int
+    column_stride: tl.constexpr | int
     format: Format
     rows: Any = 0
     row_count: int = 0
     bitmask: Any = 0
     bitmask_stride: int = 0
+    word_stride: tl.constexpr | int = tl.constexpr(0)
 
 
 class PerRow(NamedTuple):
@@ -56,13 +57,14 @@ class PerRow(NamedTuple):
 
 
 def source_of(values: Tensor, is_logits: bool, rows: Tensor | None = None, bitmask: Tensor | None = None) -> Source:
-    source = Source(values, values.stride(0), Format(is_logits, _GRAINS[values.dtype], values.stride(1)))
+    source = Source(values, *matrix_strides(values), Format(is_logits, _GRAINS[values.dtype]))
     if rows is not None:
         indexed = replace(source.format, has_rows=True, rows_stride=rows.stride(0))
         source = source._replace(format=indexed, rows=rows, row_count=len(values))
     if bitmask is not None:
-        masked = replace(source.format, masked_width=32 * bitmask.shape[1], word_stride=bitmask.stride(1))
-        source = source._replace(format=masked, bitmask=bitmask, bitmask_stride=bitmask.stride(0))
+        masked = replace(source.format, masked_width=32 * bitmask.shape[1])
+        row_stride, word_stride = matrix_strides(bitmask)
+        source = source._replace(format=masked, bitmask=bitmask, bitmask_stride=row_stride, word_stride=word_stride)
     return source
 
 
@@ -138,14 +140,14 @@ def weigh(source: Source, value: tl.tensor, peak: tl.tensor, sharpness: tl.tenso
 def load_values(source: Source, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
     if source.format.has_rows:
         mask = tl.where(row >= 0, mask, False)
-    pointer = source.pointer + row * source.row_stride + column.to(tl.int64) * source.format.column_stride
+    pointer = source.pointer + row * source.row_stride + offsets_along(column, source.column_stride)
     if source.format.is_logits:
         value = tl.load(pointer, mask, -INFINITY).to(tl.float32)
         is_present = value >= -LARGEST
         if source.format.masked_width > 0:
             words = source.bitmask + row * source.bitmask_stride
             word_mask = mask & (column < source.format.masked_width)
-            word = tl.load(words + (column >> 5).to(tl.int64) * source.format.word_stride, word_mask, -1)
+            word = tl.load(words + offsets_along(column >> 5, source.word_stride), word_mask, -1)
             is_present &= (word >> (column & 31)) & 1 != 0
         return tl.where(is_present, tl.minimum(value, LARGEST), -INFINITY)
     else:

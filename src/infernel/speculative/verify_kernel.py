@@ -9,7 +9,7 @@ import triton.language as tl
 from infernel.runtime.device import await_inputs
 from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, Scratch, ceil_div, clamp, next_power_of_2
-from infernel.runtime.strided import Heads, Vector, heads_of, matrix_pointers, vector_of
+from infernel.runtime.strided import Heads, Vector, heads_of, matrix_pointers, offsets_along, vector_of
 from infernel.sampling.draw_device import draw_chunk, draw_index
 from infernel.speculative.verify import MIN_THRESHOLD, TreeWalk, VerifyTreeGreedy, VerifyTreeSampling
 
@@ -31,7 +31,7 @@ def _load_indices(matrix: Heads, request: tl.tensor, node: tl.tensor, mask: tl.t
 
 @triton.jit
 def _prob_pointers(probs: Heads, request: tl.tensor, node: tl.tensor, token: tl.tensor) -> tl.tensor:
-    return matrix_pointers(probs, request, node) + token.to(tl.int64) * probs.column_stride
+    return matrix_pointers(probs, request, node) + offsets_along(token, probs.column_stride, probs.unit)
 
 
 @triton.jit

@@ -49,8 +49,9 @@ class vllm_llama_mlp:
             require_tensor(name, tensor)
             check_tensor(name, tensor, down.dtype, [*input.shape[:-1], len(down)])
             require(tensor.device == down.device, name, f"be on {down.device} with the weights", tensor.device)
-        activated = infernel.gated_activation(F.linear(input, self.gate_up_proj_weight))
-        result = torch.matmul(activated, down.T, out=output if output.is_contiguous() else None)
+        with torch.autocast(down.device.type, enabled=False):
+            activated = infernel.gated_activation(F.linear(input, self.gate_up_proj_weight))
+            result = torch.matmul(activated, down.T, out=output if output.is_contiguous() else None)
         if group is not None:
             torch.distributed.all_reduce(result, group=group)
         if result is not output:

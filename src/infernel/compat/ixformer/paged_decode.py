@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 import infernel
+from infernel.attention.paged import UNBOUNDED
 from infernel.compat import _vllm
 from infernel.compat._names import own_names
 from infernel.compat.ixformer import _layouts
@@ -214,7 +215,7 @@ def _attend(
     return infernel.paged_attention(
         *(query, *caches, block_tables, context_lens),
         scale=scale,
-        window=None if window_left < 0 else window_left + 1,
+        window=window_left + 1 if 0 <= window_left < UNBOUNDED else None,
         softcap=softcap or None,
         alibi_slopes=alibi_slopes,
         sqrt_alibi=use_sqrt_alibi and alibi_slopes is not None,

@@ -1,11 +1,13 @@
 """`sgl_kernel.flash_attn`: FlashAttention 3's two calls, on `paged_attention` and `mla_attention`."""
 
+from collections.abc import Sized
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from infernel import apply_rope, paged_attention, write_cache
+from infernel.attention.paged import UNBOUNDED
 from infernel.mla.attention import mla_attention
 from infernel.runtime.checks import FLOATS, FP8, INDICES, check_tensor, require, require_tensor
 
@@ -119,7 +121,7 @@ def flash_attn_with_kvcache(
             first = lengths if rotary_seqlens is None else rotary_seqlens
             key = _rotated(key, rotary_cos, rotary_sin, first[sequence] + offset, rotary_interleaved)
             owner, step = _owners(query, query_starts)
-            is_ordered = causal or max(window_size) >= 0
+            is_ordered = causal or any(0 <= side < UNBOUNDED for side in window_size)
             query = _rotated(query, rotary_cos, rotary_sin, first[owner] + step * is_ordered, rotary_interleaved)
         slots = _slots(k_cache, table, sequence, lengths[sequence] + offset, offset < added[sequence])
         write_cache(_widened(key), _widened(value), k_cache, v_cache, slots)
@@ -168,11 +170,12 @@ def _options(
         require(descale is None or q.dtype in FP8, name, "be None unless q is fp8", f"one, with q in {q.dtype}")
     if q_descale is not None:
         k_descale = q_descale if k_descale is None else q_descale * k_descale
+    require(isinstance(window_size, Sized) and len(window_size) == 2, "window_size", "be (left, right)", window_size)
     left, right = window_size
     return {
         "scale": scale,
-        "window": None if left < 0 else left + 1,
-        "lookahead": 0 if causal else None if right < 0 else right,
+        "window": left + 1 if 0 <= left < UNBOUNDED else None,
+        "lookahead": 0 if causal else right if 0 <= right < UNBOUNDED else None,
         "softcap": softcap or None,
         "key_scale": 1.0 if k_descale is None else k_descale,
         "value_scale": 1.0 if v_descale is None else v_descale,

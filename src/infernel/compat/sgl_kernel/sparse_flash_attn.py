@@ -179,7 +179,8 @@ def mha_varlen_fwd_sparse(
     index = SparseIndex(block_count, block_offset, column_count, column_index)
     if block_count.ndim == 3:
         most = block_count.shape[2] * BLOCK_SIZE
-        require(max_seqlen_q <= most, "max_seqlen_q", f"be at most the {most} that block_count covers", max_seqlen_q)
+        fits = min(max_seqlen_q, len(q)) <= most
+        require(fits, "max_seqlen_q", f"be at most the {most} that block_count covers", max_seqlen_q)
     if zero_tensors:
         out.zero_()
         lse.fill_(-torch.inf)
