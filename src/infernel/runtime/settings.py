@@ -6,11 +6,11 @@ The default dtype belongs to the whole process, so it cannot be set aside: the i
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import RLock
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-_MATMULS: dict[str, Any] = {"cpu": torch.backends.mkldnn.matmul, "cuda": torch.backends.cuda.matmul}
+_MATMULS: dict[str, Any] = {"cpu": cast(Any, torch.backends.mkldnn).matmul, "cuda": torch.backends.cuda.matmul}
 _EXACT = ("none", "ieee")
 _precision_lock = RLock()
 _precision_changes = 0
