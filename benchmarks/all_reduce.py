@@ -21,7 +21,7 @@ from infernel.comm.communicator import Communicator
 from infernel.comm.peers import CommunicationError, Peers
 from infernel.comm.reduce_kernel import choose_tiling
 from infernel.models.parallel import torchrun_ranks
-from infernel.runtime.gpu import describe_gpu
+from infernel.runtime.target import describe_gpu
 from infernel.testing.results import describe_machine
 from infernel.testing.stream_ranks import StreamRanks
 from infernel.testing.timing import time_on_device, time_replays

@@ -24,8 +24,8 @@ import torch
 
 from infernel.runtime.backend import Runner, TritonBackend, use_backend
 from infernel.runtime.call import Call
-from infernel.runtime.gpu import Gpu, describe_gpu
 from infernel.runtime.mode import set_mode
+from infernel.runtime.target import Target, describe_gpu
 from infernel.testing.catalogue import find_entry
 from infernel.testing.cross_compile import compile_for
 from infernel.testing.entry import Benchmark, Entry
@@ -62,7 +62,7 @@ class _Replanning:
         return TritonBackend().prepare(call)
 
 
-def compile_setting(sweep: Sweep, setting: Setting, gpu: Gpu) -> None:
+def compile_setting(sweep: Sweep, setting: Setting, gpu: Target) -> None:
     """Into Triton's disk cache. It needs no GPU."""
     for entry, benchmark in sweep.benchmarks():
         with sweep.applied(setting), set_mode(batch_invariant=benchmark.batch_invariant):
@@ -88,7 +88,7 @@ def _load(path: str) -> list[Sweep]:
     return runpy.run_path(path, {"Sweep": Sweep})["SWEEPS"]
 
 
-def _compile_share(path: str, gpu: Gpu, shares: int, share: int) -> None:
+def _compile_share(path: str, gpu: Target, shares: int, share: int) -> None:
     jobs = [(sweep, setting) for sweep in _load(path) for setting in [{}, *sweep.settings]]
     for sweep, setting in jobs[share::shares]:
         try:

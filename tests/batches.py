@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import infernel
-from infernel.attention.partitioned import partitioned_attention
-from infernel.rope.gather import gather_cos_sin
-from infernel.speculative.pack import pack_bits
+from infernel.compat._ops.cos_sin import gather_cos_sin
+from infernel.compat._ops.pack_bits import pack_bits
+from infernel.compat._ops.partitioned import partitioned_attention
 from infernel.testing.catalogue import find_entry
 from infernel.testing.entry import Arguments
 from infernel.testing.inputs import Inputs

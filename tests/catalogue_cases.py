@@ -7,13 +7,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from infernel import use_backend
-from infernel.runtime.call import tensors_in
-from infernel.runtime.gpu import Gpu
+from infernel.runtime.backend import NOT_RUN, planning_for
+from infernel.runtime.target import target_for
+from infernel.runtime.variants import choose
+from infernel.runtime.view import Scratch
 from infernel.testing.catalogue import CATALOGUE, find_entry
 from infernel.testing.compare import check_sample, worst_error
 from infernel.testing.entry import Sample
 
-H100 = Gpu("sm_90", 132, 227 * 1024)
+H100 = target_for("sm_90", 132, 227 * 1024)
 BEST_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -53,7 +55,7 @@ class _Recorder:
 
     def prepare(self, call):
         self.calls.append(call)
-        return lambda *_: None
+        return NOT_RUN
 
 
 def calls_of(work):
@@ -83,13 +85,22 @@ def dispatched_by(work):
     return recorder.calls
 
 
-def launches_of(work, gpu):
-    """What `work` would launch on `gpu`."""
-    return [launch for call in calls_of(work) for launch in call.plan(gpu) if all(launch.grid)]
+def choices_of(work, target):
+    """What each distinct call of `work` would run on `target`, in the modes and overrides in force."""
+    target = planning_for(target).target_for(torch.device("meta"))
+    return [choose(call, target) for call in calls_of(work)]
 
 
-def scratch_of(work, gpu):
-    """The buffers that `work` would allocate on `gpu`."""
-    plan_launches = pytest.importorskip("infernel.runtime.launcher").OrdinaryLauncher
-    launchers = (plan_launches(call.plan(gpu), tensors_in(vars(call).values()), gpu, None) for call in calls_of(work))
-    return [buffer for launcher in launchers for buffer in launcher.scratch]
+def launches_of(work, target):
+    return [launch for choice in choices_of(work, target) for launch in choice.launches()]
+
+
+def templates_of(work, target):
+    template = pytest.importorskip("infernel.runtime.template").Template
+    target = planning_for(target).target_for(torch.device("meta"))
+    return [template(call, target) for call in calls_of(work)]
+
+
+def scratch_of(work, target):
+    """The buffers that `work` would allocate on `target`."""
+    return [Scratch(item.numbers[size], dtype) for item in templates_of(work, target) for size, dtype in item.scratch]

@@ -14,6 +14,7 @@ import infernel
 from infernel.models.checkpoint import decoder_from
 from infernel.models.decode_loop import DecodeLoop, Sampling, prefill
 from infernel.runtime.backend import TritonBackend
+from infernel.runtime.target import Feature
 from infernel.testing.catalogue import find_entry
 from infernel.testing.compare import worst_error
 from infernel.testing.inputs import Inputs
@@ -37,7 +38,9 @@ def invariant_mode():
 @pytest.fixture
 def h100_plans(kernel_device):
     """The interpreter lacks the H100's instructions, but can take its tiles and splits."""
-    with infernel.use_backend(TritonBackend(None if kernel_device.type == "cuda" else replace(H100, arch="none"))):
+    with infernel.use_backend(
+        TritonBackend(None if kernel_device.type == "cuda" else replace(H100, features=Feature.NONE))
+    ):
         yield kernel_device
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -11,9 +11,8 @@ from batches import BATCHES, batches, tensors_by_name
 from catalogue_cases import assert_identical, assert_op_matches, cases, dispatched_by, every_op, in_rotation
 
 import infernel
-from infernel.runtime.backend import TritonBackend
-from infernel.runtime.gpu import INTERPRETER, describe_gpu
-from infernel.runtime.plan import Scratch
+from infernel.runtime.backend import Prepared, TritonBackend, kernel_target
+from infernel.runtime.target import target_for
 from infernel.testing.catalogue import CATALOGUE
 from infernel.testing.compare import run_sample, touched_memory
 from infernel.testing.inputs import Inputs
@@ -27,7 +26,7 @@ every_kernel_case = every_case if torch.cuda.is_available() else cases(in_rotati
 
 def test_lists_every_public_op():
     functions = {name for name in infernel.__all__ if inspect.isfunction(getattr(infernel, name))}
-    ops = functions - {"cache_view", "set_mode", "use_backend", "warm_up"}
+    ops = functions - {"cache_view", "explain", "set_mode", "use_backend", "warm_up"}
     assert {entry.name for entry in CATALOGUE} == ops | ONLY_FOR_COMPAT
 
 
@@ -61,9 +60,10 @@ def test_the_kernel_matches_the_float64_reference(entry, sample, dtype, kernel_d
 
 @cases(lambda index, sample: sample.dtypes[:1] if sample.every_target else [])
 def test_matches_on_the_paths_that_an_older_gpu_takes(entry, sample, dtype, kernel_device):
-    gpu = describe_gpu(kernel_device) if kernel_device.type == "cuda" else INTERPRETER
-    # The interpreter's own plan already lacks fp8 and overlap, so there only the tiles shrink.
-    older = replace(gpu, arch="sm_80" if gpu.capability else gpu.arch, shared_memory=min(gpu.shared_memory, 99 * 1024))
+    own = kernel_target(kernel_device)
+    # The interpreter's own plan already lacks fp8 and PDL, so there only the tiles shrink.
+    older = target_for("sm_80", own.sm_count, own.shared_memory) if own.vendor == "nvidia" else own
+    older = replace(older, shared_memory=min(own.shared_memory, 99 * 1024))
     assert_op_matches(entry.name, sample.make, dtype, kernel_device, TritonBackend(older))
 
 
@@ -99,20 +99,19 @@ def tensors_of(value):
     return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, torch.Tensor)]
 
 
-@dataclass(eq=False)
 class OrdinaryLaunches:
-    """Also adds up the scratch that the plans ask for."""
+    """Plans every call anew, and launches through Triton. It also adds up the scratch that the plans ask for."""
 
-    scratch: list[Scratch] = field(default_factory=list)
+    def __init__(self):
+        self.scratch_bytes = 0
 
     def prepare(self, call):
-        from infernel.runtime.call import tensors_in
-        from infernel.runtime.launcher import OrdinaryLauncher
+        from infernel.runtime.launcher import Launcher
+        from infernel.runtime.template import Template
 
-        gpu = describe_gpu(call.device())
-        launcher = OrdinaryLauncher(call.plan(gpu), tensors_in(vars(call).values()), gpu, call.device())
-        self.scratch += launcher.scratch
-        return launcher
+        template = Template(call, TritonBackend().target_for(call.device()))
+        self.scratch_bytes += sum(template.numbers[size] * dtype.itemsize for size, dtype in template.scratch)
+        return Prepared(Launcher(template, call.device()).runner(template.numbers))
 
 
 @pytest.mark.gpu
@@ -136,4 +135,4 @@ def test_allocates_only_its_result_and_planned_scratch(entry, sample, dtype):
     result = call()
     requested = torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before
     results = sum(tensor.nbytes for tensor in touched_memory({}, result).values())
-    assert requested <= results + sum(scratch.numel * scratch.dtype.itemsize for scratch in planner.scratch)
+    assert requested <= results + planner.scratch_bytes

@@ -13,7 +13,7 @@ from catalogue_cases import BEST_DEVICE, assert_identical, calls_of, every_entry
 from tiny_models import CONFIGS, tiny_model
 
 import infernel
-from infernel import _extended
+from infernel.compat._ops import extended
 from infernel.models.checkpoint import decoder_from
 from infernel.models.decode_loop import DecodeLoop, Sampling, prefill
 from infernel.runtime.bounds import check_bounds
@@ -123,8 +123,8 @@ def rope(inputs):
         (*attention(queries=[3, 4]), "query_starts", (2,), 3, 2),
         (infernel.write_cache, partial(cache_write, hostile=False), "slots", (20,), 111, 112),
         (infernel.fused_moe, partial(layer, kind="float", tokens=3, top_k=2, sizes=(5, 16, 16)), "ids", (2, 1), 4, 5),
-        (_extended.apply_rope, rope, "positions", (1,), 0, -1),
-        (_extended.apply_rope, rope, "offsets", (1,), 4, 5),
+        (extended.apply_rope, rope, "positions", (1,), 0, -1),
+        (extended.apply_rope, rope, "offsets", (1,), 4, 5),
     ],
 )
 def test_the_first_wrong_value_is_named(op, make, name, index, last_right, first_wrong, device):
@@ -143,7 +143,7 @@ def test_when_off_no_value_is_looked_at(monkeypatch):
     arguments = cache_write(Inputs("cpu", torch.float16), hostile=False)
     with infernel.set_mode(check=True):
         infernel.write_cache(**arguments)
-    monkeypatch.setattr("infernel.runtime.op.check_values", lambda *_: pytest.fail("a value was checked"))
+    monkeypatch.setattr("infernel.runtime.call_cache.check_values", lambda *_: pytest.fail("a value was checked"))
     with infernel.set_mode(check=False):
         infernel.write_cache(**arguments)
 

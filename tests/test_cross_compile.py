@@ -1,5 +1,6 @@
 """Every op compiles for every target and fits its shared memory. Run as a script, it does one target."""
 
+import re
 import sys
 from functools import partial
 from importlib import import_module
@@ -39,7 +40,7 @@ def test_the_cases_reach_every_kernel():
         return f"{kernel.fn.__module__}.{kernel.fn.__name__}"
 
     root = Path(infernel.__file__).parent
-    paths = [*root.rglob("*_kernel.py"), *root.rglob("*_device.py")]
+    paths = [path for path in root.rglob("*.py") if re.search(r"@(triton|gluon)\.jit", path.read_text())]
     modules = [import_module(".".join(path.relative_to(root.parent).with_suffix("").parts)) for path in paths]
     functions = [item for module in modules for item in vars(module).values()]
     names = {name_of(item) for item in functions if isinstance(item, triton.runtime.KernelInterface)}

@@ -54,20 +54,24 @@ def test_two_threads_get_what_one_would(batch, frequent_switches):
 
 @batches()
 def test_two_calls_share_no_buffer(batch):
-    launcher_module = pytest.importorskip("infernel.runtime.launcher")
+    pytest.importorskip("triton")
+    from infernel.runtime.launcher import Launcher
+    from infernel.runtime.template import Template, map_leaves
+
     first, second = (calls_of(partial(batch.function, **batch.arguments("cpu", 5))) for _ in range(2))
     seen = []
 
     def record(*arguments, **options):
-        launcher_module._map_leaves(lambda value: seen[-1].append(getattr(value, "base", value)), arguments)
+        map_leaves(lambda value: seen[-1].append(getattr(value, "base", value)), arguments)
 
     for call, alike in zip(first, second, strict=True):
-        tensors = tensors_in(vars(call).values())
-        launcher = launcher_module.OrdinaryLauncher(call.plan(H100), tensors, H100, call.device())
-        launcher.launches = [(SimpleNamespace(run=record), *rest) for _, *rest in launcher.launches]
+        template = Template(call, H100)
+        template.steps = [step._replace(kernel=SimpleNamespace(run=record)) for step in template.steps]
+        template.has_descriptors = False  # They would ask for a GPU.
+        run = Launcher(template, call.device()).runner(template.numbers)
         for each in call, alike:
             seen.append([])
-            launcher.run(tensors_in(vars(each).values()))
+            run(tuple(vars(each).values()), [])
         mine, theirs = ({buffer.data_ptr() for buffer in tensors_in(values) if buffer.numel()} for values in seen[-2:])
         assert mine
         assert not mine & theirs

@@ -1,11 +1,12 @@
 """The kernel layer of an LLM inference engine, in Triton and PyTorch."""
 
 from infernel.activation.gated import gated_activation
-from infernel.attention.lightning import lightning_attention
 from infernel.attention.merge import merge_attention
-from infernel.attention.paged import BlockSparsity, paged_attention
-from infernel.attention.sparse import sparse_attention
-from infernel.attention.sparse_index import SparseIndex, vertical_slash_index
+from infernel.attention.mla.cache import gather_mla_cache, write_mla_cache
+from infernel.attention.mla.op import mla_attention
+from infernel.attention.paged.op import BlockSparsity, paged_attention
+from infernel.attention.sparse.index import SparseIndex, vertical_slash_index
+from infernel.attention.sparse.op import sparse_attention
 from infernel.cache.copy import copy_blocks
 from infernel.cache.layout import cache_view
 from infernel.cache.step import advance_step
@@ -16,8 +17,6 @@ from infernel.gemm.nvfp4 import nvfp4_matmul
 from infernel.gemm.qserve import qserve_matmul
 from infernel.gemm.scaled import block_scaled_matmul, scaled_matmul
 from infernel.gemm.weight_only import awq_matmul, gptq_matmul
-from infernel.mla.attention import mla_attention
-from infernel.mla.cache import gather_mla_cache, write_mla_cache
 from infernel.moe.fused import fused_moe
 from infernel.moe.grouped import grouped_matmul
 from infernel.moe.nvfp4 import grouped_nvfp4_matmul, grouped_quantize_nvfp4
@@ -32,8 +31,10 @@ from infernel.quant.fp8 import convert_fp8
 from infernel.quant.fused import gated_activation_and_quantize, rms_norm_and_quantize
 from infernel.quant.nvfp4 import quantize_nvfp4
 from infernel.quant.per_tensor import quantize_per_tensor
+from infernel.recurrent.lightning import lightning_attention
 from infernel.rope.rotary import apply_rope, rope_and_write_cache
 from infernel.runtime.backend import use_backend
+from infernel.runtime.explain import explain
 from infernel.runtime.mode import set_mode
 from infernel.runtime.warm_up import warm_up
 from infernel.sampling.bitmask import apply_token_bitmask
@@ -63,6 +64,7 @@ __all__ = [
     "convert_fp8",
     "copy_blocks",
     "dequantize_awq",
+    "explain",
     "fused_moe",
     "gated_activation",
     "gated_activation_and_quantize",

@@ -21,7 +21,7 @@ from messages import (
 from infernel.comm.peers import ROW_BYTES, Peers, share_of_sms
 from infernel.comm.reduce import HEADER_BYTES, MAX_RANKS, AllReduce
 from infernel.runtime.checks import FLOATS
-from infernel.runtime.gpu import Gpu
+from infernel.runtime.target import target_for
 from infernel.testing.inputs import GUARD, Inputs
 
 
@@ -94,7 +94,7 @@ def test_the_programs_of_ranks_on_one_gpu_are_resident_together(sm_count):
     for ranks, width in product(range(2, 9), (512, 2048, 4096, 8192)):
         call = norm_call(ranks, 200, width, share_of_sms([("one", sm_count)] * ranks))
         for variant in call, replace(call, weight=None):
-            (launch,) = variant.plan(Gpu("sm_90", sm_count, 2**17))
+            (launch,) = variant.plan(target_for("sm_90", sm_count, 2**17))
             in_an_sm = 65536 // (launch.options["maxnreg"] * 32 * launch.num_warps)
             assert 0 < ranks * launch.grid[0] <= sm_count * in_an_sm
 
@@ -103,7 +103,7 @@ def test_ranks_with_a_gpu_each_keep_all_their_programs():
     pytest.importorskip("triton")
     assert share_of_sms([("a", 132), ("b", 108), ("a", 132)]) == 66
     call = norm_call(8, 64, 8192, share_of_sms([(str(rank), 132) for rank in range(8)]))
-    assert call.plan(Gpu("sm_90", 132, 2**17))[0].grid == (32,)
+    assert call.plan(target_for("sm_90", 132, 2**17))[0].grid == (32,)
 
 
 @pytest.mark.parametrize(

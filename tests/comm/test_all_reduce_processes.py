@@ -34,7 +34,7 @@ from infernel.comm.peers import CommunicationError
 from infernel.compat.sgl_kernel import allreduce as sgl
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.runtime.checks import FLOATS
-from infernel.runtime.gpu import describe_gpu
+from infernel.runtime.target import describe_gpu
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from infernel.attention.sparse import sparse_attention
+from infernel.attention.sparse.op import sparse_attention
 from infernel.compat.sgl_kernel import attention, sparse_flash_attn
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.testing.inputs import Inputs

@@ -88,7 +88,7 @@ def assert_kernel_matches(device, dtype, *arguments, **options):
 
 
 def test_a_batch_of_several_launches(kernel_device, monkeypatch):
-    monkeypatch.setattr("infernel.attention.paged_kernel.MAX_SEQUENCES", 4)
+    monkeypatch.setattr("infernel.attention.paged.portable_kernel.MAX_SEQUENCES", 4)
     lengths, queries = [3, 600, 0, 40, 17, 700, 2, 90, 300], [3, 1, 0, 9, 1, 2, 2, 0, 1]
     assert_kernel_matches(kernel_device, torch.float16, lengths, heads=(2, 1), size=16)
     assert_kernel_matches(kernel_device, torch.float16, lengths, queries, heads=(2, 1), size=16)

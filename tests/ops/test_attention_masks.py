@@ -7,7 +7,7 @@ import torch
 from catalogue_cases import calls_of
 
 from infernel import BlockSparsity, paged_attention, use_backend
-from infernel.attention.paged_reference import score
+from infernel.attention.paged.reference import score
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import paged_batch
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import infernel
-from infernel.attention.partitioned import partitioned_attention
+from infernel.compat._ops.partitioned import partitioned_attention
 from infernel.compat.ixformer.kv_cache import reshape_and_cache_flash, vllm_swap_blocks
 from infernel.compat.sgl_kernel.kvcacheio import transfer_kv_per_layer_mla
 from infernel.testing.inputs import Inputs

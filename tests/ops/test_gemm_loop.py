@@ -7,14 +7,13 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 from infernel import use_backend  # noqa: E402
+from infernel.device.operands import Window, consecutive, dense_operand  # noqa: E402
+from infernel.device.packed_operands import gptq_operand  # noqa: E402
 from infernel.gemm.loop_device import multiply  # noqa: E402
 from infernel.gemm.tiling import Tiling  # noqa: E402
 from infernel.gemm.weight_only import gptq_matmul  # noqa: E402
-from infernel.quant.packed_device import gptq_operand  # noqa: E402
-from infernel.quant.tile_device import Window, consecutive, dense_operand  # noqa: E402
-from infernel.runtime.gpu import INTERPRETER, describe_gpu  # noqa: E402
-from infernel.runtime.launcher import OrdinaryLauncher  # noqa: E402
-from infernel.runtime.plan import Launch  # noqa: E402
+from infernel.runtime.constants import as_constant  # noqa: E402
+from infernel.runtime.target import INTERPRETER, describe_gpu  # noqa: E402
 from infernel.testing.inputs import Inputs  # noqa: E402
 from infernel.testing.ops.gemm import gptq_product  # noqa: E402
 
@@ -39,8 +38,8 @@ def test_each_expert_multiplies_its_own_tokens(kernel_device):
     left, right = dense_operand(x, gpu), gptq_operand(*stacks, None, 4, False, 1, gpu)
     arguments = {"x": left.arguments, "weight": right.arguments, "rows": rows, "out": out}
     constants = {"LOAD_X": left.load, "LOAD_WEIGHT": right.load, "TILING": Tiling(16, 64, 128, 4, 2, True)}
-    tensors = [x, *stacks, rows, out]
-    OrdinaryLauncher([Launch(gathered_kernel, (3,), arguments | constants)], tensors, gpu, x.device).run(tensors)
+    constants["TILING"] = as_constant(constants["TILING"])
+    gathered_kernel[3,](**arguments, **constants)
     with use_backend("float64"):
         for expert, row, result in zip(experts, rows, out, strict=True):
             expected = gptq_matmul(**expert | {"x": x})[row] * (row >= 0)[:, None]

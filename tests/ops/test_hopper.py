@@ -7,7 +7,7 @@ import pytest
 import torch
 from catalogue_cases import H100, assert_op_matches, launches_of
 
-from infernel.runtime.gpu import describe_gpu
+from infernel.runtime.target import Feature, describe_gpu
 from infernel.testing.catalogue import find_entry
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops import gemm
@@ -131,7 +131,7 @@ def test_experts_that_are_not_one_tall_matrix_take_the_portable_kernel(view):
 
 @pytest.fixture
 def hopper():
-    if not describe_gpu(torch.device("cuda")).is_hopper:
+    if not describe_gpu(torch.device("cuda")).has(Feature.WGMMA):
         pytest.skip("needs a Hopper GPU")
 
 

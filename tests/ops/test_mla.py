@@ -7,8 +7,8 @@ from catalogue_cases import assert_op_matches
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infernel._extended import mla_attention
-from infernel.mla.cache import gather_mla_cache
+from infernel.attention.mla.cache import gather_mla_cache
+from infernel.compat._ops.extended import mla_attention
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.mla import mla_batch
 

@@ -11,7 +11,7 @@ from plain_moe import plain_moe, row_errors
 import infernel
 from infernel import fused_moe, grouped_matmul, packing, route_tokens, sort_by_expert
 from infernel.gemm.tiling import preferred_tiling
-from infernel.runtime.gpu import INTERPRETER, Gpu
+from infernel.runtime.target import INTERPRETER, target_for
 from infernel.testing.compare import check_sample
 from infernel.testing.entry import Entry, Sample
 from infernel.testing.inputs import Inputs
@@ -170,7 +170,7 @@ def test_the_tiles_that_only_large_problems_get(function, make, tolerances, kern
     chosen = []
 
     def as_on_a_tiny_h100(problem, gpu):
-        chosen.append(preferred_tiling(problem, Gpu("sm_90", 1, gpu.shared_memory)))
+        chosen.append(preferred_tiling(problem, target_for("sm_90", 1, gpu.shared_memory)))
         return chosen[-1]
 
     monkeypatch.setattr("infernel.moe.tiling.preferred_tiling", as_on_a_tiny_h100)

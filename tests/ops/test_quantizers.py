@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from infernel import convert_fp8, gated_activation, rms_norm, use_backend
-from infernel._extended import quantize
+from infernel.compat._ops.extended import quantize
 from infernel.quant.absmax import E4M3
 from infernel.quant.awq import dequantize_awq
 from infernel.quant.fused import gated_activation_and_quantize, rms_norm_and_quantize

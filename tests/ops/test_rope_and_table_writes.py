@@ -5,7 +5,7 @@ import torch
 from drop_in import assert_refused
 
 import infernel
-from infernel._extended import apply_rope, write_cache
+from infernel.compat._ops.extended import apply_rope, write_cache
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.cache import table_write
 

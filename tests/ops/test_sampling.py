@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from infernel import use_backend
-from infernel.runtime.gpu import Gpu
+from infernel.runtime.target import target_for
 from infernel.sampling.bitmask import apply_token_bitmask
 from infernel.sampling.draw import philox_uniforms
 from infernel.sampling.renormalize import renormalize_probs
@@ -307,7 +307,7 @@ def test_rows_past_32_bit_offsets():
 @pytest.mark.parametrize("width", [111, 2049, 32000, 128256, 2**20])
 @pytest.mark.parametrize("rows", [1, 4, 1000])
 def test_scratch_is_smaller_than_the_input(rows, width):
-    tiling = choose_tiling(rows, rows, width, True, True, Gpu("sm_90", 132, 227 * 1024))
+    tiling = choose_tiling(rows, rows, width, True, True, target_for("sm_90", 132, 227 * 1024))
     assert offsets_of(tiling).size * 4 < width * (2 if width >= 2048 else 4)
 
 

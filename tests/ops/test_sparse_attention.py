@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infernel import use_backend
-from infernel._extended import vertical_slash_index
-from infernel.attention.sparse import sparse_attention
+from infernel.attention.sparse.op import sparse_attention
+from infernel.compat._ops.extended import vertical_slash_index
 from infernel.testing.catalogue import find_entry
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.sparse_attention import lines

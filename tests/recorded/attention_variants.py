@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
+from infernel.attention.mla.cache import gather_mla_cache, write_mla_cache
+from infernel.attention.mla.op import mla_attention
 from infernel.compat.sgl_kernel import attention, flash_attn, sparse_flash_attn
-from infernel.mla.attention import mla_attention
-from infernel.mla.cache import gather_mla_cache, write_mla_cache
 from infernel.testing import peers
 from infernel.testing.benchmarks.mla import flash_mla, vllm_gather, vllm_write
 from infernel.testing.entry import EXACT, ONE_ROUNDING, Tolerance

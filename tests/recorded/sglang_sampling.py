@@ -4,9 +4,9 @@ from functools import partial
 
 import torch
 
+from infernel.compat._ops.pack_bits import pack_bits
 from infernel.sampling.bitmask import apply_token_bitmask
 from infernel.sampling.renormalize import renormalize_probs
-from infernel.speculative.pack import pack_bits
 from infernel.speculative.tree import build_tree
 from infernel.speculative.verify import verify_tree_greedy, verify_tree_sampling
 from infernel.testing import peers

@@ -15,8 +15,9 @@ from torch._subclasses import FakeTensorMode
 from infernel import rms_norm, use_backend
 from infernel.runtime.backend import forced_backend
 from infernel.runtime.fingerprint import fingerprint, likeness_of
-from infernel.runtime.gpu import INTERPRETER
-from infernel.runtime.plan import Launch, Scratch
+from infernel.runtime.plan import Launch
+from infernel.runtime.target import INTERPRETER
+from infernel.runtime.view import Scratch
 
 
 def expected_norm(x, weight):

@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 
 from infernel.activation.gated import GatedActivation
-from infernel.runtime.device import LOG2_E, await_inputs
-from infernel.runtime.gpu import Gpu
+from infernel.device.pdl import await_inputs
+from infernel.device.softmax import LOG2_E
+from infernel.device.strided import Rows, row_pointers, rows_of
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
-from infernel.runtime.strided import Rows, row_pointers, rows_of
+from infernel.runtime.target import Target
 
 TILE = 1024
 WARPS = 4
@@ -34,10 +35,10 @@ def gated_activation_kernel(
     UP_START: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program computes a ROWS x COLUMNS tile of the result. Memory bandwidth limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     TILES_PER_ROW: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     row = (tl.program_id(0) // TILES_PER_ROW).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(0) % TILES_PER_ROW * COLUMNS + tl.arange(0, COLUMNS)
@@ -47,7 +48,7 @@ def gated_activation_kernel(
     tl.store(row_pointers(out, row, column), activate(gates, ACTIVATION) * ups, mask)
 
 
-def plan(call: GatedActivation, gpu: Gpu) -> Plan:
+def plan(call: GatedActivation, target: Target) -> Plan:
     if not call.out.numel():
         return []
     width = call.out.shape[-1]

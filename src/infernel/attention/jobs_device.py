@@ -8,10 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from infernel.attention.jobs_kernel import END, FIELDS, FIRST_PAIR, FIRST_POSITION, FIRST_ROW, LAST_PAIR, START, TAG
-from infernel.attention.softmax_device import LOWEST
 from infernel.attention.splits_kernel import scratch_pointers
-from infernel.runtime.device import LN_2
-from infernel.runtime.ring_device import LINES, await_empty, copy_async, finish_copies, product_layout, send_copies
+from infernel.device.pipeline import LINES, await_empty, copy_async, finish_copies, product_layout, send_copies
+from infernel.device.softmax import LN_2, LOWEST
 
 ROWS = gl.constexpr(64)
 """The (token, head) pairs of one warpgroup."""

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from infernel.attention.schedule_device import locate, tile_extent
 from infernel.attention.splits_kernel import keys_of_split
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import Launch, Plan, Scratch
-from infernel.runtime.strided import Vector, follows_tokens, load_at
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import Vector, follows_tokens, load_at
+from infernel.runtime.plan import Launch, Plan
+from infernel.runtime.target import Target
+from infernel.runtime.view import Scratch
 
 # The int32s that describe a job. TAG is twice its number, plus 1 if it is a split. LAST_PAIR is 0 if there is no job.
 TAG, SEQUENCE, FIRST_ROW, FIRST_POSITION, FIRST_PAIR, LAST_PAIR, START, END, FIELDS = map(tl.constexpr, range(9))
@@ -53,10 +54,10 @@ def list_jobs_kernel(
     capacity: tl.int32,
     S: tl.constexpr,
     W: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program describes an item's jobs, one for each KV head. Latency limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     item = tl.program_id(0)
     sequence, tile, split, splits = locate(seq_lens, query_starts, first, count, item, S, W)
     first_row, first_position, first_pair, last_pair = tile_extent(seq_lens, query_starts, sequence, tile, S)
@@ -73,7 +74,7 @@ def list_jobs_kernel(
     tl.store(tickets, 0, item == 0)
 
 
-def plan_jobs(kernel: Any, arguments: dict[str, Any], call: Any, most_jobs: int, gpu: Gpu) -> Plan:
+def plan_jobs(kernel: Any, arguments: dict[str, Any], call: Any, most_jobs: int, target: Target) -> Plan:
     """Lists the jobs, then runs `kernel` on them."""
     groups = arguments["S"].groups
     # One item more than there can be, so that the list ends in a job with no rows.
@@ -93,5 +94,5 @@ def plan_jobs(kernel: Any, arguments: dict[str, Any], call: Any, most_jobs: int,
     }
     return [
         Launch(list_jobs_kernel, (items,), arguments, 1),
-        Launch(kernel, (min(most_jobs, gpu.sm_count),), arguments),
+        Launch(kernel, (min(most_jobs, target.sm_count),), arguments),
     ]

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 
 def merge_attention(
@@ -77,10 +77,10 @@ class MergeAttention(Call):
         self.out.copy_(shares.masked_fill_(is_empty[..., None], 0).sum(0))
         self.lse.copy_(logs.logsumexp(0) / math.log(self.base))
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.attention.merge_kernel import plan
 
-        return plan(self, gpu)
+        return plan(self, target)
 
 
 _run = define_op("merge_attention", MergeAttention)

@@ -5,12 +5,12 @@ import math
 import triton
 import triton.language as tl
 
-from infernel.attention.axes_device import Axes, axes_of, loose_axes_of, pointer_at, rows_at
 from infernel.attention.merge import MergeAttention
-from infernel.attention.softmax_device import LOWEST
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
+from infernel.device.axes import Axes, axes_of, loose_axes_of, pointer_at, rows_at
+from infernel.device.pdl import await_inputs
+from infernel.device.softmax import LOWEST
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
+from infernel.runtime.target import Target
 
 TILE = 1024
 WARPS = 4
@@ -42,10 +42,10 @@ def merge_attention_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program merges ROWS (token, head) pairs. Memory bandwidth limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     where = row // HEADS, row % HEADS
     is_row = where[0] < tokens
@@ -64,7 +64,7 @@ def merge_attention_kernel(
     tl.store(pointer_at(lse, where), peak + tl.log2(total) / LOG2_BASE, is_row)
 
 
-def plan(call: MergeAttention, gpu: Gpu) -> Plan:
+def plan(call: MergeAttention, target: Target) -> Plan:
     tokens, heads, width = call.a.shape
     columns = next_power_of_2(width)
     rows = max(1, TILE // columns)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from infernel.runtime.strided import Vector, load_at
+from infernel.device.strided import Vector, load_at
 
 # Every program reads all of its launch's lengths, so larger batches take several launches.
 MAX_SEQUENCES = 256

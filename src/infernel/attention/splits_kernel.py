@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 
 from infernel.attention.schedule_device import locate, tile_extent
-from infernel.attention.softmax_device import LOWEST, absorb_parts, empty_state, normalised
-from infernel.runtime.device import LN_2, await_inputs
+from infernel.device.pdl import await_inputs
+from infernel.device.softmax import LN_2, LOWEST, absorb_parts, empty_state, normalised
+from infernel.device.strided import Heads, Vector, head_pointers
 from infernel.runtime.plan import Launch, clamp, next_power_of_2
-from infernel.runtime.strided import Heads, Vector, head_pointers
 
 PROGRAM_COLUMNS = 128
 # What a merging program loads at once: some rows of a few splits, or a line of one row of them all.
@@ -158,7 +158,7 @@ def merge_splits_kernel(
     PARTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     LINE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """The programs of a tile's splits share out COLUMNS columns of its rows, and each merges all splits of its share.
 
@@ -168,7 +168,7 @@ def merge_splits_kernel(
     # The lengths may be read early: the attention kernel had waited for them before it let this one start.
     sequence, tile, split, splits = locate(seq_lens, query_starts, first, count, item, S, W)
     first_row, _, first_pair, last_pair = tile_extent(seq_lens, query_starts, sequence, tile, S)
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     if splits < 2:
         return
     LINES: tl.constexpr = COLUMNS // LINE

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from infernel.cache.overlap import check_no_overlap
 from infernel.cache.pinned import record_stream
+from infernel.runtime.backend import is_dry_run
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
+from infernel.runtime.call_cache import check_values
 from infernel.runtime.checks import INDICES, WORDS, check_tensor, require, require_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.mode import current_mode
-from infernel.runtime.op import check_values, define_op
+from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
 from infernel.runtime.schema import Schema
-from infernel.runtime.warm_up import is_warming_up
+from infernel.runtime.target import Target
 
 
 def copy_blocks(
@@ -60,10 +61,10 @@ def copy_blocks(
         return record_stream([tensor for tensor in tensors if not tensor.is_cuda], device)
     call = _SCHEMA.bind((source_ids, destination_ids, sources, destinations, max_programs))
     call.check()
-    if is_warming_up():
+    if is_dry_run():
         return
     if current_mode().check:
-        check_values("copy_blocks", call)
+        check_values(call)
     call.reference(torch.float32)
 
 
@@ -123,10 +124,10 @@ class CopyBlocks(Call):
             blocks = source.view(word)[read[valid].to(source.device)]
             destination.view(word)[written[valid].to(destination.device)] = blocks.to(destination.device)
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.cache.copy_kernel import plan
 
-        return plan(self, gpu)
+        return plan(self, target)
 
 
 _SCHEMA = Schema(CopyBlocks)

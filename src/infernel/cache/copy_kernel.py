@@ -9,11 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.cache.copy import CopyBlocks
+from infernel.device.pdl import await_inputs, prefetch
+from infernel.device.strided import Vector, Walk, flat_offsets, load_at, vector_of, walk_of
 from infernel.runtime.checks import WORDS
-from infernel.runtime.device import await_inputs, prefetch
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, Reinterpreted, ceil_div, next_power_of_2
-from infernel.runtime.strided import Vector, Walk, flat_offsets, load_at, vector_of, walk_of
+from infernel.runtime.target import Feature, Target
 
 TILE_BYTES = 8192
 WARPS = 4
@@ -83,17 +83,17 @@ def copy_blocks_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     LOOPS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A tile is COLUMNS elements of ROWS blocks of one tensor. The slower memory's bandwidth limits the copy.
 
     One program copies one tile or, if it LOOPS, its share of all the tensors' tiles.
     """
-    if OVERLAP:
+    if PDL:
         pair = tl.minimum(tl.program_id(0).to(tl.int64) // ((LAYOUT.numel + COLUMNS - 1) // COLUMNS) * ROWS, pairs - 1)
         prefetch(source_ids.pointer + pair * source_ids.stride)
         prefetch(destination_ids.pointer + pair * destination_ids.stride)
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     limits = pairs, source_blocks, destination_blocks
     if LOOPS:
         for index in range(tl.program_id(0).to(tl.int64), tiles * len(sources), tl.num_programs(0)):
@@ -114,12 +114,12 @@ def _block_layout(source: Tensor, destination: Tensor) -> BlockLayout:
     return BlockLayout(math.prod(source.shape[1:]), walk, source.stride(0), destination.stride(0))
 
 
-def plan(call: CopyBlocks, gpu: Gpu) -> Plan:
+def plan(call: CopyBlocks, target: Target) -> Plan:
     on_host = any(tensor.device != call.device() for tensor in call.sources + call.destinations)
     max_programs = call.max_programs or (HOST_PROGRAMS if on_host else None)
     tile_bytes, warps = (LOOP_TILE_BYTES, LOOP_WARPS) if max_programs else (TILE_BYTES, WARPS)
     # A kernel that overlapped a long copy would hold its SMs while it waits.
-    overlaps = gpu.overlaps_launches and not max_programs
+    overlaps = target.has(Feature.PDL) and not max_programs
     groups = defaultdict(list)
     for source, destination in zip(call.sources, call.destinations, strict=True):
         if source.numel() and destination.numel():
@@ -130,7 +130,7 @@ def plan(call: CopyBlocks, gpu: Gpu) -> Plan:
     for (layout, itemsize, source_blocks, destination_blocks), tensors in groups.items():
         columns = min(next_power_of_2(layout.numel), tile_bytes // itemsize)
         rows = min(tile_bytes // itemsize // columns, 128)
-        tiles = ceil_div(len(call.source_ids), rows) * ceil_div(layout.numel, columns)
+        tiles = ceil_div(call.source_ids.shape[0], rows) * ceil_div(layout.numel, columns)
         for first in range(0, len(tensors), MAX_TENSORS):
             sources, destinations = zip(*tensors[first : first + MAX_TENSORS], strict=True)
             arguments = {
@@ -138,7 +138,7 @@ def plan(call: CopyBlocks, gpu: Gpu) -> Plan:
                 "destinations": destinations,
                 "source_ids": vector_of(call.source_ids),
                 "destination_ids": vector_of(call.destination_ids),
-                "pairs": len(call.source_ids),
+                "pairs": call.source_ids.shape[0],
                 "source_blocks": source_blocks,
                 "destination_blocks": destination_blocks,
                 "tiles": tiles,
@@ -146,9 +146,9 @@ def plan(call: CopyBlocks, gpu: Gpu) -> Plan:
                 "ROWS": rows,
                 "COLUMNS": columns,
                 "LOOPS": bool(max_programs),
-                "OVERLAP": overlaps,
+                "PDL": overlaps,
             }
             grid = (min(max_programs, tiles * len(sources)),) if max_programs else (tiles, len(sources))
-            options = {"launch_pdl": overlaps} if gpu.overlaps_launches else {}
+            options = {"launch_pdl": overlaps} if target.has(Feature.PDL) else {}
             launches.append(Launch(copy_blocks_kernel, grid, arguments, warps, options=options))
     return launches

@@ -1,6 +1,5 @@
 """Addressing a cache from a kernel."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,11 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.cache.layout import by_slot, is_by_head
-from infernel.quant.fp8_device import Fp8Format, encode_fp8, fp8_as_bytes, fp8_format
-from infernel.runtime.device import read_scalar
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import next_power_of_2, scalar_argument
-from infernel.runtime.strided import follows_tokens, loose, offsets_along
+from infernel.device.fp8 import Fp8Format, encode_fp8, fp8_as_bytes, fp8_format
+from infernel.device.scalars import read_scalar, scalar_argument
+from infernel.device.strided import follows_tokens, loose, offsets_along
+from infernel.runtime.plan import next_power_of_2
+from infernel.runtime.symbols import gcd
+from infernel.runtime.target import Target
 
 
 @dataclass(frozen=True)
@@ -48,23 +48,23 @@ class Cache(NamedTuple):
     """Loose, for packed keys that are head-major. The geometry's is then its unit."""
 
 
-def geometry_of(cache: Tensor, gpu: Gpu) -> Geometry:
+def geometry_of(cache: Tensor, target: Target) -> Geometry:
     view = by_slot(cache)
     _, page_size, heads, chunks, chunk = view.shape
     size = chunks * chunk
     block, slot, head, outer, inner = view.stride()
-    aligned = chunks > 1 and inner == 1 and math.gcd(block, slot, head, outer, next_power_of_2(chunk)) == chunk
-    fp8 = fp8_format(cache.dtype, gpu)
+    aligned = chunks > 1 and inner == 1 and gcd(block, slot, head, outer, next_power_of_2(chunk)) == chunk
+    fp8 = fp8_format(cache.dtype, target)
     return Geometry(page_size, heads, size, next_power_of_2(size), chunk, block, slot, head, outer, inner, aligned, fp8)
 
 
-def cache_of(cache: Tensor, scale: Tensor | float, gpu: Gpu, *, is_packed: bool = False) -> Cache:
-    geometry = geometry_of(cache, gpu)
+def cache_of(cache: Tensor, scale: Tensor | float, target: Target, *, is_packed: bool = False) -> Cache:
+    geometry = geometry_of(cache, target)
     if geometry.fp8 and isinstance(scale, Tensor) and is_by_head(scale):
         geometry = replace(geometry, scale_stride=scale.stride(0))
     head_stride = None
     if is_packed and geometry.page_size == 1 and follows_tokens(geometry.head_stride, geometry.block_stride):
-        unit = math.gcd(16, geometry.block_stride, geometry.head_stride)
+        unit = gcd(16, geometry.block_stride, geometry.head_stride)
         # The stride of a lone slot is never used, but it follows the token count too.
         head_stride, geometry = loose(geometry.head_stride, unit), replace(geometry, slot_stride=0, head_stride=unit)
     return Cache(fp8_as_bytes(cache), *scalar_argument(scale if geometry.fp8 else 1.0), geometry, head_stride)

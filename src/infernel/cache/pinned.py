@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from infernel.runtime.warm_up import is_warming_up
+from infernel.runtime.backend import is_dry_run
 
 _recorded: WeakKeyDictionary[torch.UntypedStorage, set[tuple[int, torch.Stream]]] = WeakKeyDictionary()
 
@@ -17,7 +17,7 @@ def record_stream(tensors: list[Tensor], device: torch.device) -> None:
     copied from it. So one element, copied once for each storage and stream, covers every later kernel too.
     A graph's tensors must outlive it anyway.
     """
-    if not tensors or torch.compiler.is_compiling() or is_warming_up() or torch.cuda.is_current_stream_capturing():
+    if not tensors or torch.compiler.is_compiling() or is_dry_run() or torch.cuda.is_current_stream_capturing():
         return
     stream = torch.cuda.current_stream(device)
     for tensor in tensors:

@@ -8,9 +8,9 @@ from torch import Tensor
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 
 def advance_step(
@@ -57,21 +57,23 @@ class AdvanceStep(Call):
 
     def check(self) -> None:
         check_tensor("seq_lens", self.seq_lens, INDICES, ["sequences"])
-        count = len(self.seq_lens)
+        count = self.seq_lens.shape[0]
         for name in "tokens", "positions", "slots":
             check_tensor(name, getattr(self, name), INDICES, [count])
         check_tensor("block_table", self.block_table, INDICES, [count, "max_blocks"])
         check_tensor("sampled", self.sampled, INDICES, ["live_sequences"])
-        require(len(self.sampled) <= count, "sampled", f"have up to {count} tokens", len(self.sampled))
+        require(self.sampled.shape[0] <= count, "sampled", f"have up to {count} tokens", self.sampled.shape[0])
         require(self.page_size > 0, "page_size", "be positive", self.page_size)
 
     def bounds(self) -> Bounds:
         yield Bound("sampled", self.sampled, 0, None, "a token id")
         last = self.block_table.shape[1] * self.page_size - 1
-        yield Bound("seq_lens", self.seq_lens[: len(self.sampled)], 0, last, "the block table needs room for one more")
+        yield Bound(
+            "seq_lens", self.seq_lens[: self.sampled.shape[0]], 0, last, "the block table needs room for one more"
+        )
 
     def reference(self, precision: torch.dtype) -> None:
-        live = len(self.sampled)
+        live = self.sampled.shape[0]
         position = self.seq_lens[:live].to(torch.int64, copy=True)
         page, block = position // self.page_size, torch.full_like(position, -1)
         known = (page >= 0) & (page < self.block_table.shape[1])
@@ -82,10 +84,10 @@ class AdvanceStep(Call):
             target[:live], target[live:] = values, padding
         self.seq_lens[:live] += 1
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.cache.step_kernel import plan
 
-        return plan(self, gpu)
+        return plan(self, target)
 
 
 _run = define_op("advance_step", AdvanceStep)

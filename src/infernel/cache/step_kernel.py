@@ -5,10 +5,10 @@ import triton.language as tl
 
 from infernel.cache.step import AdvanceStep
 from infernel.cache.table_device import slot_at
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import Heads, Vector, heads_of, load_at, store_at, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div
-from infernel.runtime.strided import Heads, Vector, heads_of, load_at, store_at, vector_of
+from infernel.runtime.target import Target
 
 TILE = 128
 WARPS = 4
@@ -27,10 +27,10 @@ def advance_step_kernel(
     position_limit: tl.int64,
     PAGE_SIZE: tl.constexpr,
     TILE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program advances TILE sequences. Its launch is most of its time."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     sequence = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     is_live, is_sequence = sequence < live, sequence < sequences
     token, position = load_at(sampled, sequence, is_live), load_at(seq_lens, sequence, is_live)
@@ -43,14 +43,14 @@ def advance_step_kernel(
     store_at(seq_lens, sequence, position + 1, is_live)
 
 
-def plan(call: AdvanceStep, gpu: Gpu) -> Plan:
+def plan(call: AdvanceStep, target: Target) -> Plan:
     arguments = {
         **{name: vector_of(getattr(call, name)) for name in ("sampled", *call.writes)},
         "block_table": heads_of(call.block_table),
-        "live": len(call.sampled),
-        "sequences": len(call.seq_lens),
+        "live": call.sampled.shape[0],
+        "sequences": call.seq_lens.shape[0],
         "position_limit": call.block_table.shape[1] * call.page_size,
         "PAGE_SIZE": call.page_size,
         "TILE": TILE,
     }
-    return [Launch(advance_step_kernel, (ceil_div(len(call.seq_lens), TILE),), arguments, WARPS)]
+    return [Launch(advance_step_kernel, (ceil_div(call.seq_lens.shape[0], TILE),), arguments, WARPS)]

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from infernel.runtime.device import last_at_most
-from infernel.runtime.strided import Heads, Vector, load_at, matrix_pointers
+from infernel.device.search import last_at_most
+from infernel.device.strided import Heads, Vector, load_at, matrix_pointers
 
 
 @triton.jit

@@ -11,9 +11,9 @@ from infernel.quant.fp8 import encode_fp8
 from infernel.runtime.bounds import Bound, Bounds, ascending
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, FP8, INDICES, check_tensor, require
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 
 def write_cache(
@@ -44,7 +44,7 @@ def write_cache(
 
 @dataclass
 class WriteCache(Call):
-    """`_extended.write_cache` describes the fields that have defaults."""
+    """`extended.write_cache` describes the fields that have defaults."""
 
     key: Tensor
     value: Tensor
@@ -79,14 +79,14 @@ class WriteCache(Call):
             raise ValueError("seq_lens must come with block_table, got None")
         else:
             check_tensor("seq_lens", self.seq_lens, INDICES, ["sequences"])
-            check_tensor("block_table", self.block_table, INDICES, [len(self.seq_lens), "max_blocks"])
-            check_tensor("prompt_starts", self.prompt_starts, INDICES, [len(self.seq_lens) + 1])
+            check_tensor("block_table", self.block_table, INDICES, [self.seq_lens.shape[0], "max_blocks"])
+            check_tensor("prompt_starts", self.prompt_starts, INDICES, [self.seq_lens.shape[0] + 1])
             require((self.max_length or 0) >= 0, "max_length", "be 0 or more", self.max_length)
 
     def tokens(self) -> int:
         if self.seq_lens is not None:
-            return len(self.seq_lens if self.prompt_starts is None or not len(self.seq_lens) else self.key)
-        return 0 if self.slots is None else len(self.slots)
+            return len(self.seq_lens if self.prompt_starts is None or not self.seq_lens.shape[0] else self.key)
+        return 0 if self.slots is None else self.slots.shape[0]
 
     def position_limit(self) -> int:
         """The first position that the block table cannot address, or that `max_length` rules out."""
@@ -121,7 +121,9 @@ class WriteCache(Call):
         most = None if limit == self.max_length else limit
         yield Bound("seq_lens", lengths, 0, most, "the block table has room for no more")
         if self.prompt_starts is not None:
-            yield from ascending("prompt_starts", self.prompt_starts, min(len(self.key), len(self.value)), "key")
+            yield from ascending(
+                "prompt_starts", self.prompt_starts, min(self.key.shape[0], self.value.shape[0]), "key"
+            )
             yield Bound("seq_lens", lengths, 0, self.prompt_starts.diff(), "its rows, by prompt_starts")
         start = lengths - 1 if self.prompt_starts is None else torch.zeros_like(lengths)
         pages = cache_shape(self.key_cache)[:2]
@@ -148,10 +150,10 @@ class WriteCache(Call):
                 target = by_slot(cache)
                 target[slots // page_size, slots % page_size] = rows.reshape(-1, *target.shape[2:])
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.cache.write_kernel import plan
 
-        return plan(self, gpu)
+        return plan(self, target)
 
 
 run_write = define_op("write_cache", WriteCache)

@@ -6,10 +6,10 @@ import triton.language as tl
 from infernel.cache.layout_device import Cache, cache_of, geometry_of, store_in_cache
 from infernel.cache.table_device import table_slots
 from infernel.cache.write import WriteCache
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import Heads, Vector, head_pointers, heads_of, load_at, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
-from infernel.runtime.strided import Heads, Vector, head_pointers, heads_of, load_at, vector_of
+from infernel.runtime.target import Target
 
 TILE = 1024
 WARPS = 4
@@ -42,13 +42,13 @@ def write_cache_kernel(
     position_limit: tl.int64,
     ROWS: tl.constexpr,
     RUN: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program stores ROWS (token, head) pairs of keys and of values. Memory bandwidth limits it.
 
     The pairs run through RUN tokens before the next head, so that stores to neighbouring slots fill whole sectors.
     """
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     K: tl.constexpr = key_cache.geometry
     V: tl.constexpr = value_cache.geometry
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -69,32 +69,32 @@ def write_cache_kernel(
     store_in_cache(value_cache, slot, head, value_column, values, stored[:, None] & in_value, RUN > 1)
 
 
-def cache_arguments(call: WriteCache, gpu: Gpu) -> dict[str, object]:
+def cache_arguments(call: WriteCache, target: Target) -> dict[str, object]:
     return {
         "key": heads_of(call.key),
         "value": heads_of(call.value),
-        "key_cache": cache_of(call.key_cache, call.key_scale, gpu),
-        "value_cache": cache_of(call.value_cache, call.value_scale, gpu),
+        "key_cache": cache_of(call.key_cache, call.key_scale, target),
+        "value_cache": cache_of(call.value_cache, call.value_scale, target),
         "slots": vector_of(call.slots),
         "block_table": heads_of(call.block_table),
         "seq_lens": vector_of(call.seq_lens),
         "prompt_starts": vector_of(call.prompt_starts),
         "tokens": call.tokens(),
         "capacity": call.capacity(),
-        "sequences": 0 if call.seq_lens is None else len(call.seq_lens),
+        "sequences": 0 if call.seq_lens is None else call.seq_lens.shape[0],
         "position_limit": call.position_limit(),
     }
 
 
-def _run_length(call: WriteCache, gpu: Gpu) -> int:
-    is_prefill = call.prompt_starts is not None or (call.slots is not None and len(call.slots) >= PREFILL_TOKENS)
-    geometries = [geometry_of(cache, gpu) for cache in (call.key_cache, call.value_cache)]
+def _run_length(call: WriteCache, target: Target) -> int:
+    is_prefill = call.prompt_starts is not None or (call.slots is not None and call.slots.shape[0] >= PREFILL_TOKENS)
+    geometries = [geometry_of(cache, target) for cache in (call.key_cache, call.value_cache)]
     return RUN if is_prefill and any(cache.slot_stride < cache.head_size for cache in geometries) else 1
 
 
-def plan(call: WriteCache, gpu: Gpu) -> Plan:
+def plan(call: WriteCache, target: Target) -> Plan:
     _, heads, head_size = call.key.shape
-    run = _run_length(call, gpu)
+    run = _run_length(call, target)
     rows = max(run, TILE // next_power_of_2(head_size))
     programs = ceil_div(ceil_div(call.tokens(), run) * run * heads, rows)
-    return [Launch(write_cache_kernel, (programs,), cache_arguments(call, gpu) | {"ROWS": rows, "RUN": run}, WARPS)]
+    return [Launch(write_cache_kernel, (programs,), cache_arguments(call, target) | {"ROWS": rows, "RUN": run}, WARPS)]

@@ -34,7 +34,7 @@ def identify_gpu(device: torch.device) -> tuple[str, int] | None:
 
 def share_of_sms(gpus: Sequence[Sequence[Any] | None]) -> int | None:
     """The fewest SMs that a rank has to itself, from every rank's `identify_gpu`."""
-    return min((max(gpu[1] // gpus.count(gpu), 1) for gpu in gpus if gpu), default=None)
+    return min((max(target[1] // gpus.count(target), 1) for target in gpus if target), default=None)
 
 
 def is_capturing(device: torch.device) -> bool:

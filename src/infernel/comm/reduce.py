@@ -9,9 +9,9 @@ from torch import Tensor
 from infernel.norm.rms import RmsNorm
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_integer
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 MAX_RANKS = 8
 MAX_PROGRAMS = 64
@@ -92,10 +92,10 @@ class AllReduce(Call):
     def reference(self, precision: torch.dtype) -> None:
         raise RuntimeError("an all-reduce over raw addresses has no PyTorch implementation; it needs the kernels")
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.comm.reduce_kernel import plan
 
-        return plan(self, gpu)
+        return plan(self, target)
 
 
 run_all_reduce = define_op("all_reduce", AllReduce)

@@ -10,11 +10,12 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from infernel.comm import reduce
 from infernel.comm.barrier_device import calls_pointer, give_up, meet, signal_of
 from infernel.comm.reduce import AllReduce
+from infernel.runtime.backend import TritonBackend
 from infernel.runtime.call import tensors_in
-from infernel.runtime.compiling import load_kernel
-from infernel.runtime.gpu import INTERPRETER, Gpu, describe_gpu
-from infernel.runtime.launcher import OrdinaryLauncher
+from infernel.runtime.launcher import Launcher
 from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
+from infernel.runtime.target import Feature, Target
+from infernel.runtime.template import Template
 
 # By the number of ranks, the message size from which two-shot runs. With two it would move no fewer bytes.
 TWO_SHOT_BYTES = {3: 2**20, 4: 2**19, 5: 2**19, 6: 2**18, 7: 2**18, 8: 2**18}
@@ -128,7 +129,7 @@ def all_reduce_kernel(
     UNIT: tl.constexpr,
     TILING: tl.constexpr,
     IS_NVIDIA: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program reduces every n-th tile. Its two barriers limit small messages, and the links large ones.
 
@@ -141,7 +142,7 @@ def all_reduce_kernel(
     # No kernel writes these tables, so they are read while the one before still runs.
     own, source = tl.load(workspaces + rank), tl.load(sources + rank)
     inputs = _pointers(sources, x, RANKS)
-    if OVERLAP:
+    if PDL:
         gdc_wait()
     length = unit_count.to(tl.int64) * UNIT
     first, tiles, step = tl.program_id(0), tl.cdiv(length, TILING.width).to(tl.int32), tl.num_programs(0)
@@ -156,7 +157,7 @@ def all_reduce_kernel(
         met = meet(workspaces, own, rank, signal, patience, stages, 0, RANKS, IS_NVIDIA)
         tl.store(calls_pointer(own), calls)
     # Not sooner: a kernel that waits its turn on the SMs could keep a rank that shares them from arriving.
-    if OVERLAP:
+    if PDL:
         gdc_launch_dependents()
     if TILING.share > 0:
         if met:
@@ -189,14 +190,20 @@ def all_reduce_kernel(
             tl.store(out + index, tl.full(index.shape, float("nan"), tl.float32), mask)
 
 
-def plan(call: AllReduce, gpu: Gpu) -> Plan:
+def plan(call: AllReduce, target: Target) -> Plan:
     length, itemsize = call.x.numel(), call.x.element_size()
     if not length:
         return []
     row_width = None if call.weight is None else call.x.shape[-1]
     tiling = choose_tiling(call.world_size, length * itemsize, itemsize, row_width)
     unit = 1 if length * itemsize % 16 else 16 // itemsize
-    ticks = 10**9 if gpu.capability else INTERPRETED_POLLS_PER_SECOND if gpu == INTERPRETER else POLLS_PER_SECOND
+    ticks = (
+        10**9
+        if target.has(Feature.PTX)
+        else INTERPRETED_POLLS_PER_SECOND
+        if target.vendor == "interpreter"
+        else POLLS_PER_SECOND
+    )
     arguments = {
         "workspaces": call.workspaces,
         "sources": call.sources,
@@ -212,13 +219,13 @@ def plan(call: AllReduce, gpu: Gpu) -> Plan:
         "WEIGHT_OFFSET": call.weight_offset,
         "UNIT": unit,
         "TILING": tiling,
-        "IS_NVIDIA": bool(gpu.capability),
+        "IS_NVIDIA": target.has(Feature.PTX),
     }
     programs = min(ceil_div(length, tiling.width), TOTAL_PROGRAMS // call.world_size, reduce.MAX_PROGRAMS)
     if call.sm_share:
         # A program keeps its SM until its namesakes come, so all ranks' programs must be resident together.
         programs = min(programs, call.sm_share * (RESIDENT_WARPS // tiling.warps))
-    options = {"maxnreg": REGISTERS} if gpu.capability else {}
+    options = {"maxnreg": REGISTERS} if target.has(Feature.PTX) else {}
     return [Launch(all_reduce_kernel, (programs,), arguments, tiling.warps, options=options)]
 
 
@@ -227,11 +234,9 @@ def load_kernels(world_size: int, dtype: torch.dtype, device: torch.device) -> N
 
     Otherwise a first call would do so while its peers spin, and loading can wait for the whole GPU.
     """
-    gpu = describe_gpu(device)
+    target = TritonBackend().target_for(device)
     table = torch.empty(reduce.MAX_RANKS + 1, dtype=torch.int64, device=device)
     for size in {16, TWO_SHOT_BYTES.get(world_size, 16)}:
         x = torch.empty(size // dtype.itemsize, dtype=dtype, device=device)
         call = AllReduce(table, table, x, x, 0, world_size, True, 1.0, None, None, 0.0, 0.0)
-        tensors = tensors_in(vars(call).values())
-        for kernel in OrdinaryLauncher(plan(call, gpu), tensors, gpu, device).compile(tensors):
-            load_kernel(kernel, device)
+        Launcher(Template(call, target), device).load(tensors_in(vars(call).values()))

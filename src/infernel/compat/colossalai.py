@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 import infernel
-from infernel import _extended
 from infernel.compat import _vllm
 from infernel.compat._names import own_names
-from infernel.rope.gather import gather_cos_sin
+from infernel.compat._ops import extended
+from infernel.compat._ops.cos_sin import gather_cos_sin
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
 
 __all__ = [
@@ -64,7 +64,7 @@ def decode_kv_cache_memcpy(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, sequence_lengths: Tensor, block_tables: Tensor
 ) -> None:
     """`write_cache` of each sequence's last token."""
-    _extended.write_cache(
+    extended.write_cache(
         key, value, *_caches(key_cache, value_cache), **_sequences("key", key, sequence_lengths, block_tables)
     )
 
@@ -82,7 +82,7 @@ def context_kv_cache_memcpy(
 ) -> None:
     """`write_cache` of whole prompts."""
     require_tensor("cu_seqlens", cu_seqlens)
-    _extended.write_cache(
+    extended.write_cache(
         key,
         value,
         *_caches(key_cache, value_cache),
@@ -153,7 +153,7 @@ def rotary_embedding_and_cache_copy(
     """`rope_and_write_cache` of each sequence's last token."""
     angles, caches = _angles(query, cos, sin), _caches(key_cache, value_cache)
     sequences = _sequences("query", query, sequence_lengths, block_tables)
-    _extended.rope_and_write_cache(query, key, value, angles, None, *caches, **sequences)
+    extended.rope_and_write_cache(query, key, value, angles, None, *caches, **sequences)
 
 
 @own_names

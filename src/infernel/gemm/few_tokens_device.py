@@ -10,11 +10,11 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from infernel.device.operands import Operand, Window
 from infernel.gemm import gptq_tiling
 from infernel.gemm.loop_device import Epilogue, finish
-from infernel.quant.tile_device import Operand, Window
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, clamp, next_power_of_2
+from infernel.runtime.target import Target
 
 FEATURES, STEP = gl.constexpr(32), gl.constexpr(gptq_tiling.STEP)
 # As many warps as an SM's registers hold.
@@ -53,9 +53,9 @@ def store_sums(
     gl.store((out + row * OUT_STRIDE)[:, None] + feature[None, :], result, (row < token_count)[:, None])
 
 
-def launch_few(kernel: Any, arguments: dict[str, Any], x: Operand, weight: Operand, gpu: Gpu) -> Launch:
+def launch_few(kernel: Any, arguments: dict[str, Any], x: Operand, weight: Operand, target: Target) -> Launch:
     """With as many warps as let all programs run at once, and have a step of their own."""
     programs = weight.rows // FEATURES.value
-    most = min(RESIDENT_WARPS * gpu.sm_count // programs, x.depth // STEP.value)
+    most = min(RESIDENT_WARPS * target.sm_count // programs, x.depth // STEP.value)
     warps = 1 << clamp(most, 4, RESIDENT_WARPS).bit_length() - 1
     return Launch(kernel, (programs,), arguments | {"TOKENS": max(next_power_of_2(x.rows), 8), "WARPS": warps}, warps)

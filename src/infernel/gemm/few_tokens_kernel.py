@@ -8,14 +8,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
+from infernel.device.operands import Operand, split_halves
+from infernel.device.packed_operands import dequantize_in_ptx, pair_of
+from infernel.device.pdl import await_inputs, prefetch
 from infernel.gemm import gptq_tiling
 from infernel.gemm.few_tokens_device import FEATURES, STEP, indices, launch_few, store_sums, sums_layout
 from infernel.gemm.loop_device import Epilogue
-from infernel.quant.packed_device import dequantize_in_ptx, pair_of
-from infernel.quant.tile_device import Operand, split_halves
-from infernel.runtime.device import await_inputs, prefetch
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch
+from infernel.runtime.target import Target
 
 
 @gluon.constexpr_function
@@ -73,7 +73,7 @@ def few_tokens_kernel(
     TOKENS: gl.constexpr,
     WARPS: gl.constexpr,
     L: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     """One program computes 32 features of all tokens, and its warps take turns along K. Memory latency limits it."""
     PRODUCT: gl.constexpr = sums_layout(WARPS)
@@ -81,10 +81,10 @@ def few_tokens_kernel(
     RIGHT: gl.constexpr = gl.DotOperandLayout(1, PRODUCT, 8)
     first_feature = gl.program_id(0) * FEATURES
     weight = words + first_feature, scales + first_feature, zeros + first_feature // 8
-    if OVERLAP:
+    if PDL:
         line = gl.arange(0, WARPS * (STEP // 8), gl.BlockedLayout([1], [32], [WARPS], [0]))
         prefetch(weight[0] + gl.minimum(line, L.steps * (STEP // 8) - 1).to(gl.int64) * L.word_stride)
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     warp, column, token = indices(WARPS, STEP, TOKENS, RIGHT)
     rows = x + token.to(gl.int64) * L.x_stride + (warp * STEP + column)
     total = gl.zeros((WARPS, FEATURES, TOKENS), gl.float32, PRODUCT)
@@ -96,7 +96,7 @@ def few_tokens_kernel(
     store_sums(total, epilogue, out, token_count, L.out_stride)
 
 
-def launch(x: Operand, weight: Operand, epilogue: Epilogue, out: Tensor, gpu: Gpu) -> Launch:
+def launch(x: Operand, weight: Operand, epilogue: Epilogue, out: Tensor, target: Target) -> Launch:
     return launch_few(
-        few_tokens_kernel, gptq_tiling.arguments_of(x, weight, epilogue, out, out.stride(0)), x, weight, gpu
+        few_tokens_kernel, gptq_tiling.arguments_of(x, weight, epilogue, out, out.stride(0)), x, weight, target
     )

@@ -12,15 +12,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
+from infernel.device.fp8 import Fp8Format, from_fp8
+from infernel.device.nvfp4 import decode_e2m1, scale_word_offset
+from infernel.device.operands import Operand, split_halves
+from infernel.device.packed_operands import byte_of
+from infernel.device.pdl import await_inputs, prefetch
 from infernel.gemm.few_tokens_device import FEATURES, STEP, indices, launch_few, store_sums, sums_layout
 from infernel.gemm.loop_device import Epilogue
-from infernel.quant.fp8_device import Fp8Format, from_fp8
-from infernel.quant.nvfp4_device import decode_e2m1, scale_word_offset
-from infernel.quant.packed_device import byte_of
-from infernel.quant.tile_device import Operand, split_halves
-from infernel.runtime.device import await_inputs, prefetch
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Reinterpreted, in_aligned_rows
+from infernel.runtime.target import Target
 
 
 @dataclass(frozen=True)
@@ -89,15 +89,15 @@ def few_tokens_nvfp4_kernel(
     TOKENS: gl.constexpr,
     WARPS: gl.constexpr,
     L: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     """One program computes 32 features of all tokens, whose x is decoded already. Memory latency limits it."""
     LEFT: gl.constexpr = gl.DotOperandLayout(0, sums_layout(WARPS), 8)
     weight = words, scale_pairs
-    if OVERLAP:
+    if PDL:
         lines, _, used = _pointers(weight, 0, WARPS, L)
         prefetch(gl.where(used, lines, words))
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     warp, place, token = indices(WARPS, STEP, TOKENS, gl.DotOperandLayout(1, sums_layout(WARPS), 8))
     rows = x + token * L.depth + (warp * STEP + place // 8 % 4 * 32 + place // 32 * 8 + place % 8)
     total = gl.zeros((WARPS, FEATURES, TOKENS), gl.float32, sums_layout(WARPS))
@@ -123,7 +123,7 @@ def suits(weight: Operand, out: Tensor) -> bool:
     )
 
 
-def launch(x: Operand, weight: Operand, epilogue: Epilogue, out: Tensor, gpu: Gpu) -> Launch:
+def launch(x: Operand, weight: Operand, epilogue: Epilogue, out: Tensor, target: Target) -> Launch:
     """`x` is in scratch."""
     words, scales, stored = weight.arguments
     arguments = {
@@ -135,4 +135,4 @@ def launch(x: Operand, weight: Operand, epilogue: Epilogue, out: Tensor, gpu: Gp
         "token_count": x.rows,
         "L": Layout(x.depth, x.depth // STEP.value, stored.codes.row, out.stride(0), stored.fp8),
     }
-    return launch_few(few_tokens_nvfp4_kernel, arguments, x, weight, gpu)
+    return launch_few(few_tokens_nvfp4_kernel, arguments, x, weight, target)

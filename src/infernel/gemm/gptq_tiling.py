@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
+from infernel.device.operands import Operand
+from infernel.device.packed_operands import load_gptq
 from infernel.gemm.loop_device import Epilogue
 from infernel.gemm.tiling import allows_gluon
-from infernel.quant.packed_device import load_gptq
-from infernel.quant.tile_device import Operand
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import Scratch, ceil_div, in_aligned_rows, next_power_of_2
+from infernel.runtime.plan import ceil_div, in_aligned_rows, next_power_of_2
+from infernel.runtime.target import Target
+from infernel.runtime.view import Scratch
 
 # The columns of K that are decoded together. They lie in one group.
 STEP = 128
@@ -54,9 +55,9 @@ class RingTiling:
     registers: int
 
 
-def suits(x: Operand, weight: Operand, out: Tensor, gpu: Gpu) -> bool:
+def suits(x: Operand, weight: Operand, out: Tensor, target: Target) -> bool:
     """4 bits in aligned rows, whole warpgroups of features, and groups of whole steps."""
-    if weight.load is not load_gptq or not allows_gluon(gpu):
+    if weight.load is not load_gptq or not allows_gluon(target):
         return False
     words, scales, zeros, _, layout = weight.arguments
     halves = [tensor for tensor in (x.arguments[0], scales, out) if isinstance(tensor, Tensor)]
@@ -90,7 +91,7 @@ def arguments_of(
     }
 
 
-def choose_ring_tiling(token_count: int, features: int, depth: int, gpu: Gpu) -> RingTiling:
+def choose_ring_tiling(token_count: int, features: int, depth: int, target: Target) -> RingTiling:
     """The quickest by an estimate, in which a last wave that is partly filled costs as much as any other."""
     count, steps = max(next_power_of_2(token_count), min(TILES)), depth // STEP
 
@@ -98,7 +99,7 @@ def choose_ring_tiling(token_count: int, features: int, depth: int, gpu: Gpu) ->
         tokens, warpgroups, splits = choice
         tiles = count // tokens * ceil_div(features, warpgroups * WARPGROUP_FEATURES) * splits
         tile = steps // splits * warpgroups * TILES[tokens][0] + 1 + tokens / 128
-        return ceil_div(tiles, gpu.sm_count) * tile + (splits > 1) * (1.5 + splits * count * features / 4e5)
+        return ceil_div(tiles, target.sm_count) * tile + (splits > 1) * (1.5 + splits * count * features / 4e5)
 
     # The largest tile has no mask, so it must be filled.
     choices = [
@@ -109,5 +110,5 @@ def choose_ring_tiling(token_count: int, features: int, depth: int, gpu: Gpu) ->
     tokens, warpgroups, splits = min(choices, key=microseconds)
     width = warpgroups * WARPGROUP_FEATURES
     stage_bytes = STEP * (2 * tokens + width // 2) + 1024
-    stages = min(gpu.shared_memory // stage_bytes, MAX_STAGES)
+    stages = min(target.shared_memory // stage_bytes, MAX_STAGES)
     return RingTiling(tokens, warpgroups, ceil_div(features, width), splits, stages, MULTIPLY_REGISTERS[warpgroups])

@@ -9,13 +9,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from infernel.gemm.loop_device import BLOCK, BlockScales, Epilogue, banded, finish
-from infernel.gemm.tiling import LARGE_TILE, fewest_programs
-from infernel.quant.tile_device import Operand, Window, load_dense
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import Launch, ceil_div, in_aligned_rows
-from infernel.runtime.ring_device import (
+from infernel.device.operands import Operand, Window, load_dense
+from infernel.device.pdl import await_inputs
+from infernel.device.pipeline import (
     LINES,
     await_empty,
     await_full,
@@ -35,7 +31,11 @@ from infernel.runtime.ring_device import (
     store_box,
     synchronize,
 )
-from infernel.runtime.strided import offsets_along
+from infernel.device.strided import offsets_along
+from infernel.gemm.loop_device import BLOCK, BlockScales, Epilogue, banded, finish
+from infernel.gemm.tiling import LARGE_TILE, fewest_programs
+from infernel.runtime.plan import Launch, ceil_div, in_aligned_rows
+from infernel.runtime.target import Target
 
 TOKENS, FEATURES = map(gl.constexpr, LARGE_TILE)
 ROWS = gl.constexpr(64)
@@ -300,7 +300,7 @@ def large_matmul_kernel(
     counts: gl.tensor,
     token_count: gl.int32,
     L: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     """One program stays on its SM and computes tile after tile of 128 tokens x 256 features, matrix by matrix.
 
@@ -315,7 +315,7 @@ def large_matmul_kernel(
     factors = make_vectors(gl.float32, (STAGES, TOKENS)), make_vectors(gl.float32, (STAGES, 2))
     ring = make_ring((x_tiles, weight_tiles, factors[0], factors[1]), STAGES, WRITERS)
     fence_async_shared()
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     gl.warp_specialize(
         [
             (_multiply, (ring, staging, epilogue, (out_boxes, out), offsets, counts, token_count, 0, L)),
@@ -354,7 +354,7 @@ def launch(
     scales: BlockScales | None,
     epilogue: Epilogue,
     out: Tensor,
-    gpu: Gpu,
+    target: Target,
     segments: tuple[int, Tensor | None, Tensor | None] = (1, None, None),
 ) -> Launch:
     """`segments` is the number of matrices, the first token of each, and its tokens unless they reach the next."""
@@ -380,5 +380,5 @@ def launch(
         "L": Layout(*sizes, out.stride(0), *list_strides),
     }
     tiles = ceil_div(x.rows, TOKENS.value) * (weight.rows // FEATURES.value)
-    programs = gpu.sm_count if offsets is not None else fewest_programs(tiles, gpu)
+    programs = target.sm_count if offsets is not None else fewest_programs(tiles, target)
     return Launch(large_matmul_kernel, (programs,), arguments)

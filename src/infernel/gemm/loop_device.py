@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infernel.quant.tile_device import Window, consecutive, strides_of
-from infernel.runtime.device import prefetch
-from infernel.runtime.strided import matrix_strides, offsets_along
+from infernel.device.operands import Window, consecutive, strides_of
+from infernel.device.pdl import prefetch
+from infernel.device.strided import matrix_strides, offsets_along
 
 BLOCK = tl.constexpr(128)
 

@@ -10,16 +10,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from infernel.gemm import gptq_tiling
-from infernel.gemm.gptq_tiling import RingTiling
-from infernel.gemm.loop_device import Epilogue, banded, finish
-from infernel.gemm.tiling import fewest_programs
-from infernel.quant.packed_device import dequantize_in_ptx, pair_of
-from infernel.quant.tile_device import Operand, Window, split_halves
-from infernel.runtime.device import await_inputs, prefetch
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import Launch, Scratch, ceil_div
-from infernel.runtime.ring_device import (
+from infernel.device.operands import Operand, Window, split_halves
+from infernel.device.packed_operands import dequantize_in_ptx, pair_of
+from infernel.device.pdl import await_inputs, prefetch
+from infernel.device.pipeline import (
     LINES,
     await_empty,
     await_full,
@@ -33,6 +27,13 @@ from infernel.runtime.ring_device import (
     release,
     send_copies,
 )
+from infernel.gemm import gptq_tiling
+from infernel.gemm.gptq_tiling import RingTiling
+from infernel.gemm.loop_device import Epilogue, banded, finish
+from infernel.gemm.tiling import fewest_programs
+from infernel.runtime.plan import Launch, ceil_div
+from infernel.runtime.target import Target
+from infernel.runtime.view import Scratch
 
 ROWS, STEP, COPY_REGISTERS = map(
     gl.constexpr, (gptq_tiling.WARPGROUP_FEATURES, gptq_tiling.STEP, gptq_tiling.COPY_REGISTERS)
@@ -225,7 +226,7 @@ def many_tokens_kernel(
     token_count: gl.int32,
     T: gl.constexpr,
     L: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     """One program stays on its SM and computes tile after tile of tokens x features, over one split of K.
 
@@ -240,14 +241,14 @@ def many_tokens_kernel(
         make_vectors(gl.int32, (T.stages, MAX_FEATURES // 8)),
     )
     ring = make_ring((x_tiles, word_tiles, groups[0], groups[1]), T.stages, READERS=T.warpgroups)
-    if OVERLAP:
+    if PDL:
         STEPS: gl.constexpr = L.steps // T.splits
         _, feature, split = _corner(gl.program_id(0), token_count, T)
         line = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
         column = gl.minimum(feature + gl.minimum(line % 8, 2 * T.warpgroups - 1) * 32, L.features - 32)
         for step in gl.static_range(min(PREFETCHED_STEPS, STEPS)):
             prefetch(words + ((split * STEPS + step) * (STEP // 8) + line // 8).to(gl.int64) * L.word_stride + column)
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     sources, targets = (x, words, scales, zeros, token_count), (epilogue, out, token_count)
     if T.warpgroups == 2:
         gl.warp_specialize(
@@ -285,9 +286,15 @@ def many_tokens_kernel(
 
 
 def launch(
-    x: Operand, weight: Operand, epilogue: Epilogue, out: Tensor, sums: Scratch | None, tiling: RingTiling, gpu: Gpu
+    x: Operand,
+    weight: Operand,
+    epilogue: Epilogue,
+    out: Tensor,
+    sums: Scratch | None,
+    tiling: RingTiling,
+    target: Target,
 ) -> Launch:
     out_stride = out.stride(0) if sums is None else tiling.splits * weight.rows
     arguments = gptq_tiling.arguments_of(x, weight, epilogue, sums or out, out_stride) | {"T": tiling}
     tiles = ceil_div(x.rows, tiling.tokens) * tiling.feature_tiles * tiling.splits
-    return Launch(many_tokens_kernel, (fewest_programs(tiles, gpu),), arguments)
+    return Launch(many_tokens_kernel, (fewest_programs(tiles, target),), arguments)

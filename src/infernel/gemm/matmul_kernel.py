@@ -5,12 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infernel.gemm import gptq_tiling
-from infernel.gemm import tiling as tilings
-from infernel.gemm.loop_device import BlockScales, Epilogue, banded, finish, multiply, prefetch_epilogue
-from infernel.quant import expand_kernel
-from infernel.quant.packed_device import load_nvfp4
-from infernel.quant.tile_device import (
+from infernel.device.operands import (
     Dense,
     Operand,
     Window,
@@ -21,10 +16,15 @@ from infernel.quant.tile_device import (
     prefetch_dense,
     scratch_operand,
 )
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.mode import planned_count
-from infernel.runtime.plan import Launch, Plan, Scratch
+from infernel.device.packed_operands import load_nvfp4
+from infernel.device.pdl import await_inputs
+from infernel.gemm import gptq_tiling
+from infernel.gemm import tiling as tilings
+from infernel.gemm.loop_device import BlockScales, Epilogue, banded, finish, multiply, prefetch_epilogue
+from infernel.quant import expand_kernel
+from infernel.runtime.plan import Launch, Plan
+from infernel.runtime.target import Target
+from infernel.runtime.view import Scratch
 
 # Tokens and features to a program of the kernel that adds up a split product.
 MERGE_TILE = (4, 128)
@@ -75,7 +75,7 @@ def matmul_kernel(
     LOAD_WEIGHT: tl.constexpr,
     INTEGER: tl.constexpr,
     TILING: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program computes a tile of tokens x features, over all of K or over one split of it.
 
@@ -90,11 +90,11 @@ def matmul_kernel(
         STEPS: tl.constexpr = (DEPTH + TILING.step - 1) // TILING.step
         begin = tl.program_id(1) * STEPS // TILING.splits * TILING.step
         end = (tl.program_id(1) + 1) * STEPS // TILING.splits * TILING.step
-    if OVERLAP:
+    if PDL:
         prefetch_epilogue(epilogue, tokens, features)
         if TILING.prefetch:
             prefetch_dense(weight, features, begin, TILING.prefetch)
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     total = multiply(x, tokens, weight, features, block_scales, begin, end, LOAD_X, LOAD_WEIGHT, INTEGER, TILING)
     mask = tokens.is_row[:, None] & features.is_row[None, :]
     if TILING.splits == 1:
@@ -113,14 +113,14 @@ def merge_kernel(
     SPLITS: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program adds up the splits of a small tile and finishes it. Latency limits it."""
     FEATURE_COUNT: tl.constexpr = out.layout.depth
     tokens, features = _windows(token_count, FEATURE_COUNT, TOKENS, FEATURES, 1)
     place = _sum_pointers(sums, tokens, features, token_count, FEATURE_COUNT, SPLITS)
     mask = tokens.is_row[:, None] & features.is_row[None, :]
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     total = tl.load(place, mask)
     for split in tl.static_range(1, SPLITS):
         total += tl.load(place + split * FEATURE_COUNT, mask)
@@ -139,7 +139,12 @@ def problem_of(
 
 
 def plan_product(
-    x: Operand, weight: Operand, epilogue: Epilogue, out: Tensor, gpu: Gpu, block_scales: BlockScales | None = None
+    x: Operand,
+    weight: Operand,
+    epilogue: Epilogue,
+    out: Tensor,
+    target: Target,
+    block_scales: BlockScales | None = None,
 ) -> Plan:
     if not out.numel():
         return []
@@ -148,31 +153,31 @@ def plan_product(
     if x.load is not load_dense or x.per_element:
         x, launch = _expanded(x, is_weight=False)
         launches.append(launch)
-    if gptq_tiling.suits(x, weight, out, gpu):
-        return [*launches, *_plan_hopper_gptq(x, weight, epilogue, out, gpu)]
-    if weight.load is load_nvfp4 and x.rows <= gptq_tiling.FEW_TOKENS and tilings.allows_gluon(gpu):
+    if gptq_tiling.suits(x, weight, out, target):
+        return [*launches, *_plan_hopper_gptq(x, weight, epilogue, out, target)]
+    if weight.load is load_nvfp4 and x.rows <= gptq_tiling.FEW_TOKENS and tilings.allows_gluon(target):
         from infernel.gemm import few_tokens_nvfp4_kernel
 
         if few_tokens_nvfp4_kernel.suits(weight, out):
-            return [*launches, few_tokens_nvfp4_kernel.launch(x, weight, epilogue, out, gpu)]
+            return [*launches, few_tokens_nvfp4_kernel.launch(x, weight, epilogue, out, target)]
     most_tokens = tilings.SLOW_EXPAND_ABOVE if weight.per_element else tilings.EXPAND_ABOVE
-    if weight.load is not load_dense and planned_count(x.rows, tilings.INVARIANT_TOKENS) > most_tokens:
+    if weight.load is not load_dense and target.planned_count(x.rows, tilings.INVARIANT_TOKENS) > most_tokens:
         weight, launch = _expanded(weight, is_weight=True)
         launches.append(launch)
     problem = problem_of(out.shape[:-2].numel(), x.rows, x, weight, block_scales)
-    if tilings.prefers_hopper_kernel(problem, gpu):
+    if tilings.prefers_hopper_kernel(problem, target):
         from infernel.gemm import hopper_kernel
 
         if hopper_kernel.suits(x, weight, block_scales, out):
-            return [*launches, hopper_kernel.launch(x, weight, block_scales, epilogue, out, gpu)]
-    tiling = tilings.choose_tiling(problem, gpu)
-    sums, merge = _split_sums(problem, tiling.splits, x, epilogue, out, gpu)
+            return [*launches, hopper_kernel.launch(x, weight, block_scales, epilogue, out, target)]
+    tiling = tilings.choose_tiling(problem, target)
+    sums, merge = _split_sums(problem, tiling.splits, x, epilogue, out, target)
     arguments = {
         "x": x.arguments,
         "weight": weight.arguments,
         "block_scales": block_scales,
         "epilogue": epilogue,
-        "out": dense_operand(out, gpu).arguments,
+        "out": dense_operand(out, target).arguments,
         "sums": sums,
         "token_count": x.rows,
         "LOAD_X": x.load,
@@ -184,18 +189,18 @@ def plan_product(
     return [*launches, Launch(matmul_kernel, grid, arguments, tiling.warps, tiling.stages), *merge]
 
 
-def _plan_hopper_gptq(x: Operand, weight: Operand, epilogue: Epilogue, out: Tensor, gpu: Gpu) -> Plan:
+def _plan_hopper_gptq(x: Operand, weight: Operand, epilogue: Epilogue, out: Tensor, target: Target) -> Plan:
     from infernel.gemm import few_tokens_kernel, many_tokens_kernel
 
     if x.rows <= gptq_tiling.FEW_TOKENS:
-        return [few_tokens_kernel.launch(x, weight, epilogue, out, gpu)]
-    tiling = gptq_tiling.choose_ring_tiling(x.rows, weight.rows, x.depth, gpu)
-    sums, merge = _split_sums(problem_of(1, x.rows, x, weight, None), tiling.splits, x, epilogue, out, gpu)
-    return [many_tokens_kernel.launch(x, weight, epilogue, out, sums, tiling, gpu), *merge]
+        return [few_tokens_kernel.launch(x, weight, epilogue, out, target)]
+    tiling = gptq_tiling.choose_ring_tiling(x.rows, weight.rows, x.depth, target)
+    sums, merge = _split_sums(problem_of(1, x.rows, x, weight, None), tiling.splits, x, epilogue, out, target)
+    return [many_tokens_kernel.launch(x, weight, epilogue, out, sums, tiling, target), *merge]
 
 
 def _split_sums(
-    problem: tilings.Problem, splits: int, x: Operand, epilogue: Epilogue, out: Tensor, gpu: Gpu
+    problem: tilings.Problem, splits: int, x: Operand, epilogue: Epilogue, out: Tensor, target: Target
 ) -> tuple[Scratch | None, Plan]:
     """Where a split product leaves its sums, and the launch that finishes them."""
     if splits == 1:
@@ -204,7 +209,7 @@ def _split_sums(
     arguments = {
         "sums": sums,
         "epilogue": epilogue,
-        "out": dense_operand(out, gpu).arguments,
+        "out": dense_operand(out, target).arguments,
         "token_count": x.rows,
         "SPLITS": splits,
         "TOKENS": MERGE_TILE[0],

@@ -9,9 +9,9 @@ from infernel.gemm.common import check_depth, check_vector, product, result_for,
 from infernel.quant.nvfp4 import check_nvfp4, decode_nvfp4
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 
 def nvfp4_matmul(
@@ -64,17 +64,17 @@ class Nvfp4Matmul(Call):
         check_tensor("weight", self.weight, torch.uint8, ["N", self.x.shape[1]])
         check_nvfp4("weight", self.weight, "weight_scales", self.weight_scales)
         check_vector("alpha", self.alpha, 1)
-        check_vector("bias", self.bias, len(self.weight))
-        check_tensor("out", self.out, FLOATS, [len(self.x), len(self.weight)])
+        check_vector("bias", self.bias, self.weight.shape[0])
+        check_tensor("out", self.out, FLOATS, [self.x.shape[0], self.weight.shape[0]])
 
     def reference(self, precision: torch.dtype) -> None:
         total = product(decode_nvfp4(self.x, self.x_scales), decode_nvfp4(self.weight, self.weight_scales), precision)
         self.out.copy_(with_bias(total * self.alpha.flatten(), self.bias))
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.gemm.products_kernel import plan_nvfp4
 
-        return plan_nvfp4(self, gpu)
+        return plan_nvfp4(self, target)
 
 
 _run = define_op("nvfp4_matmul", Nvfp4Matmul)

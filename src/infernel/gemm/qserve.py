@@ -7,13 +7,14 @@ from torch import Tensor
 
 from infernel.gemm.common import check_depth, check_vector, product, result_for, scaled
 from infernel.gemm.scaled import check_integer_depth
-from infernel.quant.groups import check_groups, group_size_of
+from infernel.quant.groups import check_groups
 from infernel.quant.packing import BYTES, QSERVE_TILE, check_tiled, unpack_qserve, unpack_qserve_groups
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require
-from infernel.runtime.gpu import Gpu
+from infernel.runtime.formats import group_size_of
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 
 def qserve_matmul(
@@ -77,7 +78,7 @@ class QserveMatmul(Call):
         tokens, depth = self.x.shape
         require(depth % QSERVE_TILE == 0, "x", f"have a multiple of {QSERVE_TILE} columns", depth)
         check_tensor("weight", self.weight, BYTES, ["N", depth // 2])
-        features = len(self.weight)
+        features = self.weight.shape[0]
         require(features % QSERVE_TILE == 0, "weight", f"have a multiple of {QSERVE_TILE} rows", features)
         check_tiled("weight", self.weight)
         check_vector("x_scale", self.x_scale, tokens, single=True)
@@ -89,8 +90,8 @@ class QserveMatmul(Call):
             require(together, f"{first} and {second}", "be given together", "only one")
         if self.group_scales is not None and self.group_zeros is not None:
             check_tensor("group_scales", self.group_scales, BYTES, ["groups", features])
-            check_groups("group_scales", len(self.group_scales), depth, self.group_size)
-            size = group_size_of(len(self.group_scales), depth, self.group_size)
+            check_groups("group_scales", self.group_scales.shape[0], depth, self.group_size)
+            size = group_size_of(self.group_scales.shape[0], depth, self.group_size)
             require(size % QSERVE_TILE == 0, "group_scales", f"have groups of a multiple of {QSERVE_TILE}", size)
             check_tensor("group_zeros", self.group_zeros, BYTES, self.group_scales.shape)
             check_tiled("group_scales", self.group_scales)
@@ -103,7 +104,7 @@ class QserveMatmul(Call):
         weight = unpack_qserve(self.weight)
         if self.group_scales is not None and self.group_zeros is not None:
             depth = weight.shape[1]
-            size = group_size_of(len(self.group_scales), depth, self.group_size)
+            size = group_size_of(self.group_scales.shape[0], depth, self.group_size)
             scales, zeros = (
                 unpack_qserve_groups(values).view(torch.uint8).T.repeat_interleave(size, 1)[:, :depth]
                 for values in (self.group_scales, self.group_zeros)
@@ -114,10 +115,10 @@ class QserveMatmul(Call):
             total -= self.x_sum.to(precision).flatten().outer(self.weight_offset.to(precision).flatten())
         self.out.copy_(total)
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.gemm.products_kernel import plan_qserve
 
-        return plan_qserve(self, gpu)
+        return plan_qserve(self, target)
 
 
 _run = define_op("qserve_matmul", QserveMatmul)

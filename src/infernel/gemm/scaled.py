@@ -8,9 +8,9 @@ from torch import Tensor
 from infernel.gemm.common import check_depth, check_vector, partners_of, product, result_for, scaled, with_bias
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, FP8, check_tensor, require
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan, ceil_div
+from infernel.runtime.target import Target
 
 BLOCK = 128
 # From here on a sum of int8 products could overflow 32 bits.
@@ -109,10 +109,10 @@ class ScaledMatmul(Call):
         scales = (total.new_ones(1) if scale is None else scale for scale in (self.x_scale, self.weight_scale))
         self.out.copy_(with_bias(scaled(total, *scales), self.bias))
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.gemm.products_kernel import plan_scaled
 
-        return plan_scaled(self, gpu)
+        return plan_scaled(self, target)
 
 
 @dataclass
@@ -131,7 +131,7 @@ class BlockScaledMatmul(Call):
         check_depth(self.x)
         tokens, depth = self.x.shape
         check_tensor("weight", self.weight, partners_of(self.x.dtype), ["N", depth])
-        features, blocks = len(self.weight), ceil_div(depth, BLOCK)
+        features, blocks = self.weight.shape[0], ceil_div(depth, BLOCK)
         check_tensor("x_scales", self.x_scales, torch.float32, [tokens, blocks])
         check_tensor("weight_scales", self.weight_scales, torch.float32, [ceil_div(features, BLOCK), blocks])
         check_vector("bias", self.bias, features)
@@ -144,10 +144,10 @@ class BlockScaledMatmul(Call):
         total = product(self.x.to(precision) * x_scales, self.weight.to(precision) * weight_scales, precision)
         self.out.copy_(with_bias(total, self.bias))
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.gemm.products_kernel import plan_block_scaled
 
-        return plan_block_scaled(self, gpu)
+        return plan_block_scaled(self, target)
 
 
 _run_scaled = define_op("scaled_matmul", ScaledMatmul)

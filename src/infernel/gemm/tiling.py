@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.mode import current_mode, planned_count
 from infernel.runtime.plan import ceil_div, clamp, next_power_of_2
+from infernel.runtime.target import Feature, Target
 
 # With more tokens than this, decoding a packed weight once into scratch beats decoding it for each tile of tokens.
 EXPAND_ABOVE = 1024
@@ -54,12 +53,12 @@ class Tiling:
     """Lines of each row of a dense weight that are brought into L2 while the kernel before still runs."""
 
 
-def choose_tiling(problem: Problem, gpu: Gpu) -> Tiling:
+def choose_tiling(problem: Problem, target: Target) -> Tiling:
     """Laid out for an H100, and shrunk to the registers and shared memory of other GPUs."""
-    problem = replace(problem, tokens=planned_count(problem.tokens, INVARIANT_TOKENS))
-    tiling = fit_tiling(preferred_tiling(problem, gpu), problem, gpu)
+    problem = replace(problem, tokens=target.planned_count(problem.tokens, INVARIANT_TOKENS))
+    tiling = fit_tiling(preferred_tiling(problem, target), problem, target)
     programs = tile_count(problem, tiling.tokens, tiling.features)
-    resident = gpu.sm_count * (2 if tiling.tokens < 64 and tiling.warps == 4 and problem.kind != "dense" else 1)
+    resident = target.sm_count * (2 if tiling.tokens < 64 and tiling.warps == 4 and problem.kind != "dense" else 1)
     splits = clamp(min(resident // programs, problem.depth // MIN_SPLIT), 1, MAX_SPLITS)
     # A power of two, so that few token counts compile a kernel of their own.
     return replace(tiling, splits=1 << splits.bit_length() - 1)
@@ -69,29 +68,31 @@ def tile_count(problem: Problem, tokens: int, features: int) -> int:
     return problem.batch * ceil_div(problem.tokens, tokens) * ceil_div(problem.features, features)
 
 
-def allows_gluon(gpu: Gpu) -> bool:
+def allows_gluon(target: Target) -> bool:
     """Hopper's own kernels are chosen by the batch, so batch-invariant mode goes without them."""
-    return gpu.is_hopper and not current_mode().batch_invariant
+    return target.has(Feature.WGMMA) and not target.batch_invariant
 
 
-def prefers_hopper_kernel(problem: Problem, gpu: Gpu) -> bool:
+def prefers_hopper_kernel(problem: Problem, target: Target) -> bool:
     """Once tiles of half its size would take more than one wave."""
-    fills = 2 * problem.tokens > LARGE_TILE[0] and 2 * tile_count(problem, *LARGE_TILE) > gpu.sm_count
-    return fills and allows_gluon(gpu)
+    fills = 2 * problem.tokens > LARGE_TILE[0] and 2 * tile_count(problem, *LARGE_TILE) > target.sm_count
+    return fills and allows_gluon(target)
 
 
-def fewest_programs(tiles: int, gpu: Gpu) -> int:
+def fewest_programs(tiles: int, target: Target) -> int:
     """Those that take no more waves than one for each SM would. The rest would only compete for L2 and power."""
-    return ceil_div(tiles, ceil_div(tiles, gpu.sm_count))
+    return ceil_div(tiles, ceil_div(tiles, target.sm_count))
 
 
-def preferred_tiling(problem: Problem, gpu: Gpu) -> Tiling:
+def preferred_tiling(problem: Problem, target: Target) -> Tiling:
     tokens = clamp(next_power_of_2(problem.tokens), 16, 128)
     # 128 bytes of a row, the widest that shared memory is swizzled over.
     line = 1024 // problem.dot_bits
-    is_large = tokens == 128 and tile_count(problem, *LARGE_TILE) >= gpu.sm_count and gpu.capability in (90, 100)
+    is_large = (
+        tokens == 128 and tile_count(problem, *LARGE_TILE) >= target.sm_count and target.has(Feature.PTX) in (90, 100)
+    )
     # Whether tiles of 64 features all run at once, two to an SM.
-    is_one_wave = tile_count(problem, tokens, 64) <= 2 * gpu.sm_count
+    is_one_wave = tile_count(problem, tokens, 64) <= 2 * target.sm_count
     if problem.kind == "per_element":
         return Tiling(min(tokens, 64), 64, 32, 4, 1, True)
     if problem.kind == "packed":
@@ -116,11 +117,11 @@ def preferred_tiling(problem: Problem, gpu: Gpu) -> Tiling:
     return Tiling(tokens, 128, step, tokens // 16, 5, False, prefetch=4)
 
 
-def fit_tiling(tiling: Tiling, problem: Problem, gpu: Gpu) -> Tiling:
+def fit_tiling(tiling: Tiling, problem: Problem, target: Target) -> Tiling:
     can_shorten = problem.kind != "block_scaled"
     if can_shorten:
         tiling = replace(tiling, step=min(tiling.step, max(next_power_of_2(problem.depth), 64)))
-    while _shared_memory(tiling, problem, gpu) > gpu.shared_memory:
+    while _shared_memory(tiling, problem, target) > target.shared_memory:
         if tiling.stages > 3:
             tiling = replace(tiling, stages=tiling.stages - 1)
         elif can_shorten and tiling.step > 64:
@@ -134,11 +135,11 @@ def fit_tiling(tiling: Tiling, problem: Problem, gpu: Gpu) -> Tiling:
     return tiling
 
 
-def _shared_memory(tiling: Tiling, problem: Problem, gpu: Gpu) -> int:
+def _shared_memory(tiling: Tiling, problem: Problem, target: Target) -> int:
     """An estimate from above: the stages with room for scales, and a widened copy of emulated fp8."""
     scale_bits = {"dense": 0, "block_scaled": 1}.get(problem.kind, 4)
     stage = tiling.tokens * problem.x_bits + tiling.features * (problem.weight_bits + scale_bits)
     # Before Hopper, NVIDIA's tensor cores take both operands from registers.
-    is_widened = problem.x_bits < problem.dot_bits and not 0 < gpu.capability < 90
+    is_widened = problem.x_bits < problem.dot_bits and not (target.has(Feature.PTX) and not target.has(Feature.TMA))
     widened = (tiling.tokens + tiling.features) * problem.dot_bits if is_widened else 0
     return (tiling.stages * stage + widened) * tiling.step // 8

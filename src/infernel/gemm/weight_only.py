@@ -12,9 +12,9 @@ from infernel.quant.packing import check_bits, unpack_awq, unpack_gptq
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -130,17 +130,17 @@ class GptqMatmul(Call):
         require(words and words * 32 % self.bits == 0, "weight", f"hold whole {self.bits}-bit codes along K", shape)
         require(features * self.bits % 32 == 0, "weight", "have an N whose zero points fill whole words", shape)
         check_tensor("scales", self.scales, HALVES, ["groups", features])
-        require(len(self.scales), "scales", "have at least one group", 0)
+        require(self.scales.shape[0], "scales", "have at least one group", 0)
         if self.groups is None:
-            check_groups("scales", len(self.scales), depth, self.group_size)
-        check_tensor("zeros", self.zeros, torch.int32, [len(self.scales), features * self.bits // 32])
+            check_groups("scales", self.scales.shape[0], depth, self.group_size)
+        check_tensor("zeros", self.zeros, torch.int32, [self.scales.shape[0], features * self.bits // 32])
         check_tensor("permutation", self.permutation, INDICES, [depth])
         check_tensor("groups", self.groups, INDICES, [depth])
         _check_activations(self.x, depth, self.scales, self.bias, self.out)
 
     def bounds(self) -> Bounds:
         yield Bound("permutation", self.permutation, 0, self.x.shape[1] - 1, "a column of x")
-        yield Bound("groups", self.groups, 0, len(self.scales) - 1, "a row of scales")
+        yield Bound("groups", self.groups, 0, self.scales.shape[0] - 1, "a row of scales")
 
     def reference(self, precision: torch.dtype) -> None:
         x, scales, group_size = self.x, self.scales, self.group_size
@@ -152,10 +152,10 @@ class GptqMatmul(Call):
         weight = decode_groups(unpack_gptq(self.weight, self.bits, shuffled=self.shuffled), zeros, scales, group_size)
         self.out.copy_(with_bias(product(x, weight.T, precision), self.bias))
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.gemm.products_kernel import plan_gptq
 
-        return plan_gptq(self, gpu)
+        return plan_gptq(self, target)
 
 
 def _take(rows: Tensor, index: Tensor) -> Tensor:
@@ -179,16 +179,16 @@ class AwqMatmul(Call):
 
     def check(self) -> None:
         check_awq(self.weight, self.scales, self.zeros, self.group_size)
-        _check_activations(self.x, len(self.weight), self.scales, self.bias, self.out)
+        _check_activations(self.x, self.weight.shape[0], self.scales, self.bias, self.out)
 
     def reference(self, precision: torch.dtype) -> None:
         weight = decode_groups(unpack_awq(self.weight), unpack_awq(self.zeros), self.scales, self.group_size)
         self.out.copy_(with_bias(product(self.x, weight.T, precision), self.bias))
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.gemm.products_kernel import plan_awq
 
-        return plan_awq(self, gpu)
+        return plan_awq(self, target)
 
 
 _run_gptq = define_op("gptq_matmul", GptqMatmul)

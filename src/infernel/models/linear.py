@@ -9,9 +9,9 @@ from torch import Tensor
 
 from infernel.gemm.scaled import scaled_matmul
 from infernel.runtime.checks import require
-from infernel.runtime.gpu import describe_gpu
 from infernel.runtime.mode import current_mode
 from infernel.runtime.plan import ceil_div
+from infernel.runtime.target import Feature, describe_gpu
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -46,7 +46,7 @@ def linear(weight: Tensor, bias: Tensor | None = None) -> Transform:
 
 
 def _is_on_hopper(weight: Tensor) -> bool:
-    return weight.is_cuda and describe_gpu(weight.device).is_hopper
+    return weight.is_cuda and describe_gpu(weight.device).has(Feature.WGMMA)
 
 
 def _streamed_linear(x: Tensor, slices: Tensor, bias: Tensor | None) -> Tensor:

@@ -19,9 +19,7 @@ from infernel.quant.absmax import E4M3, RANGES, Quantize
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_choice, check_tensor, require, require_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
@@ -90,15 +88,13 @@ class FusedMoe(Call):
     first_expert: int | None
     group_size: int | None = None
 
+    variants = ("infernel.moe.fused_plan:STEPS",)
     writes = ("out",)
     unbounded = ("gate_up", "gate_up_zeros", "down", "down_zeros")
 
     def matrices(self) -> tuple[ExpertWeights, ExpertWeights]:
         first = ExpertWeights(self.gate_up, self.gate_up_scales, self.gate_up_zeros, self.group_size)
         return first, ExpertWeights(self.down, self.down_scales, self.down_zeros, self.group_size)
-
-    def block_size(self) -> int:
-        return tiling.tile_height(self.ids.numel(), len(self.gate_up))
 
     def check(self) -> None:
         gate_up, down = self.matrices()
@@ -112,22 +108,22 @@ class FusedMoe(Call):
             require(fits, name, f"have fewer than {MAX_INTEGER_DEPTH} columns", matrices.depth)
         check_tensor("x", self.x, None, ["tokens", gate_up.depth])
         require(gate_up.features % 2 == 0, "gate_up", "have an even number of features", gate_up.features)
-        wanted = [len(self.gate_up), gate_up.depth, gate_up.features // 2]
-        got = [len(self.down), down.features, down.depth]
+        wanted = [self.gate_up.shape[0], gate_up.depth, gate_up.features // 2]
+        got = [self.down.shape[0], down.features, down.depth]
         require(got == wanted, "down", f"have the experts, H and I of gate_up, {wanted}", got)
-        check_tensor("ids", self.ids, INDICES, [len(self.x), "top_k"])
-        check_slot_count(self.ids.numel(), len(self.gate_up), self.block_size())
+        check_tensor("ids", self.ids, INDICES, [self.x.shape[0], "top_k"])
+        check_slot_count(self.ids.numel(), self.gate_up.shape[0], tiling.MAX_HEIGHT)
         check_tensor("weights", self.weights, FLOATS, self.ids.shape)
         check_tensor("out", self.out, self.x.dtype, self.x.shape)
         check_choice("activation", self.activation, ACTIVATIONS)
         check_first_expert(self.first_expert)
 
     def bounds(self) -> Bounds:
-        yield id_bound(self.ids, self.first_expert, len(self.gate_up))
+        yield id_bound(self.ids, self.first_expert, self.gate_up.shape[0])
 
-    def steps(self, allocate: Allocate) -> Iterator[Call]:
+    def steps(self, allocate: Allocate, block_size: int) -> Iterator[Call]:
         """The layer as calls of other ops. Rows stay in the order of their pairs, so none is ever only copied."""
-        experts, block_size = len(self.gate_up), self.block_size()
+        experts = self.gate_up.shape[0]
         blocks = most_blocks(self.ids.numel(), experts, block_size)
         pairs, block_experts, total = (allocate((size,), torch.int32) for size in (blocks * block_size, blocks, 1))
         outputs = pairs, None, None, block_experts, total, None, None, None
@@ -140,7 +136,9 @@ class FusedMoe(Call):
                 yield (quantizing := _quantizing(x, matrices, allocate))
                 x, x_scales = quantizing.out, quantizing.scales
             elif x.dtype != self.x.dtype:
-                yield (narrowing := NarrowRows(x, allocate(x.shape, self.x.dtype), allocate((len(x),), torch.float32)))
+                yield (
+                    narrowing := NarrowRows(x, allocate(x.shape, self.x.dtype), allocate((x.shape[0],), torch.float32))
+                )
                 x, x_scales = narrowing.out, narrowing.scales
             result = allocate((*self.ids.shape, matrices.features // (2 if activation else 1)), dtype)
             operands = x, matrices.values, x_scales, matrices.scales, matrices.zeros
@@ -151,19 +149,17 @@ class FusedMoe(Call):
         yield CombineRows(x, None, self.weights, self.ids, self.out, self.first_expert or 0, experts)
 
     def reference(self, precision: torch.dtype) -> None:
-        for step in self.steps(lambda shape, dtype: self.x.new_empty(shape, dtype=dtype)):
+        for step in self.steps(lambda shape, dtype: self.x.new_empty(shape, dtype=dtype), tiling.MIN_HEIGHT):
             step.reference(precision)
 
-    def plan(self, gpu: Gpu) -> Plan:
-        from infernel.moe.fused_kernel import plan
-
-        return plan(self, gpu)
+    def is_empty(self) -> bool:
+        return not self.out.numel()
 
 
 def _quantizing(x: Tensor, matrices: ExpertWeights, allocate: Allocate) -> Quantize:
     dtype = matrices.values.dtype if matrices.values.dtype in RANGES else E4M3
     group_size, groups = (BLOCK, matrices.depth // BLOCK) if matrices.has_block_scales else (None, 1)
-    codes, scales = allocate(x.shape, dtype), allocate((len(x), groups), torch.float32)
+    codes, scales = allocate(x.shape, dtype), allocate((x.shape[0], groups), torch.float32)
     return Quantize(x, codes, scales, group_size, False, 0.0, *RANGES[dtype], False)
 
 

@@ -12,9 +12,9 @@ from infernel.moe.weights import ExpertWeights
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 
 def grouped_matmul(
@@ -97,21 +97,21 @@ class GroupedMatmul(ExpertMatmul):
         weights = self.weights()
         weights.check("weight")
         weights.check_activations(self.x, self.x_scales)
-        check_segments(self.offsets, self.counts, len(self.weight), len(self.x))
-        check_tensor("out", self.out, FLOATS, [len(self.x), weights.features])
+        check_segments(self.offsets, self.counts, self.weight.shape[0], self.x.shape[0])
+        check_tensor("out", self.out, FLOATS, [self.x.shape[0], weights.features])
 
     def bounds(self) -> Bounds:
-        return segment_bounds(self.offsets, self.counts, len(self.x))
+        return segment_bounds(self.offsets, self.counts, self.x.shape[0])
 
     def reference(self, precision: torch.dtype) -> None:
         weights, scales = self.weights(), self.scale_rows()
-        for expert, rows in segments(self.offsets, self.counts, len(self.x)):
+        for expert, rows in segments(self.offsets, self.counts, self.x.shape[0]):
             self.out[rows] = weights.times(expert, self.x[rows], None if scales is None else scales[rows], precision)
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.moe.grouped_kernel import plan_grouped
 
-        return plan_grouped(self, gpu)
+        return plan_grouped(self, target)
 
 
 run_grouped = define_op("grouped_matmul", GroupedMatmul)

@@ -9,6 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.activation.gated_kernel import activate
+from infernel.device.operands import Operand, Window, consecutive, dense_operand
+from infernel.device.packed_operands import gptq_operand
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import Heads, Rows, heads_of, row_pointers, rows_of
 from infernel.gemm.loop_device import BlockScales, banded, block_scales_of, epilogue_of, multiply, multiply_two_blocks
 from infernel.gemm.matmul_kernel import problem_of
 from infernel.gemm.tiling import prefers_hopper_kernel
@@ -17,12 +21,8 @@ from infernel.moe.grouped import ExpertMatmul, GroupedMatmul
 from infernel.moe.pair_matmul import PairMatmul
 from infernel.moe.pairs_device import pair_pointers
 from infernel.moe.tiles_device import Tiles, block_tiles, segment_tiles
-from infernel.quant.packed_device import gptq_operand
-from infernel.quant.tile_device import Operand, Window, consecutive, dense_operand
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, ceil_div
-from infernel.runtime.strided import Heads, Rows, heads_of, row_pointers, rows_of
+from infernel.runtime.target import Target
 
 
 class Scales(NamedTuple):
@@ -96,13 +96,13 @@ def grouped_kernel(
     LOAD_WEIGHT: tl.constexpr,
     PRODUCT: tl.constexpr,
     TILING: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program computes a tile of one expert's rows x features, over all of K.
 
     Reading the weight limits it while experts have few rows, and the tensor cores do when they have many.
     """
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     DEPTH: tl.constexpr = x.layout.depth
     WIDTH: tl.constexpr = PRODUCT.width
     COLUMNS: tl.constexpr = TILING.features if PRODUCT.activation is None else TILING.features // 2
@@ -143,16 +143,16 @@ def launch(
     tiles: Tiles,
     product: Product,
     out: Tensor,
-    gpu: Gpu,
+    target: Target,
     pair_weights: Tensor | None = None,
 ) -> Launch:
     x, weight, block_scales, scales = operands
     if tiles.block_size is None:
-        height = tilings.tile_height(tiles.row_count, tiles.expert_count)
+        height = tilings.tile_height(tiles.row_count, tiles.expert_count, target)
     else:
         height = tilings.height_for(tiles.block_size)
     is_gated = product.activation is not None
-    tiling = tilings.choose_tiling(problem_of(tiles.planned(height), height, x, weight, block_scales), is_gated, gpu)
+    tiling = tilings.choose_tiling(problem_of(tiles.planned(height), height, x, weight, block_scales), is_gated, target)
     tile_count = tiles.most(tiling.tokens)
     arguments = {
         "x": x.arguments,
@@ -174,36 +174,36 @@ def launch(
     return Launch(grouped_kernel, (programs,), arguments, tiling.warps, tiling.stages)
 
 
-def _operands(call: ExpertMatmul, gpu: Gpu) -> tuple[Operand, Operand, BlockScales | None, Scales]:
-    x, scales, zeros = dense_operand(call.x, gpu), call.weight_scales, call.weight_zeros
+def _operands(call: ExpertMatmul, target: Target) -> tuple[Operand, Operand, BlockScales | None, Scales]:
+    x, scales, zeros = dense_operand(call.x, target), call.weight_scales, call.weight_zeros
     if scales is not None and zeros is not None:
-        packed = gptq_operand(call.weight, scales, zeros, None, 4, True, 0, gpu, call.weights().group_size)
+        packed = gptq_operand(call.weight, scales, zeros, None, 4, True, 0, target, call.weights().group_size)
         return x, packed, None, scales_of(call.x_scales, None)
-    weight = dense_operand(call.weight, gpu, is_weight=True)
+    weight = dense_operand(call.weight, target, is_weight=True)
     if scales is not None and call.x_scales is not None and call.weights().has_block_scales:
         return x, weight, block_scales_of(call.x_scales, scales), scales_of(None, None)
     return x, weight, None, scales_of(call.x_scales, scales)
 
 
-def plan_grouped(call: GroupedMatmul, gpu: Gpu) -> Plan:
-    tiles = segment_tiles(call.offsets, call.counts, len(call.x), len(call.weight))
-    x, weight, block_scales, scales = operands = _operands(call, gpu)
-    height = tilings.tile_height(tiles.row_count, tiles.expert_count)
+def plan_grouped(call: GroupedMatmul, target: Target) -> Plan:
+    tiles = segment_tiles(call.offsets, call.counts, call.x.shape[0], call.weight.shape[0])
+    x, weight, block_scales, scales = operands = _operands(call, target)
+    height = tilings.tile_height(tiles.row_count, tiles.expert_count, target)
     problem = problem_of(tiles.planned(height), height, x, weight, block_scales)
-    if scales.x is None and scales.weight is None and prefers_hopper_kernel(problem, gpu):
+    if scales.x is None and scales.weight is None and prefers_hopper_kernel(problem, target):
         from infernel.gemm import hopper_kernel
 
         if hopper_kernel.suits(x, weight, block_scales, call.out):
             segments = tiles.expert_count, call.offsets, call.counts
-            return [hopper_kernel.launch(x, weight, block_scales, epilogue_of(), call.out, gpu, segments)]
-    return [launch(operands, tiles, Product(call.out.shape[1], call.x.dtype == torch.int8), call.out, gpu)]
+            return [hopper_kernel.launch(x, weight, block_scales, epilogue_of(), call.out, target, segments)]
+    return [launch(operands, tiles, Product(call.out.shape[1], call.x.dtype == torch.int8), call.out, target)]
 
 
-def plan_pairs(call: PairMatmul, gpu: Gpu) -> Plan:
-    sizes = call.pair_count(), len(call.weight), call.block_size, call.block_count()
+def plan_pairs(call: PairMatmul, target: Target) -> Plan:
+    sizes = call.pair_count(), call.weight.shape[0], call.block_size, call.block_count()
     tiles = block_tiles(call.pairs, call.block_experts, call.total, *sizes)
     _, top_k, width = call.out.shape
-    scale_count = len(call.x) if (scales := call.scale_rows()) is None else len(scales)
-    sharing = call.pairs_per_row(len(call.x)), call.pairs_per_row(scale_count)
+    scale_count = call.x.shape[0] if (scales := call.scale_rows()) is None else len(scales)
+    sharing = call.pairs_per_row(call.x.shape[0]), call.pairs_per_row(scale_count)
     product = Product(width, call.x.dtype == torch.int8, call.activation or None, top_k, *sharing, may_lack_expert=True)
-    return [launch(_operands(call, gpu), tiles, product, call.out, gpu, call.pair_weights)]
+    return [launch(_operands(call, target), tiles, product, call.out, target, call.pair_weights)]

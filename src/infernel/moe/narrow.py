@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from infernel.runtime.call import Call
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 # A row's largest magnitude gets this exponent, the highest from which rounding cannot reach infinity.
 TOP_EXPONENT = 14
@@ -33,7 +33,7 @@ class NarrowRows(Call):
         self.scales.copy_((exponent.clamp(min=1) << 23).view(torch.float32))
         self.out.copy_(self.x / self.scales[:, None])
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.moe.narrow_kernel import plan
 
         return plan(self)

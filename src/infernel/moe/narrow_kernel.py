@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import Rows, Vector, row_pointers, rows_of, store_at, vector_of
 from infernel.moe import narrow
-from infernel.runtime.device import await_inputs
 from infernel.runtime.plan import Launch, Plan, clamp, next_power_of_2
-from infernel.runtime.strided import Rows, Vector, row_pointers, rows_of, store_at, vector_of
 
 TOP_EXPONENT = tl.constexpr(narrow.TOP_EXPONENT)
 MAX_COLUMNS = 16384
@@ -15,10 +15,10 @@ COLUMNS_PER_WARP = 512
 
 @triton.jit
 def narrow_kernel(
-    x: Rows, out: Rows, scales: Vector, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr
+    x: Rows, out: Rows, scales: Vector, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     """One program scales a row, and reads what lies past COLUMNS twice. Memory bandwidth limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     row, column = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, COLUMNS)
     head = tl.load(row_pointers(x, row, column), (column < WIDTH)[None, :], 0.0)
     largest = tl.abs(head)

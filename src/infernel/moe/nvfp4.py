@@ -18,9 +18,9 @@ from infernel.quant.packing import SWIZZLE_ROWS, check_tiled, swizzle_scales, sw
 from infernel.runtime.bounds import Bounds, ascending
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require, require_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan, ceil_div
+from infernel.runtime.target import Target
 
 
 def grouped_quantize_nvfp4(
@@ -126,7 +126,7 @@ class GroupedQuantizeNvfp4(Call):
         rows, width = len(self.x if self.index is None else self.index), self.x.shape[1]
         require(width % BLOCK == 0, "x", f"have a multiple of {BLOCK} columns", width)
         check_tensor("global_scales", self.global_scales, FLOATS, ["experts"])
-        check_expert_count("global_scales", experts := len(self.global_scales))
+        check_expert_count("global_scales", experts := self.global_scales.shape[0])
         check_segments(self.offsets, None, experts, rows)
         check_starts("scale_offsets", self.scale_offsets, experts)
         check_tensor("out", self.out, torch.uint8, [rows, width // 2])
@@ -134,8 +134,8 @@ class GroupedQuantizeNvfp4(Call):
 
     def bounds(self) -> Bounds:
         yield row_bound("index", self.index, "x", self.x)
-        yield from segment_bounds(self.offsets, None, len(self.out))
-        yield from ascending("scale_offsets", self.scale_offsets, len(self.scales), "scales")
+        yield from segment_bounds(self.offsets, None, self.out.shape[0])
+        yield from ascending("scale_offsets", self.scale_offsets, self.scales.shape[0], "scales")
 
     def reference(self, precision: torch.dtype) -> None:
         x = self.x if self.index is None else take_rows(self.x, self.index)
@@ -145,10 +145,10 @@ class GroupedQuantizeNvfp4(Call):
             is_real = swizzle_scales(torch.ones_like(x[rows, ::BLOCK]).to(E4M3)).view(torch.uint8) != 0
             tiles.view(torch.uint8)[is_real] = scales.view(torch.uint8)[is_real]
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.moe.nvfp4_kernel import plan_quantize
 
-        return plan_quantize(self, gpu)
+        return plan_quantize(self, target)
 
 
 @dataclass
@@ -168,7 +168,7 @@ class GroupedNvfp4Matmul(Call):
     def check(self) -> None:
         check_tensor("x", self.x, torch.uint8, ["M", "K / 2"])
         check_depth(self.x)
-        rows, depth = len(self.x), 2 * self.x.shape[1]
+        rows, depth = self.x.shape[0], 2 * self.x.shape[1]
         require(depth % BLOCK == 0, "x", f"hold a multiple of {BLOCK} codes in a row", depth)
         check_tensor("weight", self.weight, torch.uint8, ["experts", "N", depth // 2])
         experts, features, _ = self.weight.shape
@@ -182,22 +182,22 @@ class GroupedNvfp4Matmul(Call):
         check_tensor("out", self.out, FLOATS, [rows, features])
 
     def bounds(self) -> Bounds:
-        yield from segment_bounds(self.offsets, self.counts, len(self.x))
-        yield from ascending("scale_offsets", self.scale_offsets, len(self.x_scales), "x_scales")
+        yield from segment_bounds(self.offsets, self.counts, self.x.shape[0])
+        yield from ascending("scale_offsets", self.scale_offsets, self.x_scales.shape[0], "x_scales")
 
     def reference(self, precision: torch.dtype) -> None:
-        for _, rows in segments(self.offsets, self.counts, len(self.x)):
+        for _, rows in segments(self.offsets, self.counts, self.x.shape[0]):
             # What a row gets if its scales are outside the buffer.
             self.out[rows] = 0
-        placed = _scaled_segments(self.offsets, self.counts, len(self.x), self.scale_offsets, self.x_scales)
+        placed = _scaled_segments(self.offsets, self.counts, self.x.shape[0], self.scale_offsets, self.x_scales)
         for expert, rows, tiles in placed:
             operands = self.x[rows], self.weight[expert], tiles, self.weight_scales[expert]
             Nvfp4Matmul(*operands, self.alphas[expert], None, self.out[rows]).reference(precision)
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.moe.nvfp4_kernel import plan_matmul
 
-        return plan_matmul(self, gpu)
+        return plan_matmul(self, target)
 
 
 run_quantize = define_op("grouped_quantize_nvfp4", GroupedQuantizeNvfp4)

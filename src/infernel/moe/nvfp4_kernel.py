@@ -7,17 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from infernel.device.fp8 import fp8_as_bytes, fp8_format
+from infernel.device.nvfp4 import encode_nvfp4, scale_word_offsets
+from infernel.device.operands import Dense, Window, dense_pointers, scratch_operand
+from infernel.device.packed_operands import NVFP4_GAIN, Nvfp4, load_nvfp4_rows, nvfp4_operand
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import Rows, Vector, load_at, row_pointers, rows_of, vector_of
 from infernel.moe.grouped_kernel import Product, launch, scales_of
 from infernel.moe.nvfp4 import GroupedNvfp4Matmul, GroupedQuantizeNvfp4
 from infernel.moe.tiles_device import SCALE_ROWS, Segments, Tiles, locate, segment_tiles
-from infernel.quant.fp8_device import fp8_as_bytes, fp8_format
-from infernel.quant.nvfp4_device import encode_nvfp4, scale_word_offsets
-from infernel.quant.packed_device import NVFP4_GAIN, Nvfp4, load_nvfp4_rows, nvfp4_operand
-from infernel.quant.tile_device import Dense, Window, dense_pointers, scratch_operand
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, ceil_div
-from infernel.runtime.strided import Rows, Vector, load_at, row_pointers, rows_of, vector_of
+from infernel.runtime.target import Target
 
 ROWS = 16
 COLUMNS = 256
@@ -59,10 +59,10 @@ def quantize_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program quantizes a ROWS x COLUMNS tile of one expert's rows. Memory bandwidth limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     rows, start, scale_rows, has_scales = _find(segments, scale_offsets, row_count, scale_tiles, WIDTH, ROWS, COLUMNS)
     if has_scales:
         source = rows.rows if index is None else load_at(index, rows.rows, rows.is_row, -1)
@@ -89,10 +89,10 @@ def decode_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program decodes a ROWS x COLUMNS tile of one expert's rows to fp16. The bandwidth of its stores limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     rows, start, scale_rows, has_scales = _find(segments, scale_offsets, row_count, scale_tiles, WIDTH, ROWS, COLUMNS)
     if rows.matrix < segments.layout.expert_count:
         window = Window(0, rows.rows, rows.is_row & has_scales, 0)
@@ -116,28 +116,28 @@ def _launch(
     return Launch(kernel, (tiles.most(ROWS) * ceil_div(width, COLUMNS),), shared | arguments)
 
 
-def plan_quantize(call: GroupedQuantizeNvfp4, gpu: Gpu) -> Plan:
-    tiles = segment_tiles(call.offsets, None, len(call.out), len(call.global_scales))
+def plan_quantize(call: GroupedQuantizeNvfp4, target: Target) -> Plan:
+    tiles = segment_tiles(call.offsets, None, call.out.shape[0], call.global_scales.shape[0])
     arguments = {
         "x": rows_of(call.x),
         "index": vector_of(call.index),
         "global_scales": vector_of(call.global_scales),
         "out": rows_of(call.out),
         "scales": fp8_as_bytes(call.scales),
-        "source_count": len(call.x),
-        "FP8": fp8_format(call.scales.dtype, gpu),
+        "source_count": call.x.shape[0],
+        "FP8": fp8_format(call.scales.dtype, target),
     }
     return [_launch(quantize_kernel, tiles, call.x.shape[1], call.scale_offsets, call.scales, arguments)]
 
 
-def plan_matmul(call: GroupedNvfp4Matmul, gpu: Gpu) -> Plan:
-    tiles = segment_tiles(call.offsets, call.counts, len(call.x), len(call.weight))
-    x, weight = nvfp4_operand(call.x, call.x_scales, gpu), nvfp4_operand(call.weight, call.weight_scales, gpu)
+def plan_matmul(call: GroupedNvfp4Matmul, target: Target) -> Plan:
+    tiles = segment_tiles(call.offsets, call.counts, call.x.shape[0], call.weight.shape[0])
+    x, weight = nvfp4_operand(call.x, call.x_scales, target), nvfp4_operand(call.weight, call.weight_scales, target)
     # Every tile of features reads all of x, so x is decoded just once.
     decoded = scratch_operand(x.rows, x.depth, torch.float16)
     arguments = {"x": x.arguments, "out": decoded.arguments}
     operands = decoded, weight, None, scales_of(None, call.alphas)
     return [
         _launch(decode_kernel, tiles, x.depth, call.scale_offsets, call.x_scales, arguments),
-        launch(operands, tiles, Product(weight.rows, integer=False, gain=NVFP4_GAIN), call.out, gpu),
+        launch(operands, tiles, Product(weight.rows, integer=False, gain=NVFP4_GAIN), call.out, target),
     ]

@@ -10,9 +10,9 @@ from infernel.moe.grouped import ExpertMatmul
 from infernel.moe.weights import ExpertWeights
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 
 @dataclass
@@ -40,7 +40,7 @@ class PairMatmul(ExpertMatmul):
         return self.out.shape[:2].numel()
 
     def block_count(self) -> int:
-        return min(len(self.block_experts), len(self.pairs) // self.block_size)
+        return min(self.block_experts.shape[0], self.pairs.shape[0] // self.block_size)
 
     def pairs_per_row(self, row_count: int) -> int:
         return 1 if row_count == self.pair_count() else self.out.shape[1]
@@ -49,10 +49,10 @@ class PairMatmul(ExpertMatmul):
         weights = self.weights()
         weights.check("weight")
         check_tensor("out", self.out, FLOATS, ["tokens", "top_k", weights.features // (2 if self.activation else 1)])
-        tokens, pairs = len(self.out), self.pair_count()
+        tokens, pairs = self.out.shape[0], self.pair_count()
         per_token = self.x_scales is not None and self.x_scales.numel() == tokens
         weights.check_activations(self.x, self.x_scales, tokens if per_token else pairs)
-        require(len(self.x) in (tokens, pairs), "x", f"have {tokens} or {pairs} rows", len(self.x))
+        require(self.x.shape[0] in (tokens, pairs), "x", f"have {tokens} or {pairs} rows", self.x.shape[0])
         check_tensor("pair_weights", self.pair_weights, FLOATS, self.out.shape[:2])
         check_tensor("pairs", self.pairs, INDICES, ["slots"])
         check_tensor("block_experts", self.block_experts, INDICES, ["blocks"])
@@ -64,7 +64,7 @@ class PairMatmul(ExpertMatmul):
         used = int(self.total)
         yield Bound("pairs", self.pairs[:used], -1, self.pair_count(), "a pair, or one place outside them for padding")
         blocks = self.block_experts[: used // self.block_size]
-        yield Bound("block_experts", blocks, -1, len(self.weight) - 1, "an expert, or -1 for none")
+        yield Bound("block_experts", blocks, -1, self.weight.shape[0] - 1, "an expert, or -1 for none")
 
     def reference(self, precision: torch.dtype) -> None:
         weights, scales, top_k = self.weights(), self.scale_rows(), self.out.shape[1]
@@ -75,10 +75,10 @@ class PairMatmul(ExpertMatmul):
         for expert in experts.unique().tolist():
             own = pairs[experts == expert]
             place = own // top_k, own % top_k
-            if not 0 <= expert < len(self.weight):
+            if not 0 <= expert < self.weight.shape[0]:
                 self.out[place] = 0
                 continue
-            x = self.x[own // self.pairs_per_row(len(self.x))]
+            x = self.x[own // self.pairs_per_row(self.x.shape[0])]
             x_scales = None if scales is None else scales[own // self.pairs_per_row(len(scales))]
             total = weights.times(expert, x, x_scales, precision)
             if self.activation:
@@ -88,10 +88,10 @@ class PairMatmul(ExpertMatmul):
                 total *= self.pair_weights[place][:, None]
             self.out[place] = total.to(self.out.dtype)
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.moe.grouped_kernel import plan_pairs
 
-        return plan_pairs(self, gpu)
+        return plan_pairs(self, target)
 
 
 run_pair_matmul = define_op("pair_matmul", PairMatmul)

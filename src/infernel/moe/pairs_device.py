@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from infernel.runtime.strided import Heads, matrix_pointers
+from infernel.device.strided import Heads, matrix_pointers
 
 
 @triton.jit

@@ -16,9 +16,9 @@ from infernel.runtime.checks import (
     require_integer,
     require_tensor,
 )
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 LARGEST = torch.finfo(torch.float32).max
 
@@ -155,10 +155,10 @@ class RouteTokens(Call):
         shift = _row_max(logits).clamp(max=0)
         return _normalized((shift.exp() + (shift - logits).exp()).reciprocal())
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.moe.route_kernel import plan
 
-        return plan(self, gpu)
+        return plan(self, target)
 
 
 run_route = define_op("route_tokens", RouteTokens)

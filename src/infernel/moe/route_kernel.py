@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from infernel.device.absmax import divide
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import Rows, Vector, load_at, row_pointers, rows_of, vector_of
 from infernel.moe import route
-from infernel.quant.absmax_device import divide
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.mode import planned_count
 from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
-from infernel.runtime.strided import Rows, Vector, load_at, row_pointers, rows_of, vector_of
+from infernel.runtime.target import Target
 
 # One warp takes a row up to this wide, so that its reductions need no barrier.
 SCORES_PER_WARP = 512
@@ -97,10 +96,10 @@ def route_kernel(
     shared_weight: tl.float32,
     ROUTER: tl.constexpr,
     ROWS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program routes ROWS tokens, taking one expert at a time. The latency of those reductions limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     is_token = (token < token_count)[:, None]
     lane = tl.arange(0, ROUTER.group_lanes * ROUTER.member_lanes)
@@ -151,7 +150,7 @@ def route_kernel(
         tl.store(row_pointers(places, token, choice), choice[None, :] * token_count + token[:, None], mask)
 
 
-def plan(call: route.RouteTokens, gpu: Gpu) -> Plan:
+def plan(call: route.RouteTokens, target: Target) -> Plan:
     tokens, experts = call.logits.shape
     # Keeping every group is the same as having one.
     top_groups, groups = (1, 1) if call.top_groups == call.groups else (call.top_groups, call.groups)
@@ -161,7 +160,7 @@ def plan(call: route.RouteTokens, gpu: Gpu) -> Plan:
         *map(next_power_of_2, (groups, experts // groups, call.ids.shape[1])),
     )
     lanes = router.group_lanes * router.member_lanes
-    is_few = planned_count(tokens, 1) <= FEW_TOKENS_PER_SM * gpu.sm_count
+    is_few = target.planned_count(tokens, 1) <= FEW_TOKENS_PER_SM * target.sm_count
     rows = 1 if is_few else clamp(SCORES_PER_WARP // lanes, 1, MAX_ROWS)
     arguments = {
         **{name: rows_of(getattr(call, name)) for name in ("logits", "weights", "ids", "places")},

@@ -11,9 +11,9 @@ from infernel.quant.fp8 import encode_fp8
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, WORDS, check_tensor, require, require_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 
 def gather_rows(x: Tensor, index: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -115,7 +115,7 @@ class GatherRows(Call):
         check_tensor("x", self.x, None, ["rows", "width"])
         require(self.x.itemsize in WORDS, "x", "have a dtype of up to 8 bytes", self.x.dtype)
         check_tensor("index", self.index, INDICES, ["count"])
-        check_tensor("out", self.out, self.x.dtype, [len(self.index), self.x.shape[1]])
+        check_tensor("out", self.out, self.x.dtype, [self.index.shape[0], self.x.shape[1]])
 
     def bounds(self) -> Bounds:
         yield row_bound("index", self.index, "x", self.x)
@@ -124,7 +124,7 @@ class GatherRows(Call):
         bits = WORDS[self.x.itemsize]
         self.out.view(bits).copy_(take_rows(self.x.view(bits), self.index))
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.moe.rows_kernel import plan_gather
 
         return plan_gather(self)
@@ -162,7 +162,7 @@ class CombineRows(Call):
     def reference(self, precision: torch.dtype) -> None:
         shape = self.pair_shape()
         slots = torch.arange(shape.numel(), device=self.x.device).view(shape) if self.slots is None else self.slots
-        counts = (slots >= 0) & (slots < len(self.x))
+        counts = (slots >= 0) & (slots < self.x.shape[0])
         if self.ids is not None:
             counts &= local_experts(self.ids, self.first_expert, self.expert_count) >= 0
         weights = counts if self.weights is None else self.weights.where(counts, 0)
@@ -171,7 +171,7 @@ class CombineRows(Call):
             total.addcmul_(take_rows(self.x, slot), weight[:, None])
         self.out.copy_(total)
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.moe.rows_kernel import plan_combine
 
         return plan_combine(self)
@@ -192,9 +192,9 @@ class ScatterLocalRows(Call):
 
     def check(self) -> None:
         check_tensor("x", self.x, FLOATS, ["tokens", "width"])
-        check_tensor("ids", self.ids, INDICES, [len(self.x), "top_k"])
+        check_tensor("ids", self.ids, INDICES, [self.x.shape[0], "top_k"])
         check_tensor("slots", self.slots, INDICES, self.ids.shape)
-        check_local_scales(self.scales, len(self.x) if self.per_token else self.expert_count)
+        check_local_scales(self.scales, self.x.shape[0] if self.per_token else self.expert_count)
         check_tensor("out", self.out, FLOATS + E4M3S, ["rows", self.x.shape[1]])
 
     def bounds(self) -> Bounds:
@@ -203,17 +203,17 @@ class ScatterLocalRows(Call):
 
     def reference(self, precision: torch.dtype) -> None:
         experts = local_experts(self.ids, self.first_expert, self.expert_count)
-        moves = (experts >= 0) & (self.slots >= 0) & (self.slots < len(self.out))
+        moves = (experts >= 0) & (self.slots >= 0) & (self.slots < self.out.shape[0])
         tokens = moves.nonzero()[:, 0]
         rows = self.x[tokens].float()
         if self.scales is not None:
             rows *= reciprocal(self.scales[tokens if self.per_token else experts[moves]])[:, None]
         put_rows(self.out, self.slots[moves], rows)
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.moe.rows_kernel import plan_scatter
 
-        return plan_scatter(self, gpu)
+        return plan_scatter(self, target)
 
 
 _run_gather = define_op("gather_rows", GatherRows)

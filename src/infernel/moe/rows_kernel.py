@@ -8,16 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.activation.gated_kernel import activate
-from infernel.moe.activation import ActivateLocalRows
-from infernel.moe.pairs_device import local_expert
-from infernel.moe.rows import CombineRows, GatherRows, ScatterLocalRows
-from infernel.quant.absmax_device import reciprocal
-from infernel.quant.fp8_device import Fp8Format, fp8_as_bytes, fp8_format, to_fp8
-from infernel.runtime.checks import WORDS
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import Launch, Plan, Reinterpreted, ceil_div, next_power_of_2
-from infernel.runtime.strided import (
+from infernel.compat._ops.local_activation import ActivateLocalRows
+from infernel.device.absmax import reciprocal
+from infernel.device.fp8 import Fp8Format, fp8_as_bytes, fp8_format, to_fp8
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import (
     Heads,
     Rows,
     Vector,
@@ -28,6 +23,11 @@ from infernel.runtime.strided import (
     rows_of,
     vector_of,
 )
+from infernel.moe.pairs_device import local_expert
+from infernel.moe.rows import CombineRows, GatherRows, ScatterLocalRows
+from infernel.runtime.checks import WORDS
+from infernel.runtime.plan import Launch, Plan, Reinterpreted, ceil_div, next_power_of_2
+from infernel.runtime.target import Target
 
 WARPS = 4
 # 16 bytes to a thread where a program has several loads or stores, and twice that where it has one of each.
@@ -81,9 +81,9 @@ def gather_kernel(
     row_count: tl.int32,
     source_count: tl.int32,
     TILE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     row, is_row, column, is_column = _tile(row_count, TILE)
     source = load_at(index, row, is_row, -1)
     values = tl.load(row_pointers(x, source, column), ((source >= 0) & (source < source_count))[:, None] & is_column, 0)
@@ -101,9 +101,9 @@ def combine_kernel(
     slot_count: tl.int32,
     CHOICES: tl.constexpr,
     TILE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     token, is_token, column, is_column = _tile(row_count, TILE)
     total = tl.zeros((TILE.rows, TILE.columns), tl.float32)
     for choice in tl.range(CHOICES.top_k, loop_unroll_factor=max(min(CHOICES.top_k, 16), 1)):
@@ -133,9 +133,9 @@ def scatter_kernel(
     slot_count: tl.int32,
     CHOICES: tl.constexpr,
     TILE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     token, is_token, column, is_column = _tile(row_count, TILE)
     values = tl.load(row_pointers(x, token, column), is_token[:, None] & is_column, 0.0).to(tl.float32)
     for choice in range(CHOICES.top_k):
@@ -158,9 +158,9 @@ def activation_kernel(
     row_count: tl.int32,
     CHOICES: tl.constexpr,
     TILE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     DTYPE: tl.constexpr = x.pointer.dtype.element_ty
     row, is_row, column, is_column = _tile(row_count, TILE)
     expert = local_expert(load_at(ids, row, is_row), CHOICES.first_expert, CHOICES.expert_count)
@@ -186,7 +186,7 @@ def _launch(kernel: Any, tiled: Tensor, elements: int, arguments: dict[str, Any]
 
 def plan_gather(call: GatherRows) -> Plan:
     x, out = (rows_of(item, Reinterpreted(item, WORDS[item.itemsize])) for item in (call.x, call.out))
-    arguments = {"x": x, "index": vector_of(call.index), "out": out, "source_count": len(call.x)}
+    arguments = {"x": x, "index": vector_of(call.index), "out": out, "source_count": call.x.shape[0]}
     return _launch(gather_kernel, call.out, GATHER_TILE_BYTES // call.x.itemsize, arguments)
 
 
@@ -195,7 +195,7 @@ def plan_combine(call: CombineRows) -> Plan:
         **{name: heads_of(getattr(call, name)) for name in ("slots", "weights", "ids")},
         "x": rows_of(call.x),
         "out": rows_of(call.out),
-        "slot_count": len(call.x),
+        "slot_count": call.x.shape[0],
         "CHOICES": Choices(call.pair_shape()[1], call.first_expert, call.expert_count),
     }
     return _launch(combine_kernel, call.out, TILE_BYTES // call.x.itemsize, arguments)
@@ -205,18 +205,18 @@ def _scaled_rows(call: ScatterLocalRows | ActivateLocalRows) -> dict[str, Any]:
     return {"x": rows_of(call.x), "scales": vector_of(call.scales), "out": rows_of(call.out, fp8_as_bytes(call.out))}
 
 
-def plan_scatter(call: ScatterLocalRows, gpu: Gpu) -> Plan:
-    fp8 = fp8_format(call.out.dtype, gpu)
+def plan_scatter(call: ScatterLocalRows, target: Target) -> Plan:
+    fp8 = fp8_format(call.out.dtype, target)
     arguments = {
         "slots": heads_of(call.slots),
         "ids": heads_of(call.ids),
-        "slot_count": len(call.out),
+        "slot_count": call.out.shape[0],
         "CHOICES": Choices(call.ids.shape[1], call.first_expert, call.expert_count, call.per_token, fp8),
     }
     return _launch(scatter_kernel, call.x, TILE_BYTES // call.out.itemsize, _scaled_rows(call) | arguments)
 
 
-def plan_activation(call: ActivateLocalRows, gpu: Gpu) -> Plan:
-    choices = Choices(1, call.first_expert, call.expert_count, fp8=fp8_format(call.out.dtype, gpu))
+def plan_activation(call: ActivateLocalRows, target: Target) -> Plan:
+    choices = Choices(1, call.first_expert, call.expert_count, fp8=fp8_format(call.out.dtype, target))
     arguments = {"ids": vector_of(call.ids), "CHOICES": choices}
     return _launch(activation_kernel, call.out, TILE_BYTES // call.x.itemsize, _scaled_rows(call) | arguments)

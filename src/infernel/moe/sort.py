@@ -11,9 +11,9 @@ from infernel.quant.packing import SWIZZLE_ROWS
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_integer, require_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 _IDS = (*INDICES, torch.int16, torch.int8, torch.uint8)
 
@@ -162,10 +162,10 @@ class SortByExpert(Call):
             self.down_shapes[:, 0], self.down_shapes[:, 1] = counts, self.hidden
             self.down_shapes[:, 2] = self.intermediate
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.moe.sort_kernel import plan
 
-        return plan(self, gpu)
+        return plan(self, target)
 
 
 run_sort = define_op("sort_by_expert", SortByExpert)

@@ -6,13 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import Heads, Vector, heads_of, matrix_pointers, store_at, vector_of
 from infernel.moe.pairs_device import local_expert, pair_pointers
 from infernel.moe.sort import SortByExpert
 from infernel.quant.packing import SWIZZLE_ROWS
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import Launch, Plan, Scratch, ceil_div, clamp, next_power_of_2
-from infernel.runtime.strided import Heads, Vector, heads_of, matrix_pointers, store_at, vector_of
+from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
+from infernel.runtime.target import Target
+from infernel.runtime.view import Scratch
 
 WARPS = 4
 # Pairs that are ranked together, each against all the others.
@@ -59,10 +60,10 @@ def _histogram(expert: tl.tensor, counts_it: tl.tensor, SORT: tl.constexpr) -> t
 
 @triton.jit(do_not_specialize=["pair_count", "span"])
 def count_kernel(
-    ids: Heads, tallies: tl.tensor, pair_count: tl.int32, span: tl.int32, SORT: tl.constexpr, OVERLAP: tl.constexpr
+    ids: Heads, tallies: tl.tensor, pair_count: tl.int32, span: tl.int32, SORT: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     """One program counts each expert's pairs in one span. Latency limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     begin = tl.program_id(0) * span
     end = tl.minimum(begin + span, pair_count)
     counts = tl.zeros((SORT.bins,), tl.int32)
@@ -150,10 +151,10 @@ def place_kernel(
     block_count: tl.int32,
     padding: tl.int32,
     SORT: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program places the pairs of one span, or, past the spans, pads a few experts' runs. Latency limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     BLOCK: tl.constexpr = SORT.block_size
     counts, before = _counts(ids, tallies, pair_count, span_count, SORT)
     starts, ends = _runs(counts, BLOCK)
@@ -201,7 +202,7 @@ def place_kernel(
             _store_shapes(down_shapes, counts, SORT.hidden, SORT.intermediate, SORT)
 
 
-def plan(call: SortByExpert, gpu: Gpu) -> Plan:
+def plan(call: SortByExpert, target: Target) -> Plan:
     pair_count, bins = call.ids.numel(), max(next_power_of_2(call.expert_count), CHUNK)
     is_short, pads = pair_count <= ONE_LAUNCH_PAIRS, call.padding is not None
     span = CHUNK if is_short else CHUNK * ceil_div(pair_count, CHUNK * MAX_SPANS)
@@ -223,8 +224,8 @@ def plan(call: SortByExpert, gpu: Gpu) -> Plan:
         **{name: heads_of(getattr(call, name)) for name in ("slots", "gate_up_shapes", "down_shapes")},
         "total": call.total,
         "span_count": span_count,
-        "slot_count": len(call.pairs),
-        "block_count": 0 if call.block_experts is None else len(call.block_experts),
+        "slot_count": call.pairs.shape[0],
+        "block_count": 0 if call.block_experts is None else call.block_experts.shape[0],
         "padding": call.padding or 0,
     }
     parts = ceil_div(call.expert_count, PAD_EXPERTS.value) if pads else 1

@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from infernel.device.operands import Window, consecutive
 from infernel.moe.pairs_device import local_expert
 from infernel.moe.sort import most_blocks
 from infernel.moe.tiling import planned_rows
 from infernel.quant.packing import SWIZZLE_ROWS
-from infernel.quant.tile_device import Window, consecutive
 from infernel.runtime.plan import ceil_div, next_power_of_2
 
 SCALE_ROWS = tl.constexpr(SWIZZLE_ROWS)

@@ -4,9 +4,8 @@ import math
 from dataclasses import replace
 
 from infernel.gemm.tiling import Problem, Tiling, fit_tiling, preferred_tiling
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.mode import planned_count
 from infernel.runtime.plan import clamp, next_power_of_2
+from infernel.runtime.target import Target
 
 # Tiles are this much taller than an expert's average share, so that few experts need a second pass over their weight.
 HEADROOM = 1.5
@@ -28,17 +27,17 @@ def planned_rows(row_count: int) -> int:
     return next_power_of_2(row_count)
 
 
-def tile_height(row_count: int, expert_count: int) -> int:
-    return height_for(planned_count(math.ceil(HEADROOM * planned_rows(row_count) / expert_count), MIN_HEIGHT))
+def tile_height(row_count: int, expert_count: int, target: Target) -> int:
+    return height_for(target.planned_count(math.ceil(HEADROOM * planned_rows(row_count) / expert_count), MIN_HEIGHT))
 
 
 def height_for(rows: int) -> int:
     return clamp(next_power_of_2(rows), MIN_HEIGHT, MAX_HEIGHT)
 
 
-def choose_tiling(problem: Problem, is_gated: bool, gpu: Gpu) -> Tiling:
+def choose_tiling(problem: Problem, is_gated: bool, target: Target) -> Tiling:
     """For `problem.batch` tiles that are `problem.tokens` tall. K is never split: the experts fill the GPU."""
-    tiling = preferred_tiling(problem, gpu)
+    tiling = preferred_tiling(problem, target)
     is_dense = problem.kind in ("dense", "block_scaled")
     if problem.dot_bits == 32:
         # Without tensor cores, each thread holds its operands in registers.
@@ -52,4 +51,4 @@ def choose_tiling(problem: Problem, is_gated: bool, gpu: Gpu) -> Tiling:
         tiling = Tiling(problem.tokens, features, step, 4, stages, True)
     elif is_dense and tiling.features == 256:
         tiling = replace(tiling, features=LARGE_FEATURES, stages=LARGE_STAGES)
-    return fit_tiling(replace(tiling, band=BAND), problem, gpu)
+    return fit_tiling(replace(tiling, band=BAND), problem, target)

@@ -7,9 +7,7 @@ from torch import Tensor
 
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
 
 
 def rms_norm(
@@ -50,6 +48,7 @@ class RmsNorm(Call):
     eps: float
     weight_offset: float
 
+    variants = ("infernel.norm.rms_kernel:PORTABLE",)
     writes = ("residual", "out")
 
     def check(self) -> None:
@@ -70,10 +69,8 @@ class RmsNorm(Call):
             weight = weight + self.weight_offset
         self.out.copy_(torch.rms_norm(z, weight.shape, weight, self.eps))
 
-    def plan(self, gpu: Gpu) -> Plan:
-        from infernel.norm.rms_kernel import plan
-
-        return plan(self, gpu)
+    def is_empty(self) -> bool:
+        return not self.x.numel()
 
 
 _run = define_op("rms_norm", RmsNorm)

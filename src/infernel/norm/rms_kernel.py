@@ -3,17 +3,13 @@
 import triton
 import triton.language as tl
 
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import Rows, row_pointers, rows_of
 from infernel.norm.rms import RmsNorm
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
+from infernel.norm.tuning import NORM, NormConfig
 from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
-from infernel.runtime.strided import Rows, row_pointers, rows_of
-
-# The widest row that stays in registers.
-MAX_COLUMNS = 16384
-# Narrow rows, such as a per-head norm's, share a program up to this many elements.
-MIN_TILE = 1024
-ELEMENTS_PER_WARP = 512
+from infernel.runtime.target import Target
+from infernel.runtime.variants import Variant
 
 
 @triton.jit
@@ -36,10 +32,10 @@ def rms_norm_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program normalises ROWS rows. Memory bandwidth limits it: a row is read once, or twice past COLUMNS."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     is_row = (row < row_count)[:, None]
     if WIDTH > COLUMNS:
@@ -63,13 +59,11 @@ def rms_norm_kernel(
         tl.store(row_pointers(out, row, column), z * tl.rsqrt(total / WIDTH + eps)[:, None] * gain, mask)
 
 
-def plan(call: RmsNorm, gpu: Gpu) -> Plan:
-    if not call.x.numel():
-        return []
+def _plan(call: RmsNorm, target: Target, config: NormConfig) -> Plan:
     width = call.x.shape[-1]
     row_count = call.x.numel() // width
-    columns = next_power_of_2(width) if width <= MAX_COLUMNS else MAX_COLUMNS // 2
-    rows = max(1, MIN_TILE // columns)
+    columns = next_power_of_2(width) if width <= config.max_columns else config.max_columns // 2
+    rows = max(1, config.min_tile // columns)
     arguments = {
         "x": rows_of(call.x),
         "weight": rows_of(call.weight),
@@ -82,5 +76,8 @@ def plan(call: RmsNorm, gpu: Gpu) -> Plan:
         "ROWS": rows,
         "COLUMNS": columns,
     }
-    warps = clamp(rows * columns // ELEMENTS_PER_WARP, 1, 16)
+    warps = clamp(rows * columns // config.elements_per_warp, 1, 16)
     return [Launch(rms_norm_kernel, (ceil_div(row_count, rows),), arguments, warps)]
+
+
+PORTABLE = Variant(name="portable", configure=NORM, plan=_plan)

@@ -8,15 +8,14 @@ from torch import Tensor
 
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_integer, require_tensor
-from infernel.runtime.gpu import Gpu
+from infernel.runtime.formats import LARGEST_FLOAT, SMALLEST_POWER_OF_TWO_SCALE
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan, ceil_div
+from infernel.runtime.target import Target
 
 E4M3, E4M3_FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 E4M3S = (E4M3, E4M3_FNUZ)
 RANGES = {E4M3: (-448.0, 448.0), E4M3_FNUZ: (-240.0, 240.0), torch.int8: (-128.0, 127.0)}
-SMALLEST_POWER_OF_TWO_SCALE = 1e-10
-LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
 def quantize(
@@ -148,10 +147,10 @@ class Quantize(Call):
             scale = padded.view(torch.int32)
         self.scales.copy_(scale)
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.quant.absmax_kernel import plan
 
-        return plan(self, gpu)
+        return plan(self, target)
 
 
 run_quantize = define_op("quantize", Quantize)

@@ -7,15 +7,14 @@ import triton
 import triton.language as tl
 
 from infernel.activation.gated_kernel import activate
+from infernel.device.absmax import Scheme, encode, scale_for, store_scales
+from infernel.device.fp8 import fp8_as_bytes, fp8_format
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import Rows, row_pointers, rows_of
 from infernel.quant.absmax import Quantize
-from infernel.quant.absmax_device import Scheme, encode, scale_for, store_scales
-from infernel.quant.fp8_device import fp8_as_bytes, fp8_format
 from infernel.quant.fused import GatedActivationAndQuantize, RmsNormAndQuantize
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.mode import planned_count
 from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
-from infernel.runtime.strided import Rows, row_pointers, rows_of
+from infernel.runtime.target import Feature, Target
 
 # The widest tile that stays in registers.
 MAX_COLUMNS = 16384
@@ -90,13 +89,13 @@ def quantize_kernel(
     SHAPE: tl.constexpr,
     FUSION: tl.constexpr,
     SCHEME: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program quantizes some groups of some rows; with a norm, whole rows. Memory bandwidth limits it.
 
     Values are read once, and again only for a group or a normalised row that is too wide for the registers.
     """
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     GROUP_COUNT: tl.constexpr = SHAPE.width // SHAPE.group_size
     PROGRAMS_PER_ROW: tl.constexpr = (GROUP_COUNT + SHAPE.groups_per_program - 1) // SHAPE.groups_per_program
     COLUMNS: tl.constexpr = SHAPE.groups * SHAPE.lanes
@@ -147,10 +146,10 @@ def choose_shape(width: int, group_size: int, whole_rows: bool, min_tile: int) -
     return Shape(width, group_size, rows, groups, lanes, max(count, groups) if whole_rows else groups)
 
 
-def plan(call: Quantize, gpu: Gpu) -> Plan:
+def plan(call: Quantize, target: Target) -> Plan:
     width = call.out.shape[-1]
     row_count = call.out.numel() // width
-    is_few = planned_count(row_count, 1) <= gpu.sm_count
+    is_few = target.planned_count(row_count, 1) <= target.sm_count
     is_norm = isinstance(call, RmsNormAndQuantize)
     shape = choose_shape(width, call.group_size or width, is_norm, FEW_MIN_TILE if is_few else MIN_TILE)
     options = call.low, call.high, call.min_peak, call.group_size is not None, call.truncate, call.power_of_two
@@ -160,13 +159,13 @@ def plan(call: Quantize, gpu: Gpu) -> Plan:
         "scales": rows_of(call.scales),
         "row_count": row_count,
         "SHAPE": shape,
-        "SCHEME": Scheme(fp8_format(call.out.dtype, gpu), *options, has_fma=gpu.capability > 0),
+        "SCHEME": Scheme(fp8_format(call.out.dtype, target), *options, has_fma=target.has(Feature.PTX)),
         **_fusion_arguments(call, width),
     }
     programs = ceil_div(row_count, shape.rows) * ceil_div(width // shape.group_size, shape.groups_per_program)
     per_warp, most = (FEW_ELEMENTS_PER_WARP, FEW_MAX_WARPS) if is_few else (ELEMENTS_PER_WARP, MAX_WARPS)
     # AMD's warps are twice as wide.
-    warps = clamp(shape.rows * shape.groups * shape.lanes // per_warp, 1, most if gpu.capability else 16)
+    warps = clamp(shape.rows * shape.groups * shape.lanes // per_warp, 1, most if target.has(Feature.PTX) else 16)
     return [Launch(quantize_kernel, (programs,), arguments, warps)]
 
 

@@ -9,9 +9,9 @@ from infernel.quant.groups import check_groups, decode_groups
 from infernel.quant.packing import unpack_awq
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 
 def dequantize_awq(
@@ -54,15 +54,15 @@ class DequantizeAwq(Call):
 
     def check(self) -> None:
         check_awq(self.weight, self.scales, self.zeros, self.group_size)
-        check_tensor("out", self.out, self.scales.dtype, [len(self.weight), self.scales.shape[1]])
+        check_tensor("out", self.out, self.scales.dtype, [self.weight.shape[0], self.scales.shape[1]])
 
     def reference(self, precision: torch.dtype) -> None:
         self.out.copy_(decode_groups(unpack_awq(self.weight), unpack_awq(self.zeros), self.scales, self.group_size))
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.quant.expand_kernel import plan
 
-        return plan(self, gpu)
+        return plan(self, target)
 
 
 _run = define_op("dequantize_awq", DequantizeAwq)

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
+from infernel.device.operands import Dense, DenseLayout, Operand, consecutive, dense_pointers
+from infernel.device.packed_operands import awq_operand
+from infernel.device.pdl import await_inputs
 from infernel.quant.awq import DequantizeAwq
-from infernel.quant.packed_device import awq_operand
-from infernel.quant.tile_device import Dense, DenseLayout, Operand, consecutive, dense_pointers
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, ceil_div
+from infernel.runtime.target import Target
 
 # Rows and columns of a tile.
 AWQ_TILE = (256, 16)
@@ -25,10 +25,10 @@ def expand_kernel(
     FIXED_ROW_COUNT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program decodes a ROWS x COLUMNS tile. The bandwidth of its stores limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     # A weight's row count is compiled in, which lets accesses along its rows be vectorised.
     count = row_count if FIXED_ROW_COUNT is None else FIXED_ROW_COUNT
     row_tiles = (count + ROWS - 1) // ROWS
@@ -53,7 +53,7 @@ def expand(source: Operand, target: tuple, tile: tuple[int, int], *, is_weight: 
     return Launch(expand_kernel, (ceil_div(source.rows, rows) * ceil_div(source.depth, columns),), arguments)
 
 
-def plan(call: DequantizeAwq, gpu: Gpu) -> Plan:
-    source = awq_operand(call.weight, call.scales, call.zeros, gpu, call.group_size)
-    target = Dense(call.out, 0, None, tl.constexpr(call.out.stride(0)), DenseLayout(source.depth, call.out.stride(1)))
-    return [expand(source, target, SMALL_TILE if source.per_element else AWQ_TILE, is_weight=True)]
+def plan(call: DequantizeAwq, target: Target) -> Plan:
+    source = awq_operand(call.weight, call.scales, call.zeros, target, call.group_size)
+    dense = Dense(call.out, 0, None, tl.constexpr(call.out.stride(0)), DenseLayout(source.depth, call.out.stride(1)))
+    return [expand(source, dense, SMALL_TILE if source.per_element else AWQ_TILE, is_weight=True)]

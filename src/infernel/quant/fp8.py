@@ -7,9 +7,9 @@ from torch import Tensor
 
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, FP8, check_scale, check_tensor, require, require_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 
 def convert_fp8(x: Tensor, dtype: torch.dtype, scale: Tensor | float = 1.0, *, out: Tensor | None = None) -> Tensor:
@@ -65,10 +65,10 @@ class ConvertFp8(Call):
         decodes = self.x.dtype in FP8
         self.out.copy_(decode_fp8(self.x, self.scale) if decodes else encode_fp8(self.x, self.scale, self.out.dtype))
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.quant.fp8_kernel import plan
 
-        return plan(self, gpu)
+        return plan(self, target)
 
 
 _run = define_op("convert_fp8", ConvertFp8)

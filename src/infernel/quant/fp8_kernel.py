@@ -3,13 +3,14 @@
 import triton
 import triton.language as tl
 
+from infernel.device.fp8 import encode_fp8, fp8_as_bytes, fp8_format, from_fp8
+from infernel.device.pdl import await_inputs
+from infernel.device.scalars import read_scalar, scalar_argument
+from infernel.device.strided import walk_arguments, walk_pointers
 from infernel.quant.fp8 import ConvertFp8
-from infernel.quant.fp8_device import encode_fp8, fp8_as_bytes, fp8_format, from_fp8
 from infernel.runtime.checks import FP8
-from infernel.runtime.device import await_inputs, read_scalar
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import Launch, Plan, ceil_div, scalar_argument
-from infernel.runtime.strided import walk_arguments, walk_pointers
+from infernel.runtime.plan import Launch, Plan, ceil_div
+from infernel.runtime.target import Target
 
 TILE = 2048
 
@@ -23,10 +24,10 @@ def convert_fp8_kernel(
     WALK: tl.constexpr,
     FORMAT: tl.constexpr,
     TILE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program converts TILE elements. Memory bandwidth limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     start = tl.program_id(0).to(tl.int64) * TILE
     index = start + tl.arange(0, TILE)
     source = walk_pointers(x, index, WALK.sizes, WALK.source_strides)
@@ -47,16 +48,16 @@ def _convert(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
         return encode_fp8(x, scale, FORMAT)
 
 
-def plan(call: ConvertFp8, gpu: Gpu) -> Plan:
+def plan(call: ConvertFp8, target: Target) -> Plan:
     x, out = call.x, call.out
-    source, target, walk = walk_arguments((x, out), (fp8_as_bytes(x), fp8_as_bytes(out)))
+    source, destination, walk = walk_arguments((x, out), (fp8_as_bytes(x), fp8_as_bytes(out)))
     arguments = {
         "x": source,
-        "out": target,
+        "out": destination,
         "scale": scalar_argument(call.scale),
         "count": x.numel(),
         "WALK": walk,
-        "FORMAT": fp8_format(x.dtype if x.dtype in FP8 else out.dtype, gpu),
+        "FORMAT": fp8_format(x.dtype if x.dtype in FP8 else out.dtype, target),
         "TILE": TILE,
     }
     return [Launch(convert_fp8_kernel, (ceil_div(x.numel(), TILE),), arguments)]

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from infernel.runtime.checks import require
+from infernel.runtime.formats import group_size_of
 from infernel.runtime.plan import ceil_div
 
 # The sizes that GPTQ's and AWQ's quantizers offer.
@@ -25,13 +26,6 @@ def check_groups(name: str, count: int, depth: int, stated: int | None) -> None:
         is_rival = count > 1 and depth % size and ceil_div(depth, size) == count
         readings = f"{count} groups for K = {depth}: of {depth // count} each, or of {size} with a short last one"
         require(not is_rival, name, f"leave no doubt about the size of a group, {advice}", readings)
-
-
-def group_size_of(count: int, depth: int, stated: int | None) -> int:
-    """At most K."""
-    if stated is None:
-        return depth // count
-    return depth if stated == -1 else min(stated, depth)
 
 
 def decode_groups(codes: Tensor, zeros: Tensor, scales: Tensor, stated: int | None) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from infernel.quant.absmax import E4M3, LARGEST_FLOAT
+from infernel.quant.absmax import E4M3
 from infernel.quant.packing import (
     check_tiled,
     pack_nvfp4,
@@ -16,9 +16,10 @@ from infernel.quant.packing import (
 )
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_scale, check_tensor, require, require_tensor
-from infernel.runtime.gpu import Gpu
+from infernel.runtime.formats import LARGEST_FLOAT
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 BLOCK = 16
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -101,10 +102,10 @@ class QuantizeNvfp4(Call):
         self.out.copy_(pack_nvfp4(codes))
         self.scales.copy_(swizzle_scales(scales))
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.quant.nvfp4_kernel import plan
 
-        return plan(self, gpu)
+        return plan(self, target)
 
 
 _run = define_op("quantize_nvfp4", QuantizeNvfp4)

@@ -3,13 +3,14 @@
 import triton
 import triton.language as tl
 
-from infernel.quant.fp8_device import fp8_as_bytes, fp8_format
+from infernel.device.fp8 import fp8_as_bytes, fp8_format
+from infernel.device.nvfp4 import encode_nvfp4, scale_word_offsets
+from infernel.device.pdl import await_inputs
+from infernel.device.scalars import read_scalar, scalar_argument
+from infernel.device.strided import Rows, row_pointers, rows_of
 from infernel.quant.nvfp4 import BLOCK, QuantizeNvfp4
-from infernel.quant.nvfp4_device import encode_nvfp4, scale_word_offsets
-from infernel.runtime.device import await_inputs, read_scalar
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import Launch, Plan, ceil_div, scalar_argument
-from infernel.runtime.strided import Rows, row_pointers, rows_of
+from infernel.runtime.plan import Launch, Plan, ceil_div
+from infernel.runtime.target import Target
 
 ROWS = 16
 COLUMNS = 256
@@ -27,10 +28,10 @@ def quantize_nvfp4_kernel(
     FP8: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program quantizes a ROWS x COLUMNS tile, which may lie in the scales' padding. Bandwidth limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     TILES_PER_ROW: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     row = tl.program_id(0) // TILES_PER_ROW * ROWS + tl.arange(0, ROWS)
     tile = tl.program_id(0) % TILES_PER_ROW
@@ -45,16 +46,16 @@ def quantize_nvfp4_kernel(
     tl.store(place, block_scales, (block < (WIDTH + 63) // 64 * 4)[None, :])
 
 
-def plan(call: QuantizeNvfp4, gpu: Gpu) -> Plan:
+def plan(call: QuantizeNvfp4, target: Target) -> Plan:
     padded_rows, padded_blocks = call.scales.shape
     arguments = {
         "x": rows_of(call.x),
         "global_scale": scalar_argument(call.global_scale),
         "out": rows_of(call.out),
         "scales": fp8_as_bytes(call.scales),
-        "row_count": len(call.x),
+        "row_count": call.x.shape[0],
         "WIDTH": call.x.shape[1],
-        "FP8": fp8_format(call.scales.dtype, gpu),
+        "FP8": fp8_format(call.scales.dtype, target),
         "ROWS": ROWS,
         "COLUMNS": COLUMNS,
     }

@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-from infernel.quant.absmax_device import divide, reciprocal
-from infernel.quant.fp8_device import fp8_as_bytes, fp8_format, to_fp8
+from infernel.device.absmax import divide, reciprocal
+from infernel.device.fp8 import fp8_as_bytes, fp8_format, to_fp8
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import walk_arguments, walk_pointers
 from infernel.quant.per_tensor import QuantizePerTensor
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.plan import Launch, Plan, ceil_div
-from infernel.runtime.strided import walk_arguments, walk_pointers
+from infernel.runtime.target import Target
 
 TILE = 2048
 # Larger, since each program ends with an atomic on the same address.
@@ -34,10 +34,10 @@ def per_tensor_kernel(
     WALK: tl.constexpr,
     FORMAT: tl.constexpr,
     TILE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program quantizes TILE elements or, without `out`, raises the scale to fit them. Bandwidth limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     # The search runs backwards, so that what the second pass reads first is still in the L2 cache.
     tile = tl.num_programs(0) - 1 - tl.program_id(0) if out is None else tl.program_id(0)
     start = tile.to(tl.int64) * TILE
@@ -51,16 +51,16 @@ def per_tensor_kernel(
         _visit(source, target, scale, index < count, FORMAT)
 
 
-def plan(call: QuantizePerTensor, gpu: Gpu) -> Plan:
+def plan(call: QuantizePerTensor, target: Target) -> Plan:
     x, out = call.x, call.out
-    source, target, walk = walk_arguments((x, out), (x, fp8_as_bytes(out)))
+    source, destination, walk = walk_arguments((x, out), (x, fp8_as_bytes(out)))
     shared = {
         "x": source,
         "scale": call.scale,
         "count": x.numel(),
         "WALK": walk,
-        "FORMAT": fp8_format(out.dtype, gpu),
+        "FORMAT": fp8_format(out.dtype, target),
     }
     search = Launch(per_tensor_kernel, (ceil_div(x.numel(), PEAK_TILE),), shared | {"out": None, "TILE": PEAK_TILE}, 8)
-    convert = Launch(per_tensor_kernel, (ceil_div(x.numel(), TILE),), shared | {"out": target, "TILE": TILE})
+    convert = Launch(per_tensor_kernel, (ceil_div(x.numel(), TILE),), shared | {"out": destination, "TILE": TILE})
     return [search, convert] if call.update_scale else [convert]

@@ -9,9 +9,9 @@ from infernel.cache.write import WriteCache
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 Table = Tensor | tuple[Tensor, Tensor]
 
@@ -74,7 +74,7 @@ def split_table(cos_sin: Table) -> tuple[Tensor, Tensor | None]:
 
 @dataclass
 class Rope(Call):
-    """`_extended.apply_rope` describes the fields that have defaults."""
+    """`extended.apply_rope` describes the fields that have defaults."""
 
     query: Tensor
     key: Tensor | None
@@ -122,7 +122,7 @@ class Rope(Call):
         require(self.eps >= 0, "eps", "be 0 or more", self.eps)
 
     def _check_rows(self, tokens: int) -> None:
-        rows = len(self.cos_sin)
+        rows = self.cos_sin.shape[0]
         check_tensor("positions", self.positions, INDICES, [tokens])
         check_tensor("offsets", self.offsets, INDICES, [tokens])
         require(rows or not tokens, "cos_sin", "have a row for each position", "no rows")
@@ -136,14 +136,14 @@ class Rope(Call):
         require((self.long_start or 0) >= 0, "long_start", "be 0 or more", self.long_start)
 
     def _table_rows(self) -> Tensor:
-        rows = torch.arange(len(self.query), device=self.query.device) if self.positions is None else self.positions
+        rows = torch.arange(self.query.shape[0], device=self.query.device) if self.positions is None else self.positions
         if self.long_start is not None:
             shift = (rows > self.long_start).any() if self.long_offset is None else self.long_offset.reshape(-1)
             rows = rows + (shift * self.long_start if shift.dtype == torch.bool else shift)
         return rows if self.offsets is None else rows + self.offsets
 
     def bounds(self) -> Bounds:
-        last, reason = len(self.cos_sin) - 1, "with the position, a row of cos_sin"
+        last, reason = self.cos_sin.shape[0] - 1, "with the position, a row of cos_sin"
         yield Bound("positions", self.positions, 0, last, "a row of cos_sin")
         if self.positions is not None and self.long_offset is not None and self.long_offset.dtype in INDICES:
             yield Bound("long_offset", self.long_offset.reshape(-1), -self.positions, last - self.positions, reason)
@@ -180,10 +180,10 @@ class Rope(Call):
         query, key = heads.split_with_sizes([part.shape[1] for part in parts], 1)
         return query, key
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.rope.rotary_kernel import plan
 
-        return plan(self, None, gpu)
+        return plan(self, None, target)
 
 
 @dataclass
@@ -229,10 +229,10 @@ class RopeAndWriteCache(Call):
         write.key = key.type(self.key.dtype)
         write.reference(precision)
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.rope.rotary_kernel import plan
 
-        return plan(*self.steps(), gpu)
+        return plan(*self.steps(), target)
 
 
 run_rope = define_op("apply_rope", Rope)

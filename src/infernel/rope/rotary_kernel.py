@@ -1,6 +1,5 @@
 """The rope kernel, which can also write the cache."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -11,11 +10,8 @@ from infernel.cache.layout_device import Cache, store_in_cache
 from infernel.cache.table_device import table_slots
 from infernel.cache.write import WriteCache
 from infernel.cache.write_kernel import cache_arguments, load_slots
-from infernel.rope.rotary import Rope
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import Launch, Plan, Scratch, ceil_div, next_power_of_2
-from infernel.runtime.strided import (
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import (
     Heads,
     Rows,
     Vector,
@@ -26,6 +22,11 @@ from infernel.runtime.strided import (
     rows_of,
     vector_of,
 )
+from infernel.rope.rotary import Rope
+from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
+from infernel.runtime.symbols import gcd
+from infernel.runtime.target import Target
+from infernel.runtime.view import Scratch
 
 TILE = 2048
 WARPS = 4
@@ -172,13 +173,13 @@ def rope_kernel(
     R: tl.constexpr,
     ROWS: tl.constexpr,
     GROUP: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program rotates ROWS (token, head) pairs of the keys or of the queries. Memory bandwidth limits it.
 
     Programs take the keys and then the queries of GROUP tokens at a time, so the table's rows are fetched once.
     """
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     KEY_TILES: tl.constexpr = GROUP * KV_HEADS // ROWS
     TILES: tl.constexpr = GROUP * (KV_HEADS + HEADS) // ROWS
     first_token, tile = (tl.program_id(0) // TILES).to(tl.int64) * GROUP, tl.program_id(0) % TILES
@@ -233,10 +234,10 @@ def is_long_kernel(
     tokens: tl.int64,
     START: tl.constexpr,
     TILE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program finds whether any position exceeds START. Its launch is most of its time."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     found = tl.zeros((TILE,), tl.int32)
     for first in range(0, tokens, TILE):
         token = first + tl.arange(0, TILE)
@@ -256,14 +257,14 @@ def _long_offset(call: Rope) -> tuple[Plan, Vector | None, int]:
     arguments = {
         "positions": vector_of(call.positions),
         "is_long": is_long,
-        "tokens": len(call.query),
+        "tokens": call.query.shape[0],
         "START": call.long_start,
         "TILE": SCAN_TILE,
     }
     return [Launch(is_long_kernel, (1,), arguments, SCAN_WARPS)], Vector(is_long, tl.constexpr(0)), call.long_start
 
 
-def plan(call: Rope, write: WriteCache | None, gpu: Gpu) -> Plan:
+def plan(call: Rope, write: WriteCache | None, target: Target) -> Plan:
     tokens, heads, head_size = call.query.shape
     kv_heads = 0 if call.key is None else call.key.shape[1]
     if not tokens * (heads + kv_heads):
@@ -273,7 +274,7 @@ def plan(call: Rope, write: WriteCache | None, gpu: Gpu) -> Plan:
     key_out = call.key if call.key_out is None and call.norm_weight is not None else call.key_out
     whole_heads = write or key_out is not None or call.query_out is not None
     rows = max(1, TILE // next_power_of_2(head_size if whole_heads else size))
-    group = rows // math.gcd(rows, heads, kv_heads)
+    group = rows // gcd(rows, heads, kv_heads)
     scan, long_offset, long_unit = _long_offset(call)
     padded = next_power_of_2(size // 2), next_power_of_2(head_size - size)
     arguments = dict.fromkeys(["value", "key_cache", "value_cache", "slots", "block_table", "seq_lens"]) | {
@@ -299,7 +300,7 @@ def plan(call: Rope, write: WriteCache | None, gpu: Gpu) -> Plan:
         "GROUP": group,
     }
     if write:
-        arguments |= cache_arguments(write, gpu)
+        arguments |= cache_arguments(write, target)
     programs = ceil_div(tokens, group) * (group * (heads + kv_heads) // rows)
     # Where the two products cancel, a fused multiply-add shows in fp32 as a difference from PyTorch.
     options = {"enable_fp_fusion": call.query.dtype != torch.float32}

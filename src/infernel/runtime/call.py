@@ -1,7 +1,7 @@
 """The base class of ops."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from infernel.runtime.bounds import Bounds
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.overlap import overlaps_itself
-from infernel.runtime.plan import Plan
+
+Runner = Callable[[tuple[Any, ...], list[Any]], None]
+"""Takes a call's arguments, and the addresses of the tensors among them."""
+OPS: dict[str, type["Call"]] = {}
 
 
 def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
@@ -23,6 +25,10 @@ def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
 class Call(ABC):
     """One call of an op. The fields are its arguments; it returns nothing and writes into some of them."""
 
+    op: ClassVar[str]
+    """The name that `define_op` gave it."""
+    variants: ClassVar[tuple[str, ...]] = ()
+    """Each `Variant` as `module:name`, best first and the portable one last. They are loaded only to run kernels."""
     writes: ClassVar[tuple[str, ...]]
     may_be_on_host: ClassVar[tuple[str, ...]] = ()
     """Tensors that may be in pinned host memory while the others are on a GPU."""
@@ -46,9 +52,9 @@ class Call(ABC):
         Ops of a decode step convert with `Tensor.type`, since `Tensor.to` is slow to parse its arguments.
         """
 
-    @abstractmethod
-    def plan(self, gpu: Gpu) -> Plan:
-        """The op in Triton. It imports the kernel's module itself, since the CPU path must work without Triton."""
+    def is_empty(self) -> bool:
+        """Whether there is nothing to do, so that no variant need be asked."""
+        return False
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, tensor) for name, value in vars(self).items() for tensor in tensors_in([value]))
@@ -62,7 +68,7 @@ class Call(ABC):
         for name, tensor in self.tensors():
             if tensor.device != device and not (name in self.may_be_on_host and tensor.device.type == "cpu"):
                 raise ValueError(f"{name} must be on {device} with the other tensors, got {tensor.device}")
-            if name in self.writes and overlaps_itself(tensor[:1] if self._is_windows(name, tensor) else tensor):
+            if name in self.writes and overlaps_itself(tensor, self._is_windows(name, tensor)):
                 found = f"shape {list(tensor.shape)} with strides {list(tensor.stride())}"
                 raise ValueError(
                     f"{name} must not be an expanded view or overlap itself, as it is written; got {found}"

@@ -1,5 +1,6 @@
 """Takes compiling out of Triton's hands, so that it can be refused or shared out among threads."""
 
+import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from threading import Lock
@@ -8,6 +9,8 @@ from typing import Any, NoReturn
 import torch
 import triton
 from triton.runtime._async_compile import active_mode
+
+from infernel.runtime.log import log
 
 _loading: dict[str, Any] = {}
 
@@ -44,7 +47,9 @@ def find_kernel(function: Any, arguments: tuple[Any, ...], options: dict[str, An
 
 
 def build(missing: Missing) -> Any:
+    start = time.perf_counter()
     kernel = missing.compile()
+    log(f"compiled {missing.name}, or read it from Triton's cache on disk, in {time.perf_counter() - start:.2f} s")
     missing.store(kernel)
     return kernel
 

@@ -1,37 +1,47 @@
 """Tells whether two calls look alike: in everything but their tensors' contents and addresses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from operator import itemgetter
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from infernel.runtime.symbols import Picker, picker
+from infernel.runtime.view import ALIGNMENT
+
 TENSOR_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _SCALAR_TYPES = frozenset({type(None), bool, int, float, str})
-ALIGNMENT = 16
 
-Picker = Callable[[Sequence[Any]], Sequence[Any]]
 Test = Callable[..., bool]
 
 
-def fingerprint(arguments: Sequence[Any], pointers: list[int]) -> tuple[Any, ...] | None:
-    """A key that alike calls share, or None if an argument's type is unknown. Addresses are appended to `pointers`."""
-    key: list[Any] = []
-    for value in arguments:
+def fingerprint(
+    arguments: Sequence[Any], is_integer: Iterable[bool], numbers: list[int], pointers: list[int]
+) -> tuple[Any, ...] | None:
+    """The call's form: all but its sizes, strides and integers, which go to `numbers`. Addresses go to `pointers`.
+
+    None if an argument's type is unknown.
+    """
+    form: list[Any] = []
+    for value, counts in zip(arguments, is_integer):  # noqa: B905, as the keyword takes time.
         kind = type(value)
         if kind in TENSOR_TYPES:
-            pointer = value.data_ptr()
-            pointers.append(pointer)
-            key += (value.dtype, value.shape, value.stride(), value.device, pointer % ALIGNMENT)
+            pointers.append(pointer := value.data_ptr())
+            numbers += (shape := value.shape)
+            numbers += value.stride()
+            form += (value.dtype, len(shape), value.device, pointer % ALIGNMENT)
+        elif counts and (kind is int or kind is bool):
+            numbers.append(value)
+            form.append(kind)
         elif kind in _SCALAR_TYPES:
-            key += (kind, value)
-        elif kind is list and (items := fingerprint(value, pointers)) is not None:
-            key.append(items)
+            form += (kind, value)
+        elif kind is list and (items := fingerprint(value, repeat(False), numbers, pointers)) is not None:
+            form.append(items)
         else:
             return None
-    return tuple(key)
+    return tuple(form)
 
 
 class Likeness(NamedTuple):
@@ -52,18 +62,11 @@ def likeness_of(arguments: tuple[Any, ...]) -> Likeness | None:
     """None if this call or this PyTorch cannot have one."""
     if not _has_tensor_guards() or any(isinstance(value, list) for value in arguments):
         return None
-    tensors_of = _picker([place for place, value in enumerate(arguments) if isinstance(value, Tensor)])
-    others_of = _picker([place for place, value in enumerate(arguments) if not isinstance(value, Tensor)])
+    tensors_of = picker([place for place, value in enumerate(arguments) if isinstance(value, Tensor)])
+    others_of = picker([place for place, value in enumerate(arguments) if not isinstance(value, Tensor)])
     tensors, others = tensors_of(arguments), others_of(arguments)
     tests = _tensor_test(*tensors), [*map(_tensor_test, tensors)]
     return Likeness(tensors_of, *tests, others_of, others, [*map(type, others)])
-
-
-def _picker(places: list[int]) -> Picker:
-    # Given one place, `itemgetter` would return the bare item.
-    if len(places) > 1:
-        return itemgetter(*places)
-    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def _tensor_test(*tensors: Tensor) -> Test:

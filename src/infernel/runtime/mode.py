@@ -13,6 +13,7 @@ class Mode:
     check: bool = False
     strict: bool = False
     batch_invariant: bool = False
+    log: bool = False
 
 
 def _from_environment() -> Mode:
@@ -31,11 +32,6 @@ on_change: list[Callable[[], None]] = []
 
 def current_mode() -> Mode:
     return _mode
-
-
-def planned_count(count: int, fixed: int) -> int:
-    """The number of tokens or requests that a plan chooses its tiles for: `fixed` in batch-invariant mode."""
-    return fixed if _mode.batch_invariant else count
 
 
 def set_mode(

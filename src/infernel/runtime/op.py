@@ -2,93 +2,75 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
 from math import gcd
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from infernel.runtime.backend import Runner, backend_for, forced_backend, run_nothing
-from infernel.runtime.bounds import check_bounds
-from infernel.runtime.call import Call
-from infernel.runtime.fingerprint import ALIGNMENT, TENSOR_TYPES, Likeness, fingerprint, likeness_of
-from infernel.runtime.mode import current_mode, on_change
+from infernel.runtime.backend import forced_backend
+from infernel.runtime.call import OPS, Call
+from infernel.runtime.call_cache import CallCache, Known
+from infernel.runtime.fingerprint import TENSOR_TYPES, Likeness, fingerprint, likeness_of
+from infernel.runtime.mode import on_change
 from infernel.runtime.schema import Schema, to_dispatcher
 from infernel.runtime.tracing import is_traced
+from infernel.runtime.view import ALIGNMENT
 
 _LIBRARY = torch.library.Library("infernel", "FRAGMENT")
-# Bounds the memory that ever-changing shapes can take. Forgetting costs a new plan, not a new compilation.
-_MAX_PREPARED = 4096
 
 _apply = getattr(operator, "call", lambda function, value: function(value))
 _address = Tensor.data_ptr
 _forced_backend = forced_backend.get
 
-# A call's runner, its forced backend, and the fields of its `Likeness`. A plain tuple is the quickest to unpack.
-_Prepared = tuple[Any, ...]
-# Stands for the backend and the likeness of a call that must be looked up every time. No backend is this object.
-_UNRECOGNISED = (object(), *(None for _ in Likeness._fields))
-_NO_CALL: _Prepared = (None, *_UNRECOGNISED)
+# A shortcut is a call's runner, its forced backend, and the fields of its `Likeness`, in a plain tuple since that is
+# the quickest to unpack. No backend is this one's object.
+_NO_SHORTCUT: tuple[Any, ...] = (None, object(), *(None for _ in Likeness._fields))
+
+CACHES: dict[str, CallCache] = {}
 
 
 def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
-    """Registers `torch.ops.infernel.<name>`, and returns a function that takes the fields of `kind` by position.
-
-    Checks and plans depend only on a call's fingerprint, so they run the first time one is seen and never again.
-    """
+    """Registers `torch.ops.infernel.<name>`, and returns a function that takes all fields of `kind` by position."""
+    kind.op, OPS[name] = name, kind
     schema = Schema(kind)
-    is_split = schema.is_split
-    prepared: dict[Any, _Prepared] = {}
-    latest = _NO_CALL
+    cache = CACHES[name] = CallCache(schema)
+    is_split, is_integer, calls = schema.is_split, schema.is_integer, cache.calls
+    shortcut = _NO_SHORTCUT
+    latest: Known | None = None
 
     def run(*arguments: Any) -> None:
         if is_traced():
             return registered(*to_dispatcher(is_split, arguments))
         # A model repeats one call layer after layer, and recognising it is quicker than looking it up.
-        runner, backend, tensors_of, all_alike, each_alike, others_of, others, types = latest
-        repeats = (
-            backend is _forced_backend() and [*map(type, mine := others_of(arguments))] == types and mine == others
-        )
-        if repeats and (all_alike(*(tensors := tensors_of(arguments))) or all(map(_apply, each_alike, tensors))):
-            pointers = [*map(_address, tensors)]
-            if gcd(ALIGNMENT, *pointers) == ALIGNMENT:
-                return runner(arguments, pointers)
+        runner, backend, tensors_of, all_alike, each_alike, others_of, others, types = shortcut
+        if backend is _forced_backend() and [*map(type, mine := others_of(arguments))] == types and mine == others:
+            if all_alike(*(tensors := tensors_of(arguments))) or all(map(_apply, each_alike, tensors)):
+                pointers = [*map(_address, tensors)]
+                if gcd(ALIGNMENT, *pointers) == ALIGNMENT:
+                    return runner(arguments, pointers)
         look_up_and_run(arguments)
 
     def look_up_and_run(arguments: tuple[Any, ...]) -> None:
-        nonlocal latest
+        nonlocal shortcut, latest
+        numbers: list[int] = []
         pointers: list[int] = []
-        key = forced_backend.get(), fingerprint(arguments, pointers)
-        if key[1] is None:
+        form = _forced_backend(), fingerprint(arguments, is_integer, numbers, pointers)
+        if form[1] is None:
             # NumPy numbers become plain ones here, and tensor subclasses such as fakes need the dispatcher.
             return registered(*to_dispatcher(is_split, tuple(vars(schema.bind(arguments)).values())))
-        found = prepared.get(key)
-        if found is None:
-            if len(prepared) >= _MAX_PREPARED:
-                prepared.clear()
-            found = prepared[key] = prepare(arguments, pointers)
-        latest = found
-        found[0](arguments, pointers)
-
-    def prepare(arguments: tuple[Any, ...], pointers: list[int]) -> _Prepared:
-        call = schema.bind(arguments)
-        call.check()
-        call.check_memory()
-        runner = backend_for(call.device()).prepare(call)
-        if current_mode().check and runner is not run_nothing:
-            runner = partial(check_and_run, runner)
-        likeness = likeness_of(arguments) if gcd(ALIGNMENT, *pointers) == ALIGNMENT else None
-        return (runner, forced_backend.get(), *likeness) if likeness else (runner, *_UNRECOGNISED)
-
-    def check_and_run(runner: Runner, arguments: tuple[Any, ...], pointers: list[Any]) -> None:
-        check_values(name, schema.bind(arguments))
-        runner(arguments, pointers)
+        known = calls.get((form, sizes := tuple(numbers))) or cache.add(form, sizes, arguments)
+        # A likeness takes longer to make than a launch, so only a call that comes twice running gets one.
+        if known is latest and known.shortcut is None:
+            likeness = likeness_of(arguments) if gcd(ALIGNMENT, *pointers) == ALIGNMENT else None
+            known.shortcut = (known.runner, form[0], *likeness) if likeness else _NO_SHORTCUT
+        shortcut, latest = known.shortcut or _NO_SHORTCUT, known
+        known.runner(arguments, pointers)
 
     def forget() -> None:
-        nonlocal latest
-        prepared.clear()
-        latest = _NO_CALL
+        nonlocal shortcut
+        cache.clear()
+        shortcut = _NO_SHORTCUT
 
     def implement(*flat: Any) -> None:
         look_up_and_run(tuple(map(_plain, schema.from_dispatcher(flat))))
@@ -96,13 +78,6 @@ def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
     registered = register(_LIBRARY, f"{name}{schema}", implement)
     on_change.append(forget)
     return run
-
-
-def check_values(name: str, call: Call) -> None:
-    """Checked mode's part of a call. No value can be read while a graph is captured."""
-    device = call.device()
-    if not (device.type == "meta" or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())):
-        check_bounds(name, call.bounds())
 
 
 def register(

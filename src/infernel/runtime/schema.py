@@ -32,6 +32,7 @@ class Schema:
         self.types = {field.name: hints[field.name] for field in fields(kind)}
         # An argument that is added to a released op needs one, or programs exported before would not load.
         self.defaults = {field.name: field.default for field in fields(kind) if field.default is not MISSING}
+        self.is_integer = [annotation in (int, int | None) for annotation in self.types.values()]
         self.is_split = [annotation == Tensor | float for annotation in self.types.values()]
 
     def __str__(self) -> str:
@@ -47,7 +48,7 @@ class Schema:
 
         A plan finds tensors by identity, and a later call may pass two where this one passes one twice.
         """
-        pairs = zip(self.types.items(), arguments, strict=False)
+        pairs = zip(self.types.items(), arguments, strict=True)
         return self.kind(*(_conform(name, value, annotation) for (name, annotation), value in pairs))
 
     def from_dispatcher(self, arguments: tuple[Any, ...]) -> list[Any]:
@@ -63,7 +64,7 @@ class Schema:
 
 def to_dispatcher(is_split: list[bool], arguments: tuple[Any, ...]) -> list[Any]:
     flat: list[Any] = []
-    for split, value in zip(is_split, arguments, strict=False):
+    for split, value in zip(is_split, arguments, strict=True):
         if split:
             flat += [value, 0.0] if isinstance(value, Tensor) else [None, value]
         else:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
-from infernel.runtime.backend import Runner, TritonBackend, forced_backend, run_nothing, use_backend
+from infernel.runtime.backend import NOT_RUN, DryRun, Prepared, kernel_target, use_backend
 from infernel.runtime.call import Call, tensors_in
 
 # Triton's front end holds the GIL, so more threads would mostly wait for it.
@@ -37,32 +37,21 @@ def warm_up(work: Callable[[], object]) -> int:
     return len(pending)
 
 
-def is_warming_up() -> bool:
-    """For work that no backend runs, and that must be left out like the rest."""
-    return isinstance(forced_backend.get(), _Rehearsal)
-
-
-class _Rehearsal(TritonBackend):
-    """A `TritonBackend`, so that a `Communicator` chooses its kernels. Unlike one, it equals only itself."""
-
-    __eq__, __hash__ = object.__eq__, object.__hash__
-
+class _Rehearsal(DryRun):
     def __init__(self, pool: Executor) -> None:
+        super().__init__()
         self.pool = pool
-        self.usual = forced_backend.get()
         self.pending: dict[Hashable, Future[None]] = {}
 
-    def prepare(self, call: Call) -> Runner:
-        device = call.device()
-        backend = self.usual or (TritonBackend() if device.type == "cuda" else None)
-        if not isinstance(backend, TritonBackend):
-            return run_nothing
+    def prepare(self, call: Call) -> Prepared:
+        if not (target := kernel_target(device := call.device())):
+            return NOT_RUN
         from infernel.runtime.compiling import Missing, build, load_kernel
-        from infernel.runtime.launcher import OrdinaryLauncher
+        from infernel.runtime.launcher import Launcher
+        from infernel.runtime.template import Template
 
-        gpu, tensors = backend.gpu_for(device), tensors_in(vars(call).values())
-        for found in OrdinaryLauncher(call.plan(gpu), tensors, gpu, device).find(tensors):
+        for found in Launcher(Template(call, target), device).find(tensors_in(vars(call).values())):
             if isinstance(found, Missing) and found.key not in self.pending:
                 # Triton 3.6 runs a C compiler as it loads a kernel, so that is shared out too.
                 self.pending[found.key] = self.pool.submit(lambda item: load_kernel(build(item), device), found)
-        return run_nothing
+        return NOT_RUN

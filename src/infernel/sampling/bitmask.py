@@ -8,9 +8,9 @@ from torch import Tensor
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require, require_integer
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 
 def apply_token_bitmask(
@@ -53,7 +53,9 @@ class ApplyTokenBitmask(Call):
 
     def check(self) -> None:
         check_tensor("logits", self.logits, FLOATS, ("rows", "vocabulary"))
-        check_tensor("bitmask", self.bitmask, torch.int32, (len(self.logits) if self.rows is None else "rows", "words"))
+        check_tensor(
+            "bitmask", self.bitmask, torch.int32, (self.logits.shape[0] if self.rows is None else "rows", "words")
+        )
         check_tensor("rows", self.rows, INDICES, ("count",))
         if self.vocab_size is not None:
             check_vocab_size(self.vocab_size)
@@ -62,11 +64,11 @@ class ApplyTokenBitmask(Call):
         return self.vocab_size if self.vocab_size is not None and self.vocab_size < self.logits.shape[1] else None
 
     def bounds(self) -> Bounds:
-        last = min(len(self.logits), len(self.bitmask)) - 1
+        last = min(self.logits.shape[0], self.bitmask.shape[0]) - 1
         yield Bound("rows", self.rows, None, last, "a row of logits and of bitmask, or negative for padding")
 
     def reference(self, precision: torch.dtype) -> None:
-        count = min(len(self.logits), len(self.bitmask))
+        count = min(self.logits.shape[0], self.bitmask.shape[0])
         forbidden = forbidden_tokens(self.bitmask[:count], self.logits.shape[1])
         if self.first_padding() is not None:
             forbidden[:, self.vocab_size :] = True
@@ -74,10 +76,10 @@ class ApplyTokenBitmask(Call):
             forbidden &= torch.isin(torch.arange(count, device=self.rows.device), self.rows)[:, None]
         self.logits[:count].masked_fill_(forbidden, -torch.inf)
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.sampling.bitmask_kernel import plan
 
-        return plan(self, gpu)
+        return plan(self, target)
 
 
 _run = define_op("apply_token_bitmask", ApplyTokenBitmask)

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import Heads, Vector, heads_of, matrix_pointers, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div
-from infernel.runtime.strided import Heads, Vector, heads_of, matrix_pointers, vector_of
+from infernel.runtime.target import Target
 from infernel.sampling.bitmask import ApplyTokenBitmask
 
 COLUMNS = 2048
@@ -22,13 +22,13 @@ def token_bitmask_kernel(
     MASKED_WIDTH: tl.constexpr,
     FIRST_PADDING: tl.constexpr,
     COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program masks COLUMNS tokens of a row.
 
     Memory bandwidth limits it, so the logits under a word are not read if it forbids all, nor touched if it allows all.
     """
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     tiles: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     row = (tl.program_id(0) // tiles).to(tl.int64)
     if rows is not None:
@@ -47,14 +47,14 @@ def token_bitmask_kernel(
         tl.store(pointers, tl.where((word >> bit) & 1 != 0, values, float("-inf")), changes)
 
 
-def plan(call: ApplyTokenBitmask, gpu: Gpu) -> Plan:
+def plan(call: ApplyTokenBitmask, target: Target) -> Plan:
     masked_width = min(call.logits.shape[1], 32 * call.bitmask.shape[1])
     width = masked_width if call.first_padding() is None else call.logits.shape[1]
     arguments = {
         "logits": heads_of(call.logits),
         "bitmask": heads_of(call.bitmask),
         "rows": vector_of(call.rows),
-        "row_count": min(len(call.logits), len(call.bitmask)),
+        "row_count": min(call.logits.shape[0], call.bitmask.shape[0]),
         "WIDTH": width,
         "MASKED_WIDTH": masked_width,
         "FIRST_PADDING": call.first_padding(),

@@ -12,9 +12,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import Launch, Plan, Scratch
+from infernel.device.pdl import await_inputs
+from infernel.runtime.plan import Launch, Plan
+from infernel.runtime.target import Feature, Target
+from infernel.runtime.view import Scratch
 from infernel.sampling import cutoff_device as summary
 from infernel.sampling.cutoff_device import mass_from, reaches_limit, tally
 from infernel.sampling.filters import Setting, may_limit_count, may_limit_mass
@@ -76,10 +77,10 @@ def survey_kernel(
     scratch: tl.tensor,
     TILING: tl.constexpr,
     AT: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program tallies one chunk against some of the edges. Arithmetic limits it: 2 or 3 instructions an edge."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     LANES: tl.constexpr = TILING.scan_lanes
     STEP: tl.constexpr = LANES * TILING.scan_run
     draw, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -207,10 +208,10 @@ def collect_kernel(
     JOINT: tl.constexpr,
     TILING: tl.constexpr,
     AT: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program stores a chunk's candidates, and the mass that is sure to be kept. Memory bandwidth limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     LANES: tl.constexpr = TILING.scan_lanes
     STEP: tl.constexpr = LANES * TILING.scan_run
     draw, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -250,7 +251,7 @@ def collect_kernel(
 def plan_passes(
     source: Source,
     draws: int,
-    gpu: Gpu,
+    target: Target,
     top_k: Setting,
     top_p: Setting,
     min_p: Setting = 0.0,
@@ -259,13 +260,13 @@ def plan_passes(
 ) -> tuple[Plan, dict[str, Any]]:
     """The two passes, and the arguments that a kernel needs to call `settle_cutoff` after them."""
     rows, width = source.pointer.shape
-    tiling = choose_tiling(draws, rows, width, may_limit_count(top_k, width), may_limit_mass(top_p), gpu)
+    tiling = choose_tiling(draws, rows, width, may_limit_count(top_k, width), may_limit_mass(top_p), target)
     offsets = offsets_of(tiling)
     shared = {"source": source, "scratch": Scratch(draws * offsets.size), "TILING": tiling, "AT": offsets}
     settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     arguments = shared | {name: per_row(setting) for name, setting in settings.items()} | {"JOINT": joint}
-    warps = warps_for(tiling.scan_lanes, gpu)
-    options = {"maxnreg": SCAN_REGISTERS} if gpu.capability and not source.format.is_logits else {}
+    warps = warps_for(tiling.scan_lanes, target)
+    options = {"maxnreg": SCAN_REGISTERS} if target.has(Feature.PTX) and not source.format.is_logits else {}
     groups = tiling.bins // tiling.bins_per_program
     passes = [
         Launch(survey_kernel, (draws, tiling.chunks, groups), arguments, warps, options=options),

@@ -8,9 +8,9 @@ from torch.compiler import is_compiling
 
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 from infernel.sampling.filters import check_rows, check_setting, kept_by_rank, limits, traced_settings
 
 MIN_MASS = 1e-8
@@ -51,8 +51,8 @@ class RenormalizeProbs(Call):
     def check(self) -> None:
         check_rows("probs", self.probs)
         check_tensor("out", self.out, FLOATS, self.probs.shape)
-        check_setting("top_k", self.top_k, len(self.probs), whole=True)
-        check_setting("top_p", self.top_p, len(self.probs))
+        check_setting("top_k", self.top_k, self.probs.shape[0], whole=True)
+        check_setting("top_p", self.top_p, self.probs.shape[0])
 
     def reference(self, precision: torch.dtype) -> None:
         original = self.probs.to(precision)
@@ -61,10 +61,10 @@ class RenormalizeProbs(Call):
         count, mass = limits(self.top_k, self.top_p, probs)
         self.out.copy_(original.where(count.isinf() & mass.isinf(), probs / probs.sum(1, True).clamp(min=MIN_MASS)))
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.sampling.renormalize_kernel import plan
 
-        return plan(self, gpu)
+        return plan(self, target)
 
 
 _run = define_op("renormalize_probs", RenormalizeProbs)

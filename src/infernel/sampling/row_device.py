@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infernel.runtime.device import LOG2_E
-from infernel.runtime.strided import matrix_strides, offsets_along
+from infernel.device.softmax import LOG2_E
+from infernel.device.strided import matrix_strides, offsets_along
 from infernel.sampling.filters import Setting
 from infernel.sampling.sample import TEMPERATURE_RANGE
 

@@ -9,9 +9,9 @@ from torch.compiler import is_compiling
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 from infernel.sampling.bitmask import check_vocab_size, forbidden_tokens
 from infernel.sampling.draw import draw, philox_uniforms
 from infernel.sampling.filters import as_column, check_rows, check_setting, kept_by_rank, traced_settings
@@ -166,7 +166,7 @@ class Draws(Call):
     def random_numbers(self) -> Tensor:
         if self.uniforms is not None:
             return self.uniforms
-        index = torch.arange(len(self.out), device=self.out.device)
+        index = torch.arange(self.out.shape[0], device=self.out.device)
         seed = index.new_tensor(self.seed) if self.seeds is None else self.seeds.long()
         offset = index.new_tensor(0) if self.offset is None else self.offset.long()
         return philox_uniforms(seed, offset, index * (not self.seeds_each_draw))
@@ -182,7 +182,7 @@ class Sample(Draws):
 
     def check(self) -> None:
         check_rows("logits", self.values)
-        count = len(self.values)
+        count = self.values.shape[0]
         self.check_draws(count)
         check_setting("temperature", self.temperature, count)
         if not isinstance(self.temperature, Tensor):
@@ -208,10 +208,10 @@ class Sample(Draws):
         if self.logprobs is not None:
             self.logprobs.copy_(scaled.log_softmax(1).gather(1, tokens).where(peak.isfinite(), -torch.inf)[:, 0])
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.sampling.sample_kernel import plan_from_logits
 
-        return plan_from_logits(self, gpu)
+        return plan_from_logits(self, target)
 
 
 @dataclass
@@ -225,10 +225,10 @@ class SampleProbs(Draws):
         check_rows("probs", self.values)
         check_tensor("rows", self.rows, INDICES, ("draws",))
         self.check_draws(len(self.values if self.rows is None else self.rows))
-        require(len(self.values) or not len(self.out), "probs", "have a row to draw from", "none")
+        require(self.values.shape[0] or not self.out.shape[0], "probs", "have a row to draw from", "none")
 
     def bounds(self) -> Bounds:
-        yield Bound("rows", self.rows, None, len(self.values) - 1, "a row of probs, or negative for padding")
+        yield Bound("rows", self.rows, None, self.values.shape[0] - 1, "a row of probs, or negative for padding")
 
     def reference(self, precision: torch.dtype) -> None:
         probs = self.values.to(precision)
@@ -240,10 +240,10 @@ class SampleProbs(Draws):
         floor = (as_column(self.min_p, probs).clamp(max=1) * probs.amax(1, keepdim=True)).float()
         self.out.copy_(draw(probs * (kept & ~(probs < floor)), self.random_numbers()).clamp(min=0))
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.sampling.sample_kernel import plan_from_probs
 
-        return plan_from_probs(self, gpu)
+        return plan_from_probs(self, target)
 
 
 _sample = define_op("sample", Sample)

@@ -4,13 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infernel.runtime.device import LN_2, await_inputs
-from infernel.runtime.gpu import Gpu
+from infernel.device.draw import draw_chunk, draw_index
+from infernel.device.pdl import await_inputs
+from infernel.device.softmax import LN_2
+from infernel.device.strided import Vector, vector_of
 from infernel.runtime.plan import Launch, Plan
-from infernel.runtime.strided import Vector, vector_of
+from infernel.runtime.target import Target
 from infernel.sampling.cutoff_device import IS_GREEDY, PEAK, SHARPNESS, TOTAL, settle_cutoff
 from infernel.sampling.cutoff_kernel import plan_passes
-from infernel.sampling.draw_device import draw_chunk, draw_index
 from infernel.sampling.filters import Setting
 from infernel.sampling.row_device import INFINITY, PerRow, Source, find_row, load_values, per_row, source_of, weigh
 from infernel.sampling.sample import Draws, Sample, SampleProbs
@@ -44,10 +45,10 @@ def sample_kernel(
     SEEDS_EACH_DRAW: tl.constexpr,
     TILING: tl.constexpr,
     AT: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program settles a row's cutoff and draws its token. The latency of its reductions limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     draw = tl.program_id(0).to(tl.int64)
     row, space = find_row(source, draw), scratch + draw * AT.size
     peak, sharpness = tl.load(space + PEAK), tl.load(space + SHARPNESS)
@@ -74,15 +75,15 @@ def sample_kernel(
 def _plan(
     call: Draws,
     source: Source,
-    gpu: Gpu,
+    target: Target,
     temperature: Setting | None = None,
     joint: bool = False,
     logprobs: Tensor | None = None,
 ) -> Plan:
-    draws = len(call.out)
+    draws = call.out.shape[0]
     if not draws:
         return []
-    passes, shared = plan_passes(source, draws, gpu, call.top_k, call.top_p, call.min_p, temperature, joint)
+    passes, shared = plan_passes(source, draws, target, call.top_k, call.top_p, call.min_p, temperature, joint)
     arguments = shared | {
         "uniforms": vector_of(call.uniforms),
         "seeds": per_row(call.seeds),
@@ -92,13 +93,13 @@ def _plan(
         "logprobs": vector_of(logprobs),
         "SEEDS_EACH_DRAW": call.seeds_each_draw,
     }
-    return [*passes, Launch(sample_kernel, (draws,), arguments, warps_for(shared["TILING"].search_lanes, gpu))]
+    return [*passes, Launch(sample_kernel, (draws,), arguments, warps_for(shared["TILING"].search_lanes, target))]
 
 
-def plan_from_logits(call: Sample, gpu: Gpu) -> Plan:
+def plan_from_logits(call: Sample, target: Target) -> Plan:
     source = source_of(call.values, is_logits=True, bitmask=call.bitmask)
-    return _plan(call, source, gpu, call.temperature, logprobs=call.logprobs)
+    return _plan(call, source, target, call.temperature, logprobs=call.logprobs)
 
 
-def plan_from_probs(call: SampleProbs, gpu: Gpu) -> Plan:
-    return _plan(call, source_of(call.values, is_logits=False, rows=call.rows), gpu, joint=call.joint)
+def plan_from_probs(call: SampleProbs, target: Target) -> Plan:
+    return _plan(call, source_of(call.values, is_logits=False, rows=call.rows), target, joint=call.joint)

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from itertools import accumulate
 
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.mode import planned_count
 from infernel.runtime.plan import ceil_div, clamp, next_power_of_2
+from infernel.runtime.target import Feature, Target
 
 MAX_CHUNKS = 64
 MIN_CHUNK = 256
@@ -67,10 +66,10 @@ class Offsets:
     size: int
 
 
-def choose_tiling(draws: int, rows: int, width: int, has_top_k: bool, has_top_p: bool, gpu: Gpu) -> Tiling:
-    draws, rows = planned_count(draws, INVARIANT_ROWS), planned_count(rows, INVARIANT_ROWS)
+def choose_tiling(draws: int, rows: int, width: int, has_top_k: bool, has_top_p: bool, target: Target) -> Tiling:
+    draws, rows = target.planned_count(draws, INVARIANT_ROWS), target.planned_count(rows, INVARIANT_ROWS)
     searches = has_top_k or has_top_p
-    few = draws * ceil_div(width, MANY_ROWS_CHUNK) <= FEW_ROWS_LOAD * gpu.sm_count
+    few = draws * ceil_div(width, MANY_ROWS_CHUNK) <= FEW_ROWS_LOAD * target.sm_count
     chunk, bins = (FEW_ROWS_CHUNK, FEW_ROWS_BINS) if few else (MANY_ROWS_CHUNK, MANY_ROWS_BINS)
     if has_top_k and not few:
         bins = MANY_ROWS_TOP_K_BINS
@@ -98,9 +97,9 @@ def choose_tiling(draws: int, rows: int, width: int, has_top_k: bool, has_top_p:
     )
 
 
-def warps_for(lanes: int, gpu: Gpu) -> int:
+def warps_for(lanes: int, target: Target) -> int:
     """One thread for each lane. AMD's warps have 64."""
-    return max(1, lanes // (32 if gpu.capability else 64))
+    return max(1, lanes // (32 if target.has(Feature.PTX) else 64))
 
 
 def offsets_of(tiling: Tiling) -> Offsets:

@@ -9,9 +9,9 @@ from torch import Tensor
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 
 
 class DraftTree(NamedTuple):
@@ -86,7 +86,7 @@ class BuildTree(Call):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.selected), self.selected.shape[1] + 1
+        return self.selected.shape[0], self.selected.shape[1] + 1
 
     def check(self) -> None:
         check_tensor("selected", self.selected, INDICES, ("requests", "nodes - 1"))
@@ -114,7 +114,7 @@ class BuildTree(Call):
         yield Bound("seq_lens", self.seq_lens, 0, None, "a length")
         if self.mask.ndim == 1:
             nodes = self.shape[1]
-            room = len(self.mask) // nodes - (self.seq_lens.long() + nodes).cumsum(0) + self.seq_lens
+            room = self.mask.shape[0] // nodes - (self.seq_lens.long() + nodes).cumsum(0) + self.seq_lens
             yield Bound("seq_lens", self.seq_lens, 0, room, "the flat mask has room for no more")
 
     def reference(self, precision: torch.dtype) -> None:
@@ -134,13 +134,13 @@ class BuildTree(Call):
             return
         widths = (lengths + nodes)[:, None, None]
         places = nodes * (widths.cumsum(0) - widths) + (node[:, None] + 1) * widths - nodes + node
-        fits = (places >= 0) & (places < len(self.mask))
+        fits = (places >= 0) & (places < self.mask.shape[0])
         self.mask[places[fits]] = sees[fits]
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.speculative.tree_kernel import plan
 
-        return plan(self, gpu)
+        return plan(self, target)
 
 
 def _first_true(flags: Tensor) -> Tensor:

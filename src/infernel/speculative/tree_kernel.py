@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import Heads, Vector, heads_of, load_at, matrix_pointers, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
-from infernel.runtime.strided import Heads, Vector, heads_of, load_at, matrix_pointers, vector_of
+from infernel.runtime.target import Target
 from infernel.speculative.tree import BuildTree
 
 # The most entries of the mask that one program writes, unless one row is longer.
@@ -73,10 +73,10 @@ def build_tree_kernel(
     NODES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program describes ROWS nodes of one tree. Latency limits it, so the walks stay in registers."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     request = tl.program_id(0).to(tl.int64)
     length = tl.load(seq_lens.pointer + request * seq_lens.stride).to(tl.int64)
     if flat_mask is not None:
@@ -109,7 +109,7 @@ def build_tree_kernel(
         tl.store(flat_mask.pointer + place * flat_mask.stride, sees, is_entry & (place >= 0) & (place < mask_size))
 
 
-def plan(call: BuildTree, gpu: Gpu) -> Plan:
+def plan(call: BuildTree, target: Target) -> Plan:
     requests, nodes = call.shape
     columns = next_power_of_2(max(nodes, 2))
     rows = clamp(TILE // columns, 2, columns)

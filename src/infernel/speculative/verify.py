@@ -10,9 +10,9 @@ from torch import Tensor
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
-from infernel.runtime.gpu import Gpu
 from infernel.runtime.op import define_op
 from infernel.runtime.plan import Plan
+from infernel.runtime.target import Target
 from infernel.sampling.draw import draw
 from infernel.sampling.filters import MAX_VOCABULARY
 
@@ -127,13 +127,13 @@ class TreeWalk(Call):
             check_tensor(name, getattr(self, name), INDICES, (requests, nodes))
         check_tensor("tokens", self.tokens, INDICES, ("nodes",))
         least = requests * nodes
-        require(len(self.tokens) >= least, "tokens", f"have at least {least} elements", len(self.tokens))
+        require(self.tokens.shape[0] >= least, "tokens", f"have at least {least} elements", self.tokens.shape[0])
         check_tensor("path", self.path, INDICES, (requests, "steps"))
         require(self.path.shape[1], "path", "have a column for the root", "none")
         check_tensor("accepted", self.accepted, INDICES, (requests,))
 
     def bounds(self) -> Bounds:
-        yield Bound("node_index", self.node_index, 0, len(self.tokens) - 1, "a place in tokens")
+        yield Bound("node_index", self.node_index, 0, self.tokens.shape[0] - 1, "a place in tokens")
         for name in "first_child", "next_sibling":
             yield Bound(name, getattr(self, name), -1, self.candidates.shape[1] - 1, "a node, or -1")
 
@@ -158,7 +158,7 @@ class TreeWalk(Call):
 
     def emit(self, requests: Tensor, nodes: Tensor, tokens: Tensor) -> None:
         index = self.node_index[requests, nodes]
-        fits = (index >= 0) & (index < len(self.tokens))
+        fits = (index >= 0) & (index < self.tokens.shape[0])
         self.tokens[index[fits]] = tokens[fits].to(self.tokens.dtype)
 
 
@@ -184,10 +184,10 @@ class VerifyTreeGreedy(TreeWalk):
         every = torch.arange(len(last), device=last.device)
         self.emit(every, last, targets[every, last])
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.speculative.verify_kernel import plan_greedy
 
-        return plan_greedy(self, gpu)
+        return plan_greedy(self, target)
 
 
 @dataclass
@@ -236,10 +236,10 @@ class VerifyTreeSampling(TreeWalk):
         token = draw(weights.where(weights > 0, 0), self.final_uniforms)
         self.emit(every, last, token.where(token >= 0, target.where(target > 0, 0).argmax(1)))
 
-    def plan(self, gpu: Gpu) -> Plan:
+    def plan(self, target: Target) -> Plan:
         from infernel.speculative.verify_kernel import plan_sampling
 
-        return plan_sampling(self, gpu)
+        return plan_sampling(self, target)
 
 
 _run_greedy = define_op("verify_tree_greedy", VerifyTreeGreedy)

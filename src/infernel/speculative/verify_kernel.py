@@ -6,11 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from infernel.runtime.device import await_inputs
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.plan import Launch, Plan, Scratch, ceil_div, clamp, next_power_of_2
-from infernel.runtime.strided import Heads, Vector, heads_of, matrix_pointers, offsets_along, vector_of
-from infernel.sampling.draw_device import draw_chunk, draw_index
+from infernel.device.draw import draw_chunk, draw_index
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import Heads, Vector, heads_of, matrix_pointers, offsets_along, vector_of
+from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
+from infernel.runtime.target import Target
+from infernel.runtime.view import Scratch
 from infernel.speculative.verify import MIN_THRESHOLD, TreeWalk, VerifyTreeGreedy, VerifyTreeSampling
 
 NODES_PER_WARP = 256
@@ -60,10 +61,10 @@ def walk_kernel(
     PADDED_NODES: tl.constexpr,
     STEPS: tl.constexpr,
     WIDTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program walks one tree. Latency limits it, so the tree is read once, into registers."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     request = tl.program_id(0).to(tl.int64)
     nodes = tl.arange(0, PADDED_NODES)
     is_node = nodes < NODES
@@ -136,10 +137,10 @@ def weigh_kernel(
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program finds the mass and the peak of one chunk of a last node's row. Memory bandwidth limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     request, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     node, has_rejects = tl.load(ends + 3 * request), tl.load(ends + 3 * request + 2)
     token = chunk * CHUNK + tl.arange(0, CHUNK)
@@ -161,10 +162,10 @@ def last_token_kernel(
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
     PADDED_CHUNKS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program draws one request's last token. Latency limits it."""
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     request = tl.program_id(0).to(tl.int64)
     node, index = tl.load(ends + 3 * request), tl.load(ends + 3 * request + 1)
     has_rejects = tl.load(ends + 3 * request + 2)
@@ -187,7 +188,7 @@ def _launch_walk(call: TreeWalk, **arguments: Any) -> Launch:
     arguments = {
         **{name: heads_of(getattr(call, name)) for name in matrices},
         "tokens": vector_of(call.tokens),
-        "token_count": len(call.tokens),
+        "token_count": call.tokens.shape[0],
         "accepted": vector_of(call.accepted),
         **dict.fromkeys(["target_tokens", "target_probs", "rejected_probs", "uniforms", "ends", "WIDTH"]),
         "threshold_single": 1.0,
@@ -200,11 +201,11 @@ def _launch_walk(call: TreeWalk, **arguments: Any) -> Launch:
     return Launch(walk_kernel, (requests,), arguments, clamp(next_power_of_2(nodes) // NODES_PER_WARP, 1, 8))
 
 
-def plan_greedy(call: VerifyTreeGreedy, gpu: Gpu) -> Plan:
+def plan_greedy(call: VerifyTreeGreedy, target: Target) -> Plan:
     return [_launch_walk(call, target_tokens=heads_of(call.target_tokens))]
 
 
-def plan_sampling(call: VerifyTreeSampling, gpu: Gpu) -> Plan:
+def plan_sampling(call: VerifyTreeSampling, target: Target) -> Plan:
     requests, _, width = call.target_probs.shape
     chunk = min(CHUNK, next_power_of_2(width))
     chunks = ceil_div(width, chunk)

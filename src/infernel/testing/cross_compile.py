@@ -5,75 +5,76 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 
-from infernel.runtime.backend import Runner, TritonBackend, run_nothing, use_backend
+from infernel.runtime.backend import NOT_RUN, DryRun, Prepared, kernel_target, planning_for, use_backend
 from infernel.runtime.call import Call, tensors_in
-from infernel.runtime.gpu import Gpu
-from infernel.runtime.launcher import OrdinaryLauncher
+from infernel.runtime.launcher import Launcher
+from infernel.runtime.target import Target, target_for
+from infernel.runtime.template import Template
 
 TARGETS = {
-    gpu.arch: gpu
-    for gpu in (
-        Gpu("sm_80", 108, 163 * 1024),
-        Gpu("sm_89", 128, 99 * 1024),
-        Gpu("sm_90", 132, 227 * 1024),
-        Gpu("sm_100", 148, 227 * 1024),
-        Gpu("sm_120", 170, 99 * 1024),
-        Gpu("gfx942", 304, 64 * 1024),
+    target.arch: target
+    for target in (
+        target_for("sm_80", 108, 163 * 1024),
+        target_for("sm_89", 128, 99 * 1024),
+        target_for("sm_90", 132, 227 * 1024),
+        target_for("sm_100", 148, 227 * 1024),
+        target_for("sm_120", 170, 99 * 1024),
+        target_for("gfx942", 304, 64 * 1024),
     )
 }
 
 
 @dataclass(frozen=True)
 class _StubDriver:
-    gpu: Gpu
+    target: Target
 
     def get_current_target(self) -> GPUTarget:
-        return (
-            GPUTarget("cuda", self.gpu.capability, 32) if self.gpu.capability else GPUTarget("hip", self.gpu.arch, 64)
-        )
+        if self.target.vendor == "amd":
+            return GPUTarget("hip", self.target.arch, self.target.warp_size)
+        return GPUTarget("cuda", int(self.target.arch.removeprefix("sm_")), self.target.warp_size)
 
     def get_current_device(self) -> str:
         # Triton keeps a target and a kernel cache for each device.
-        return self.gpu.arch
+        return self.target.arch
 
     def get_current_stream(self, device: str) -> None:
         return None
 
 
-@dataclass(eq=False)
-class _CompileOnly:
-    gpu: Gpu
-    kernels: list[Any] = field(default_factory=list)
+class _CompileOnly(DryRun):
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernels: list[Any] = []
 
-    def prepare(self, call: Call) -> Runner:
-        tensors = tensors_in(vars(call).values())
-        launcher = OrdinaryLauncher(call.plan(self.gpu), tensors, self.gpu, call.device())
-        self.kernels += launcher.compile(tensors)
-        return run_nothing
+    def prepare(self, call: Call) -> Prepared:
+        target = kernel_target(call.device())
+        assert target
+        self.kernels += Launcher(Template(call, target), call.device()).compile(tensors_in(vars(call).values()))
+        return NOT_RUN
 
 
 @contextmanager
-def pretending(gpu: Gpu) -> Iterator[None]:
-    """Inside it, ops on `meta` tensors are compiled for `gpu`."""
+def pretending(target: Target) -> Iterator[None]:
+    """Inside it, ops on `meta` tensors are compiled for `target`, with the overrides in force."""
     driver = triton.runtime.driver
     before = driver._active
-    driver.set_active(_StubDriver(gpu))
+    driver.set_active(_StubDriver(target))
     try:
-        with use_backend(TritonBackend(gpu)):
+        with use_backend(planning_for(target)):
             yield
     finally:
         driver.set_active(before)
 
 
-def compile_for(gpu: Gpu, work: Callable[[], object]) -> list[Any]:
-    """The kernels that the ops called by `work` would launch on `gpu`. Their tensors may be on `meta`."""
-    with pretending(gpu), use_backend(backend := _CompileOnly(gpu)):
+def compile_for(target: Target, work: Callable[[], object]) -> list[Any]:
+    """The kernels that the ops called by `work` would launch on `target`. Their tensors may be on `meta`."""
+    with pretending(target), use_backend(backend := _CompileOnly()):
         work()
     return backend.kernels
 

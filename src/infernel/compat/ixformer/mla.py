@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
-from infernel import _extended, use_backend
+from infernel import use_backend
+from infernel.attention.mla.op import mla_attention
 from infernel.compat._names import own_names
+from infernel.compat._ops import extended
 from infernel.compat.ixformer.mla_cache import first_head
-from infernel.mla.attention import mla_attention
 from infernel.runtime.checks import check_tensor, require, require_tensor
 
 __all__ = [
@@ -69,7 +70,7 @@ def vllm_paged_attention_mla_fused(
     require((k_c_normed is None) == (k_pe is None), "k_pe", "come with k_c_normed", "only one of them")
     rope_key = None if k_pe is None else first_head("k_pe", k_pe)
     batch = q_nope, q_pe, kv_cache, block_tables, context_lens
-    return _extended.mla_attention(*batch, scale=scale, new_latent=k_c_normed, new_rope_key=rope_key, out=output)
+    return extended.mla_attention(*batch, scale=scale, new_latent=k_c_normed, new_rope_key=rope_key, out=output)
 
 
 def ref_vllm_paged_attention_mla(

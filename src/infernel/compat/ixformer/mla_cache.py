@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from infernel import use_backend
+from infernel.attention.mla.cache import gather_mla_cache, write_mla_cache
 from infernel.compat import _vllm
 from infernel.compat._names import own_names
-from infernel.mla.cache import gather_mla_cache, write_mla_cache
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 
 __all__ = [

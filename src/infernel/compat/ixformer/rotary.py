@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 import infernel
-from infernel import _extended
 from infernel.compat import _vllm
 from infernel.compat._names import own_names
+from infernel.compat._ops import extended
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
 
 __all__ = [
@@ -171,7 +171,7 @@ def _rotate(
         None if x is None else _vllm.as_heads(name, x, head_size, positions.ndim)
         for name, x in (("key", key), ("key_out", key_out))
     )
-    _extended.apply_rope(query, key, cos_sin_cache, _flat(positions), key_out=key_out, **options)
+    extended.apply_rope(query, key, cos_sin_cache, _flat(positions), key_out=key_out, **options)
 
 
 def _flat(per_token: Tensor | None) -> Tensor | None:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 import infernel
-from infernel.attention.partitioned import PARTITION_SIZE, partitioned_attention
 from infernel.compat import _vllm
 from infernel.compat._names import own_names
+from infernel.compat._ops.partitioned import PARTITION_SIZE, partitioned_attention
 from infernel.compat._raw import RawOps
 from infernel.compat.paged_attention import _attributes
 from infernel.compat.paged_attention import platforms as platforms

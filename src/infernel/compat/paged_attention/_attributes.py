@@ -5,7 +5,7 @@ import importlib
 import torch
 
 from infernel.runtime.checks import require
-from infernel.runtime.gpu import describe_gpu
+from infernel.runtime.target import describe_gpu
 
 
 def _index(device_id: int) -> int:

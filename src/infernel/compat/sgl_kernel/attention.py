@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from infernel.attention.lightning import lightning_attention
 from infernel.attention.merge import merge_attention
+from infernel.attention.mla.op import mla_attention
 from infernel.compat._names import own_names
 from infernel.compat.sgl_kernel._ops import RAW
-from infernel.mla.attention import mla_attention
+from infernel.recurrent.lightning import lightning_attention
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
 
 __all__ = [

@@ -5,9 +5,9 @@ from functools import partial
 from torch import Tensor
 
 import infernel
-from infernel import _extended
 from infernel.compat import _vllm
 from infernel.compat._names import own_names
+from infernel.compat._ops import extended
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.runtime.checks import require_tensor
 
@@ -113,7 +113,7 @@ def _raw_rope(
     interleave: bool,
     cuda_stream: int,
 ) -> None:
-    _extended.apply_rope(q, k, cos_sin_cache, pos_ids, interleaved=interleave, query_out=q_rope, key_out=k_rope)
+    extended.apply_rope(q, k, cos_sin_cache, pos_ids, interleaved=interleave, query_out=q_rope, key_out=k_rope)
 
 
 def _raw_norm(offset: float, output: Tensor, input: Tensor, weight: Tensor, eps: float, enable_pdl: bool) -> None:

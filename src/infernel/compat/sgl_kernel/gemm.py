@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from infernel import _extended
 from infernel.compat._names import own_names
+from infernel.compat._ops import extended
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.gemm.common import partners_of
 from infernel.gemm.nvfp4 import nvfp4_matmul
@@ -78,7 +78,7 @@ def _quantize_groups(
     _require_tensors(input=input, output_q=output_q, output_s=output_s)
     if output_s.ndim == 2 and input.ndim != 2:
         output_s = _leading("output_s", output_s, (*input.shape[:-1], output_s.shape[1]))
-    _extended.quantize(
+    extended.quantize(
         *(input, output_q.dtype, group_size),
         min_peak=eps,
         limits=limits,

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from infernel.compat._names import own_names
+from infernel.compat._ops.local_activation import activate_local_rows
 from infernel.compat._routing import align_blocks, route_by_softmax
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.gemm.common import result_for
 from infernel.moe import nvfp4
-from infernel.moe.activation import activate_local_rows
 from infernel.moe.grouped import run_grouped
 from infernel.moe.route import check_counts, run_route
 from infernel.moe.rows import combine_rows, run_combine, scatter_local_rows

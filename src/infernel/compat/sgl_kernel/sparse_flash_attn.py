@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infernel import _extended
-from infernel.attention.sparse import sparse_attention
-from infernel.attention.sparse_index import BLOCK_SIZE, SparseIndex
+from infernel.attention.sparse.index import BLOCK_SIZE, SparseIndex
+from infernel.attention.sparse.op import sparse_attention
+from infernel.compat._ops import extended
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
 
@@ -91,7 +91,7 @@ def _convert(
 ) -> SparseIndex:
     require(block_size_N == block_size_M, "block_size_N", f"equal block_size_M, {block_size_M}", block_size_N)
     options: dict[str, Any] = {"vertical_counts": vertical_counts, "slash_counts": slash_counts, "out": out}
-    return _extended.vertical_slash_index(
+    return extended.vertical_slash_index(
         verticals, slashes, q_seqlens, kv_seqlens, context_size, causal=causal, block_size=block_size_M, **options
     )
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from infernel.compat._names import own_names
+from infernel.compat._ops.pack_bits import pack_bits
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 from infernel.speculative import verify
-from infernel.speculative.pack import pack_bits
 from infernel.speculative.tree import build_tree
 
 __all__ = [

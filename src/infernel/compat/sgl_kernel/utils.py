@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from infernel.runtime.gpu import describe_gpu
+from infernel.runtime.target import Feature, describe_gpu
 
 __all__ = ["get_cuda_stream", "is_hopper_arch", "maybe_contiguous"]
 
@@ -15,7 +15,9 @@ def get_cuda_stream() -> int:
 
 def is_hopper_arch() -> bool:
     """Of the current GPU."""
-    return torch.cuda.is_available() and describe_gpu(torch.device("cuda", torch.cuda.current_device())).is_hopper
+    return torch.cuda.is_available() and describe_gpu(torch.device("cuda", torch.cuda.current_device())).has(
+        Feature.WGMMA
+    )
 
 
 def maybe_contiguous(x: Tensor | None) -> Tensor | None:

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from infernel.attention.partitioned import PARTITION_SIZE
 from infernel.cache.layout import by_slot
+from infernel.compat._ops.partitioned import PARTITION_SIZE
 from infernel.runtime.checks import FP8
 from infernel.runtime.plan import ceil_div
 from infernel.testing import peers

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from infernel import use_backend
-from infernel._extended import vertical_slash_index
-from infernel.attention.sparse_index import BLOCK_SIZE, SparseIndex
+from infernel.attention.sparse.index import BLOCK_SIZE, SparseIndex
+from infernel.compat._ops.extended import vertical_slash_index
 from infernel.testing import peers
 from infernel.testing.agreement import Agreement, Outcome, row_difference
 from infernel.testing.entry import Arguments, Benchmark

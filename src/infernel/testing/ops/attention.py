@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from infernel import BlockSparsity, paged_attention
-from infernel.attention.partitioned import PARTITION_SIZE, partitioned_attention
 from infernel.cache.layout import by_slot
+from infernel.compat._ops.partitioned import PARTITION_SIZE, partitioned_attention
 from infernel.runtime.checks import WORDS
 from infernel.runtime.plan import ceil_div
 from infernel.testing.entry import Arguments, Entry, Sample, Tolerance

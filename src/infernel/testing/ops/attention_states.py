@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from infernel.attention.lightning import lightning_attention
 from infernel.attention.merge import merge_attention
+from infernel.recurrent.lightning import lightning_attention
 from infernel.testing.entry import ONE_ROUNDING, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from infernel._extended import write_cache
 from infernel.cache.step import advance_step
+from infernel.compat._ops.extended import write_cache
 from infernel.runtime.plan import ceil_div
 from infernel.testing.entry import EXACT, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infernel._extended import mla_attention
-from infernel.mla.cache import gather_mla_cache, write_mla_cache
+from infernel.attention.mla.cache import gather_mla_cache, write_mla_cache
+from infernel.compat._ops.extended import mla_attention
 from infernel.runtime.checks import FLOATS, FP8
 from infernel.testing.entry import EXACT, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs

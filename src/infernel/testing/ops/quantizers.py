@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infernel._extended import quantize
+from infernel.compat._ops.extended import quantize
 from infernel.quant.absmax import E4M3, E4M3_FNUZ
 from infernel.quant.awq import dequantize_awq
 from infernel.quant.fused import gated_activation_and_quantize, rms_norm_and_quantize

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from infernel._extended import apply_rope, rope_and_write_cache
-from infernel.rope.gather import gather_cos_sin
+from infernel.compat._ops.cos_sin import gather_cos_sin
+from infernel.compat._ops.extended import apply_rope, rope_and_write_cache
 from infernel.testing.entry import EXACT, ONE_ROUNDING, Arguments, Entry, Sample, Tolerance
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.cache import COLOSSAL_LAYOUT, E4M3, E5M2, VLLM_LAYOUT, cache_write, table_write

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from infernel._extended import vertical_slash_index
-from infernel.attention.sparse import sparse_attention
-from infernel.attention.sparse_index import BLOCK_SIZE, SparseIndex
+from infernel.attention.sparse.index import BLOCK_SIZE, SparseIndex
+from infernel.attention.sparse.op import sparse_attention
+from infernel.compat._ops.extended import vertical_slash_index
 from infernel.runtime.plan import ceil_div
 from infernel.testing.entry import EXACT, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs

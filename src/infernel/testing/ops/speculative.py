@@ -6,9 +6,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from infernel.compat._ops.pack_bits import pack_bits
 from infernel.runtime.backend import use_backend
 from infernel.runtime.plan import ceil_div
-from infernel.speculative.pack import pack_bits
 from infernel.speculative.tree import build_tree
 from infernel.speculative.verify import verify_tree_greedy, verify_tree_sampling
 from infernel.testing.entry import EXACT, Arguments, Entry, Sample

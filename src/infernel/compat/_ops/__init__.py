@@ -1,0 +1,1 @@
+"""Ops, and options of native ops, that only the compatibility modules need."""

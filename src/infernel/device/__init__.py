@@ -1,0 +1,1 @@
+"""Triton and Gluon functions that several families share, each beside what builds its kernel arguments."""

@@ -1,0 +1,1 @@
+"""Ops with a state and no KV cache."""
