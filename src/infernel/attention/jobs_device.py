@@ -9,7 +9,14 @@ from triton.experimental.gluon import language as gl
 
 from infernel.attention.jobs_kernel import END, FIELDS, FIRST_PAIR, FIRST_POSITION, FIRST_ROW, LAST_PAIR, START, TAG
 from infernel.attention.splits_kernel import scratch_pointers
-from infernel.device.pipeline import LINES, await_empty, copy_async, finish_copies, product_layout, send_copies
+from infernel.device.pipeline import (
+    LINES,
+    copy_async,
+    finish_copies,
+    mma_layout,
+    producer_acquire,
+    producer_commit_copies,
+)
 from infernel.device.softmax import LN_2, LOWEST
 
 ROWS = gl.constexpr(64)
@@ -29,14 +36,14 @@ def next_job(jobs: gl.tensor, tickets: gl.tensor, last_job: gl.tensor) -> gl.ten
 @gluon.jit
 def begin_job(queries: gl.tuple, notes: gl.shared_memory_descriptor, drawn: gl.tensor, job: gl.tensor) -> gl.tensor:
     """Starts copying the note of the `drawn`-th job, and returns the stage for its queries."""
-    stage = await_empty(queries, drawn)
+    stage = producer_acquire(queries, drawn)
     copy_async(notes.index(stage), job + gl.arange(0, FIELDS, gl.BlockedLayout([1], [32], [4], [0])))
     return stage
 
 
 @gluon.jit
 def end_jobs(queries: gl.tuple, notes: gl.shared_memory_descriptor, drawn: gl.tensor, no_job: gl.tensor) -> None:
-    send_copies(queries, begin_job(queries, notes, drawn, no_job))
+    producer_commit_copies(queries, begin_job(queries, notes, drawn, no_job))
     finish_copies()
 
 
@@ -104,7 +111,7 @@ def plan_walk(note: gl.shared_memory_descriptor, FIRST: gl.constexpr, S: gl.cons
     first_pair, end = read(note, FIRST_PAIR) + FIRST, read(note, END)
     reach = read(note, FIRST_POSITION) + S.lookahead
     step, steps = count_steps(read(note, START), end, S)
-    pair = first_pair + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(S.keys)))
+    pair = first_pair + gl.arange(0, ROWS, gl.SliceLayout(1, mma_layout(S.keys)))
     seen_by_all = gl.maximum(reach + first_pair // S.group_size + 1, 0) // S.keys
     masked_steps = gl.minimum(gl.maximum(step - seen_by_all, 0) + 1, steps)
     return steps, masked_steps, gl.minimum(reach + pair // S.group_size, end - 1) - step * S.keys
@@ -113,7 +120,7 @@ def plan_walk(note: gl.shared_memory_descriptor, FIRST: gl.constexpr, S: gl.cons
 @gluon.jit
 def no_keys_yet(S: gl.constexpr) -> gl.tuple:
     """Peaks and totals."""
-    PER_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(S.keys))
+    PER_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(S.keys))
     return gl.full((ROWS,), LOWEST, gl.float32, PER_ROW), gl.zeros((ROWS,), gl.float32, PER_ROW)
 
 

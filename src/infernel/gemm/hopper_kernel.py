@@ -13,23 +13,24 @@ from infernel.device.operands import Operand, Window, load_dense
 from infernel.device.pdl import await_inputs
 from infernel.device.pipeline import (
     LINES,
-    await_empty,
-    await_full,
-    await_turn,
-    boxes_of,
+    Pipeline,
+    consumer_release,
+    consumer_wait,
     copy_async,
     expect_bytes,
     finish_copies,
-    load_box,
-    make_ring,
+    make_pipeline,
     make_tiles,
     make_vectors,
-    pass_turn,
-    product_layout,
-    release,
-    send_copies,
-    store_box,
+    mma_layout,
+    ping_pong_signal,
+    ping_pong_wait,
+    producer_acquire,
+    producer_commit_copies,
     synchronize,
+    tma_descriptor,
+    tma_load,
+    tma_store,
 )
 from infernel.device.strided import offsets_along
 from infernel.gemm.loop_device import BLOCK, BlockScales, Epilogue, banded, finish
@@ -87,7 +88,7 @@ def _corner(tile: gl.tensor, start: gl.tensor, end: gl.tensor, L: gl.constexpr) 
 
 @gluon.jit
 def _copy(
-    ring: gl.tuple,
+    pipeline: Pipeline,
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,
     scales: BlockScales,
@@ -97,7 +98,7 @@ def _copy(
     L: gl.constexpr,
 ) -> None:
     """A tile may take tokens of the next matrix along. Their results are not stored."""
-    x_tiles, weight_tiles, x_factors, weight_factors = ring[0]
+    x_tiles, weight_tiles, x_factors, weight_factors = pipeline.tiles
     PART: gl.constexpr = weight_tiles.shape[1]
     SINGLY: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
     tile, count = gl.program_id(0), 0
@@ -112,17 +113,17 @@ def _copy(
                 blocks = (first_feature // BLOCK + gl.arange(0, 2, SINGLY)).to(gl.int64) * scales.weight_row_stride
                 weight_scale = scales.weight + gl.cast(matrix, gl.int64) * scales.weight_matrix_stride + blocks
             for step in range(L.steps):
-                stage, column = await_empty(ring, count + step), step * L.step
-                landed = expect_bytes(ring, stage, (TOKENS + FEATURES) * STEP_BYTES)
+                stage, column = producer_acquire(pipeline, count + step), step * L.step
+                landed = expect_bytes(pipeline, stage, (TOKENS + FEATURES) * STEP_BYTES)
                 for part in gl.static_range(FEATURES // PART):
                     target = weight_tiles.index(FEATURES // PART * stage + part)
-                    load_box(weight, [first_row + part * PART, column], landed, target)
+                    tma_load(weight, [first_row + part * PART, column], landed, target)
                 for half in gl.static_range(2):
-                    load_box(x, [first_token + half * ROWS, column], landed, x_tiles.index(2 * stage + half))
+                    tma_load(x, [first_token + half * ROWS, column], landed, x_tiles.index(2 * stage + half))
                 if scales is not None:
                     copy_async(x_factors.index(stage), x_scale)
                     copy_async(weight_factors.index(stage), weight_scale)
-                    send_copies(ring, stage)
+                    producer_commit_copies(pipeline, stage)
                     x_scale += offsets_along(1, scales.x_block_stride)
                     weight_scale += scales.weight_block_stride
             tile, count = tile + gl.num_programs(0), count + L.steps
@@ -132,7 +133,7 @@ def _copy(
 
 @gluon.jit
 def _sum_steps(
-    ring: gl.tuple,
+    pipeline: Pipeline,
     count: gl.tensor,
     held: gl.tuple,
     staging: gl.shared_memory_descriptor,
@@ -141,64 +142,64 @@ def _sum_steps(
     L: gl.constexpr,
 ) -> gl.tuple:
     """The two halves of a tile's features. One product is always in flight."""
-    x_tiles, weight_tiles, _, _ = ring[0]
+    x_tiles, weight_tiles, _, _ = pipeline.tiles
     BITS: gl.constexpr = x_tiles.dtype.primitive_bitwidth
     if x_tiles.dtype.is_int():
         # Triton has no integer product of the full width.
-        total = gl.zeros((ROWS, FEATURES), gl.int32, product_layout(BLOCK, BITS))
+        total = gl.zeros((ROWS, FEATURES), gl.int32, mma_layout(BLOCK, BITS))
     else:
-        total = gl.zeros((ROWS, FEATURES), gl.float32, product_layout(FEATURES, BITS))
-    stage = await_full(ring, count)
+        total = gl.zeros((ROWS, FEATURES), gl.float32, mma_layout(FEATURES, BITS))
+    stage = consumer_wait(pipeline, count)
     x, weight = x_tiles.index(2 * stage + HALF), weight_tiles.index(stage).permute((1, 0))
     total = warpgroup_mma_wait(1, [warpgroup_mma(x, weight, total, use_acc=False, is_async=True)])
     for step in range(1, L.steps):
-        before, stage = stage, await_full(ring, count + step)
+        before, stage = stage, consumer_wait(pipeline, count + step)
         x, weight = x_tiles.index(2 * stage + HALF), weight_tiles.index(stage).permute((1, 0))
         total = warpgroup_mma_wait(1, [warpgroup_mma(x, weight, total, is_async=True)])
-        release(ring, before)
+        consumer_release(pipeline, before)
         if step == L.steps // 2:
             _store_held(held, staging, targets, L)
     total = warpgroup_mma_wait(0, [total])
-    release(ring, stage)
+    consumer_release(pipeline, stage)
     left, right = total.reshape(ROWS, 2, BLOCK).permute(0, 2, 1).split()
-    LAYOUT: gl.constexpr = product_layout(BLOCK, BITS)
+    LAYOUT: gl.constexpr = mma_layout(BLOCK, BITS)
     return gl.convert_layout(left, LAYOUT, assert_trivial=True), gl.convert_layout(right, LAYOUT, assert_trivial=True)
 
 
 @gluon.jit
 def _start_block(
-    ring: gl.tuple, stage: gl.tensor, block: gl.tensor, SIDE: gl.constexpr, HALF: gl.constexpr
+    pipeline: Pipeline, stage: gl.tensor, block: gl.tensor, SIDE: gl.constexpr, HALF: gl.constexpr
 ) -> gl.tensor:
     """The product replaces `block`. If the compiler knew that, it would give it other registers, and spill."""
-    x, weight = ring[0][0].index(2 * stage + HALF), ring[0][1].index(2 * stage + SIDE).permute((1, 0))
-    await_turn(HALF)
+    x, weight = pipeline.tiles[0].index(2 * stage + HALF), pipeline.tiles[1].index(2 * stage + SIDE).permute((1, 0))
+    ping_pong_wait(HALF)
     product = warpgroup_mma(x, weight, block, use_acc=gl.num_programs(1) > 1, is_async=True)
-    pass_turn(HALF)
+    ping_pong_signal(HALF)
     return product
 
 
 @gluon.jit
-def _sum_scaled_blocks(ring: gl.tuple, count: gl.tensor, HALF: gl.constexpr, L: gl.constexpr) -> gl.tuple:
+def _sum_scaled_blocks(pipeline: Pipeline, count: gl.tensor, HALF: gl.constexpr, L: gl.constexpr) -> gl.tuple:
     """Likewise, but each product is waited for and scaled. Meanwhile the other warpgroup has the tensor cores."""
-    _, _, x_factors, weight_factors = ring[0]
-    LAYOUT: gl.constexpr = product_layout(BLOCK, 8)
+    _, _, x_factors, weight_factors = pipeline.tiles
+    LAYOUT: gl.constexpr = mma_layout(BLOCK, 8)
     IN_EVERY_THREAD: gl.constexpr = gl.BlockedLayout([2], [32], [4], [0])
     zeros = gl.zeros((ROWS, BLOCK), gl.float32, LAYOUT)
     left, right, block = zeros, zeros, zeros
-    await_full(ring, count)
+    consumer_wait(pipeline, count)
     for step in range(L.steps):
         stage = (count + step) % STAGES
-        product = _start_block(ring, stage, block, 0, HALF)
+        product = _start_block(pipeline, stage, block, 0, HALF)
         x_scale = x_factors.index(stage).slice(HALF * ROWS, ROWS).load(gl.SliceLayout(1, LAYOUT))
         scales, is_left = weight_factors.index(stage).load(IN_EVERY_THREAD), gl.arange(0, 2, IN_EVERY_THREAD) == 0
         left_scale = x_scale * gl.sum(gl.where(is_left, scales, 0.0), 0)
         right_scale = x_scale * gl.sum(gl.where(is_left, 0.0, scales), 0)
         block = warpgroup_mma_wait(0, [product])
         left += block * left_scale[:, None]
-        product = _start_block(ring, stage, block, 1, HALF)
-        await_full(ring, count + gl.minimum(step + 1, L.steps - 1))
+        product = _start_block(pipeline, stage, block, 1, HALF)
+        consumer_wait(pipeline, count + gl.minimum(step + 1, L.steps - 1))
         block = warpgroup_mma_wait(0, [product])
-        release(ring, stage)
+        consumer_release(pipeline, stage)
         right += block * right_scale[:, None]
     return left, right
 
@@ -229,7 +230,7 @@ def _store(
     if targets[1] is None or end - token >= ROWS:
         fence_async_shared()
         synchronize()
-        store_box(targets[0], [token, feature], staging)
+        tma_store(targets[0], [token, feature], staging)
     else:
         row, column = gl.arange(0, ROWS, gl.SliceLayout(1, LINES)), gl.arange(0, BLOCK, gl.SliceLayout(0, LINES))
         lines = targets[1] + (token + row).to(gl.int64) * L.out_stride + feature
@@ -246,7 +247,7 @@ def _store_held(held: gl.tuple, staging: gl.shared_memory_descriptor, targets: g
 
 @gluon.jit
 def _multiply(
-    ring: gl.tuple,
+    pipeline: Pipeline,
     staging: gl.shared_memory_descriptor,
     epilogue: Epilogue,
     targets: gl.tuple,
@@ -257,21 +258,26 @@ def _multiply(
     L: gl.constexpr,
 ) -> None:
     """One half of each tile's tokens."""
-    IS_SCALED: gl.constexpr = ring[0][1].shape[1] == BLOCK
+    IS_SCALED: gl.constexpr = pipeline.tiles[1].shape[1] == BLOCK
     HOLDS: gl.constexpr = not IS_SCALED and L.steps > 1
     if HALF == 1 and IS_SCALED:
-        pass_turn(HALF)
+        ping_pong_signal(HALF)
     tile, count = gl.program_id(0), 0
-    held = gl.zeros((ROWS, BLOCK), staging.dtype, product_layout(BLOCK, ring[0][0].dtype.primitive_bitwidth)), 0, 0, 0
+    held = (
+        gl.zeros((ROWS, BLOCK), staging.dtype, mma_layout(BLOCK, pipeline.tiles[0].dtype.primitive_bitwidth)),
+        0,
+        0,
+        0,
+    )
     for matrix in range(L.matrices):
         start, end, tiles = _segment(offsets, counts, matrix, token_count, L)
         while tile < tiles:
             token, feature = _corner(tile, start, end, L)
             token += HALF * ROWS
             if IS_SCALED:
-                halves = _sum_scaled_blocks(ring, count, HALF, L)
+                halves = _sum_scaled_blocks(pipeline, count, HALF, L)
             else:
-                halves = _sum_steps(ring, count, held, staging.index(HALF), targets, HALF, L)
+                halves = _sum_steps(pipeline, count, held, staging.index(HALF), targets, HALF, L)
             left = _finish(halves[0], epilogue, token, end, feature).to(staging.dtype)
             right = _finish(halves[1], epilogue, token, end, feature + BLOCK).to(staging.dtype)
             _store(left, staging.index(HALF), targets, token, feature, end, L)
@@ -285,7 +291,7 @@ def _multiply(
         _store_held(held, staging.index(HALF), targets, L)
     tma.store_wait(0)
     if HALF == 0 and IS_SCALED:
-        await_turn(HALF)
+        ping_pong_wait(HALF)
 
 
 @gluon.jit(do_not_specialize=["token_count"])
@@ -308,19 +314,19 @@ def large_matmul_kernel(
     """
     PART: gl.constexpr = FEATURES if scales is None else BLOCK
     # The copy engine, and the threads that copy scales.
-    WRITERS: gl.constexpr = 1 if scales is None else 33
+    PRODUCERS: gl.constexpr = 1 if scales is None else 33
     x_tiles = make_tiles(x.dtype, (2 * STAGES, ROWS, L.step))
     weight_tiles = make_tiles(weight.dtype, (FEATURES // PART * STAGES, PART, L.step))
     staging = make_tiles(out_boxes.dtype, (2, ROWS, BLOCK))
     factors = make_vectors(gl.float32, (STAGES, TOKENS)), make_vectors(gl.float32, (STAGES, 2))
-    ring = make_ring((x_tiles, weight_tiles, factors[0], factors[1]), STAGES, WRITERS)
+    pipeline = make_pipeline((x_tiles, weight_tiles, factors[0], factors[1]), STAGES, PRODUCERS)
     fence_async_shared()
     await_inputs(PDL)
     gl.warp_specialize(
         [
-            (_multiply, (ring, staging, epilogue, (out_boxes, out), offsets, counts, token_count, 0, L)),
-            (_multiply, (ring, staging, epilogue, (out_boxes, out), offsets, counts, token_count, 1, L)),
-            (_copy, (ring, x, weight, scales, offsets, counts, token_count, L)),
+            (_multiply, (pipeline, staging, epilogue, (out_boxes, out), offsets, counts, token_count, 0, L)),
+            (_multiply, (pipeline, staging, epilogue, (out_boxes, out), offsets, counts, token_count, 1, L)),
+            (_copy, (pipeline, x, weight, scales, offsets, counts, token_count, L)),
         ],
         [4, 1],
         [MULTIPLY_REGISTERS, COPY_REGISTERS],
@@ -363,14 +369,14 @@ def launch(
     list_strides = (0 if item is None else item.stride(0) for item in (offsets, counts))
     sizes = matrices, weight.rows // FEATURES.value, step, x.depth // step
     arguments: dict[str, Any] = {
-        "x": boxes_of(rows[0], (x.rows, x.depth), rows[-1].row_stride, (ROWS.value, step)),
-        "weight": boxes_of(
+        "x": tma_descriptor(rows[0], (x.rows, x.depth), rows[-1].row_stride, (ROWS.value, step)),
+        "weight": tma_descriptor(
             matrix[0],
             (matrices * weight.rows, x.depth),
             matrix[-1].row_stride,
             (FEATURES.value if scales is None else BLOCK.value, step),
         ),
-        "out_boxes": boxes_of(out, out.shape, out.stride(0), (ROWS.value, BLOCK.value)),
+        "out_boxes": tma_descriptor(out, out.shape, out.stride(0), (ROWS.value, BLOCK.value)),
         "scales": scales,
         "epilogue": epilogue,
         "out": None if offsets is None else out,

@@ -15,17 +15,18 @@ from infernel.device.packed_operands import dequantize_in_ptx, pair_of
 from infernel.device.pdl import await_inputs, prefetch
 from infernel.device.pipeline import (
     LINES,
-    await_empty,
-    await_full,
+    Pipeline,
+    consumer_release,
+    consumer_wait,
     copy_async,
     copy_rows,
     finish_copies,
-    make_ring,
+    make_pipeline,
     make_tiles,
     make_vectors,
-    product_layout,
-    release,
-    send_copies,
+    mma_layout,
+    producer_acquire,
+    producer_commit_copies,
 )
 from infernel.gemm import gptq_tiling
 from infernel.gemm.gptq_tiling import RingTiling
@@ -77,9 +78,9 @@ def _tile_count(token_count: gl.tensor, T: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _copy(ring: gl.tuple, sources: gl.tuple, T: gl.constexpr, L: gl.constexpr) -> None:
+def _copy(pipeline: Pipeline, sources: gl.tuple, T: gl.constexpr, L: gl.constexpr) -> None:
     x, words, scales, zeros, token_count = sources
-    x_tiles, word_tiles, scale_rows, zero_rows = ring[0]
+    x_tiles, word_tiles, scale_rows, zero_rows = pipeline.tiles
     WORDS: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
     STEPS: gl.constexpr = L.steps // T.splits
     row, word = gl.arange(0, T.tokens, gl.SliceLayout(1, LINES)), gl.arange(0, STEP // 8, gl.SliceLayout(1, WORDS))
@@ -90,7 +91,7 @@ def _copy(ring: gl.tuple, sources: gl.tuple, T: gl.constexpr, L: gl.constexpr) -
         token, feature, split = _corner(tile, token_count, T)
         x_rows = x + token.to(gl.int64) * L.x_stride + row.to(gl.int64) * L.x_stride
         for step in range(split * STEPS, (split + 1) * STEPS):
-            stage, group = await_empty(ring, count), gl.cast(step // L.steps_per_group, gl.int64)
+            stage, group = producer_acquire(pipeline, count), gl.cast(step // L.steps_per_group, gl.int64)
             word_rows = words + gl.cast(step, gl.int64) * (STEP // 8 * L.word_stride) + word * L.word_stride
             for part in gl.static_range(T.warpgroups):
                 first = gl.minimum(feature + part * ROWS, L.features - ROWS)
@@ -103,15 +104,15 @@ def _copy(ring: gl.tuple, sources: gl.tuple, T: gl.constexpr, L: gl.constexpr) -
             )
             in_row = feature // 8 + eight
             copy_async(zero_rows.index(stage), zeros + group * L.zero_stride + in_row, in_row < L.features // 8)
-            send_copies(ring, stage)
+            producer_commit_copies(pipeline, stage)
             count += 1
     finish_copies()
 
 
 @gluon.jit
-def _read_group(ring: gl.tuple, stage: gl.tensor, PART: gl.constexpr, L: gl.constexpr) -> gl.tuple:
+def _read_group(pipeline: Pipeline, stage: gl.tensor, PART: gl.constexpr, L: gl.constexpr) -> gl.tuple:
     """Zero points and scales, `[1, features, 1]`."""
-    _, _, scale_rows, zero_rows = ring[0]
+    _, _, scale_rows, zero_rows = pipeline.tiles
     PER_FEATURE: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(2, _pairs_layout()))
     EIGHTS: gl.constexpr = gl.DistributedLinearLayout(
         [[0, 1]], [[0, 0], [0, 0], [0, 2], [0, 4], [1, 0]], [[2, 0], [4, 0]], [], [8, 8]
@@ -125,7 +126,7 @@ def _read_group(ring: gl.tuple, stage: gl.tensor, PART: gl.constexpr, L: gl.cons
 
 @gluon.jit
 def _decode(
-    ring: gl.tuple,
+    pipeline: Pipeline,
     stage: gl.tensor,
     group: gl.tuple,
     INDEX: gl.constexpr,
@@ -135,70 +136,72 @@ def _decode(
 ) -> gl.tensor:
     """One half of a stage, as the left operand."""
     PAIRS: gl.constexpr = _pairs_layout()
-    words = ring[0][1].index(T.warpgroups * stage + PART).slice(8 * INDEX, 8).load(gl.SliceLayout(2, PAIRS))
+    words = pipeline.tiles[1].index(T.warpgroups * stage + PART).slice(8 * INDEX, 8).load(gl.SliceLayout(2, PAIRS))
     pair = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(0, PAIRS)))[None, :][None, :, :]
     zero, scale = group
     values = split_halves(
         dequantize_in_ptx(pair_of(words[:, :, None], pair, 4, L.shuffled), zero, scale, 4), scale.dtype
     )
     rows = values.reshape(8, 4, 8, 2, 8).permute(1, 3, 2, 0, 4).reshape(ROWS, HALF)
-    return gl.convert_layout(rows, gl.DotOperandLayout(0, product_layout(T.tokens), 2), assert_trivial=True)
+    return gl.convert_layout(rows, gl.DotOperandLayout(0, mma_layout(T.tokens), 2), assert_trivial=True)
 
 
 @gluon.jit
-def _begin_stage(ring: gl.tuple, count: gl.tensor, PART: gl.constexpr, T: gl.constexpr, L: gl.constexpr) -> gl.tuple:
+def _begin_stage(
+    pipeline: Pipeline, count: gl.tensor, PART: gl.constexpr, T: gl.constexpr, L: gl.constexpr
+) -> gl.tuple:
     """The stage, its group and its first half."""
-    stage = await_full(ring, count)
-    group = _read_group(ring, stage, PART, L)
-    return stage, group, _decode(ring, stage, group, 0, PART, T, L)
+    stage = consumer_wait(pipeline, count)
+    group = _read_group(pipeline, stage, PART, L)
+    return stage, group, _decode(pipeline, stage, group, 0, PART, T, L)
 
 
 @gluon.jit
 def _start_products(
-    total: gl.tensor, ring: gl.tuple, begun: gl.tuple, PART: gl.constexpr, T: gl.constexpr, L: gl.constexpr
+    total: gl.tensor, pipeline: Pipeline, begun: gl.tuple, PART: gl.constexpr, T: gl.constexpr, L: gl.constexpr
 ) -> gl.tensor:
     """The second half is decoded during the first's product."""
     stage, group, first = begun
-    total = warpgroup_mma(first, ring[0][0].index(2 * stage).permute((1, 0)), total, is_async=True)
-    second = _decode(ring, stage, group, 1, PART, T, L)
-    return warpgroup_mma(second, ring[0][0].index(2 * stage + 1).permute((1, 0)), total, is_async=True)
+    total = warpgroup_mma(first, pipeline.tiles[0].index(2 * stage).permute((1, 0)), total, is_async=True)
+    second = _decode(pipeline, stage, group, 1, PART, T, L)
+    return warpgroup_mma(second, pipeline.tiles[0].index(2 * stage + 1).permute((1, 0)), total, is_async=True)
 
 
 @gluon.jit
-def _sum_steps(ring: gl.tuple, count: gl.tensor, PART: gl.constexpr, T: gl.constexpr, L: gl.constexpr) -> gl.tensor:
+def _sum_steps(pipeline: Pipeline, count: gl.tensor, PART: gl.constexpr, T: gl.constexpr, L: gl.constexpr) -> gl.tensor:
     """No product is in flight between steps: the assembler would then wait for every one of them.
 
     Where products take longer than decoding, a stage is begun during the last product of the one before.
     """
     STEPS: gl.constexpr = L.steps // T.splits
-    total = gl.zeros((ROWS, T.tokens), gl.float32, product_layout(T.tokens))
+    total = gl.zeros((ROWS, T.tokens), gl.float32, mma_layout(T.tokens))
     if T.tokens >= 128:
-        begun = _begin_stage(ring, count, PART, T, L)
+        begun = _begin_stage(pipeline, count, PART, T, L)
         for step in range(1, STEPS):
-            pending, stage = warpgroup_mma_wait(1, [_start_products(total, ring, begun, PART, T, L)]), begun[0]
-            begun = _begin_stage(ring, count + step, PART, T, L)
+            pending, stage = warpgroup_mma_wait(1, [_start_products(total, pipeline, begun, PART, T, L)]), begun[0]
+            begun = _begin_stage(pipeline, count + step, PART, T, L)
             # It is full already. The branch in this wait keeps the assembler from moving the decoding past the next.
-            await_full(ring, count + step)
+            consumer_wait(pipeline, count + step)
             total = warpgroup_mma_wait(0, [pending])
-            release(ring, stage)
-        total = warpgroup_mma_wait(0, [_start_products(total, ring, begun, PART, T, L)])
-        release(ring, begun[0])
+            consumer_release(pipeline, stage)
+        total = warpgroup_mma_wait(0, [_start_products(total, pipeline, begun, PART, T, L)])
+        consumer_release(pipeline, begun[0])
     else:
         for step in range(STEPS):
-            begun = _begin_stage(ring, count + step, PART, T, L)
-            total = warpgroup_mma_wait(0, [_start_products(total, ring, begun, PART, T, L)])
-            release(ring, begun[0])
+            begun = _begin_stage(pipeline, count + step, PART, T, L)
+            total = warpgroup_mma_wait(0, [_start_products(total, pipeline, begun, PART, T, L)])
+            consumer_release(pipeline, begun[0])
     return total
 
 
 @gluon.jit
-def _multiply(ring: gl.tuple, targets: gl.tuple, PART: gl.constexpr, T: gl.constexpr, L: gl.constexpr) -> None:
+def _multiply(pipeline: Pipeline, targets: gl.tuple, PART: gl.constexpr, T: gl.constexpr, L: gl.constexpr) -> None:
     """One warpgroup's features of each tile. If K is split, `out` is the sums `[tokens, splits, features]`."""
     epilogue, out, token_count = targets
     RESULT: gl.constexpr = _result_layout(T.tokens)
     count = 0
     for tile in range(gl.program_id(0), _tile_count(token_count, T), gl.num_programs(0)):
-        total = _sum_steps(ring, count, PART, T, L)
+        total = _sum_steps(pipeline, count, PART, T, L)
         count += L.steps // T.splits
         by_token = total.reshape(4, 2, 8, T.tokens).permute(3, 0, 2, 1).reshape(T.tokens, ROWS)
         result = gl.convert_layout(by_token, RESULT, assert_trivial=True)
@@ -240,7 +243,7 @@ def many_tokens_kernel(
         make_vectors(scales.dtype.element_ty, (T.stages, MAX_FEATURES)),
         make_vectors(gl.int32, (T.stages, MAX_FEATURES // 8)),
     )
-    ring = make_ring((x_tiles, word_tiles, groups[0], groups[1]), T.stages, READERS=T.warpgroups)
+    pipeline = make_pipeline((x_tiles, word_tiles, groups[0], groups[1]), T.stages, CONSUMERS=T.warpgroups)
     if PDL:
         STEPS: gl.constexpr = L.steps // T.splits
         _, feature, split = _corner(gl.program_id(0), token_count, T)
@@ -253,9 +256,9 @@ def many_tokens_kernel(
     if T.warpgroups == 2:
         gl.warp_specialize(
             [
-                (_multiply, (ring, targets, 0, T, L)),
-                (_multiply, (ring, targets, 1, T, L)),
-                (_copy, (ring, sources, T, L)),
+                (_multiply, (pipeline, targets, 0, T, L)),
+                (_multiply, (pipeline, targets, 1, T, L)),
+                (_copy, (pipeline, sources, T, L)),
             ],
             [4, 4],
             [T.registers, COPY_REGISTERS],
@@ -263,10 +266,10 @@ def many_tokens_kernel(
     elif T.warpgroups == 3:
         gl.warp_specialize(
             [
-                (_multiply, (ring, targets, 0, T, L)),
-                (_multiply, (ring, targets, 1, T, L)),
-                (_multiply, (ring, targets, 2, T, L)),
-                (_copy, (ring, sources, T, L)),
+                (_multiply, (pipeline, targets, 0, T, L)),
+                (_multiply, (pipeline, targets, 1, T, L)),
+                (_multiply, (pipeline, targets, 2, T, L)),
+                (_copy, (pipeline, sources, T, L)),
             ],
             [4, 4, 4],
             [T.registers, T.registers, COPY_REGISTERS],
@@ -274,11 +277,11 @@ def many_tokens_kernel(
     else:
         gl.warp_specialize(
             [
-                (_multiply, (ring, targets, 0, T, L)),
-                (_multiply, (ring, targets, 1, T, L)),
-                (_multiply, (ring, targets, 2, T, L)),
-                (_multiply, (ring, targets, 3, T, L)),
-                (_copy, (ring, sources, T, L)),
+                (_multiply, (pipeline, targets, 0, T, L)),
+                (_multiply, (pipeline, targets, 1, T, L)),
+                (_multiply, (pipeline, targets, 2, T, L)),
+                (_multiply, (pipeline, targets, 3, T, L)),
+                (_copy, (pipeline, sources, T, L)),
             ],
             [4, 4, 4, 4],
             [T.registers, T.registers, T.registers, COPY_REGISTERS],

@@ -27,16 +27,17 @@ from infernel.attention.mla.op import MlaAttention
 from infernel.device.pdl import await_inputs
 from infernel.device.pipeline import (
     LINES,
-    await_empty,
-    await_full,
+    Pipeline,
+    consumer_release,
+    consumer_wait,
     copy_rows,
-    make_ring,
+    make_pipeline,
     make_tiles,
     make_vectors,
-    product_layout,
-    release,
-    send,
-    send_copies,
+    mma_layout,
+    producer_acquire,
+    producer_commit,
+    producer_commit_copies,
 )
 from infernel.device.softmax import LOG2_E
 from infernel.runtime.plan import Plan
@@ -50,13 +51,13 @@ MIX_REGISTERS, GATHER_REGISTERS = gl.constexpr(192), gl.constexpr(80)
 
 
 @gluon.jit
-def _copy_stage(ring: gl.tuple, stage: gl.tensor, latents: gl.tensor, rope: gl.tensor, used: gl.tensor) -> None:
+def _copy_stage(pipeline: Pipeline, stage: gl.tensor, latents: gl.tensor, rope: gl.tensor, used: gl.tensor) -> None:
     """Queries and keys alike are `(halves, rotary parts)`."""
-    halves, rope_tiles = ring[0]
+    halves, rope_tiles = pipeline.tiles
     copy_rows(rope_tiles.index(stage), rope, used)
     for half in gl.static_range(2):
         copy_rows(halves.index(2 * stage + half), latents + half * HALF, used)
-    send_copies(ring, stage)
+    producer_commit_copies(pipeline, stage)
 
 
 @gluon.jit
@@ -70,7 +71,7 @@ def _gather(
     HEAD_STRIDES: gl.constexpr,
     ROPE_HEAD_STRIDE: gl.constexpr,
 ) -> None:
-    """Draws jobs until none is left, and fills the rings for them."""
+    """Draws jobs until none is left, and fills the pipelines for them."""
     queries, keys, _, notes = shared
     query, query_stride, rope_query, rope_query_stride, cache, rope_cache, block_table, table_row_stride = sources
     jobs, tickets, last_job = job_list
@@ -88,7 +89,7 @@ def _gather(
         for back in range(steps):
             latents, used = job.cached_rows(cache, block, step - back, end, PAGES)
             rope_keys, used = job.cached_rows(rope_cache + S.rope_offset, block, step - back, end, ROPE_PAGES)
-            _copy_stage(keys, await_empty(keys, count + back), latents, rope_keys, used)
+            _copy_stage(keys, producer_acquire(keys, count + back), latents, rope_keys, used)
             block = job.load_blocks(pages, gl.maximum(step - back - 1, 0), end, PAGES.page_size, S)
         fields, drawn, count = job.next_job(jobs, tickets, last_job), drawn + 1, count + steps
     job.end_jobs(queries, notes, drawn, fields)
@@ -99,22 +100,22 @@ def _step(state: gl.tuple, shared: gl.tuple, counts: gl.tuple, gain: gl.tensor, 
     """`counts` numbers the key tile, and the message to the right half."""
     queries, keys, messages, _ = shared
     peak, total, mixed = state
-    stage = await_full(keys, counts[0])
+    stage = consumer_wait(keys, counts[0])
     left, right, rope_keys = keys[0][0].index(2 * stage), keys[0][0].index(2 * stage + 1), keys[0][1].index(stage)
     KEYS: gl.constexpr = left.shape[0]
-    unused = gl.zeros((ROWS, KEYS), gl.float32, product_layout(KEYS))
+    unused = gl.zeros((ROWS, KEYS), gl.float32, mma_layout(KEYS))
     scoring = warpgroup_mma(queries[0][1].index(0), rope_keys.permute((1, 0)), unused, use_acc=False, is_async=True)
     scoring = warpgroup_mma(queries[0][0].index(0), left.permute((1, 0)), scoring, is_async=True)
     scoring = warpgroup_mma(queries[0][0].index(1), right.permute((1, 0)), scoring, is_async=True)
     weights, peak, total, decay = job.weigh(warpgroup_mma_wait(0, [scoring]), peak, total, gain, limit)
     rounded = weights.to(left.dtype)
-    slot = await_empty(messages, counts[1])
+    slot = producer_acquire(messages, counts[1])
     messages[0][0].index(slot).store(rounded)
     messages[0][1].index(slot).store(decay)
-    send(messages, slot)
+    producer_commit(messages, slot)
     operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, mixed.type.layout, 2), assert_trivial=True)
     mixed = warpgroup_mma(operand, left, job.scale_rows(mixed, decay))
-    release(keys, stage)
+    consumer_release(keys, stage)
     return peak, total, mixed
 
 
@@ -132,26 +133,26 @@ def _score_and_mix_left(
     queries, _, messages, notes = shared
     out, out_stride, lse_stride, scratch = targets
     drawn, count = 0, 0
-    stage = await_full(queries, drawn)
+    stage = consumer_wait(queries, drawn)
     while job.read(notes.index(stage), LAST_PAIR) > 0:
         note = notes.index(stage)
         steps, masked_steps, limit = job.plan_walk(note, 0, S)
         peak, total = job.no_keys_yet(S)
-        state = peak, total, gl.zeros((ROWS, HALF), gl.float32, product_layout(HALF))
+        state = peak, total, gl.zeros((ROWS, HALF), gl.float32, mma_layout(HALF))
         for back in range(masked_steps):
             state = _step(state, shared, (count + back, count + back + drawn), gain, limit + back * S.keys)
         for back in range(masked_steps, steps):
             state = _step(state, shared, (count + back, count + back + drawn), gain, None)
         peak, total, mixed = state
-        factor, slot = job.inverse(total), await_empty(messages, count + steps + drawn)
+        factor, slot = job.inverse(total), producer_acquire(messages, count + steps + drawn)
         messages[0][1].index(slot).store(factor)
-        send(messages, slot)
+        producer_commit(messages, slot)
         job.store_statistics(peak, total, note, lse, lse_stride, scratch, 0, S, W, HEAD_STRIDES)
         result, staging = job.scale_rows(mixed, factor), queries[0][0].index(0)
         job.store_result(result, note, staging, out, out_stride, scratch, 0, 0, S, W, HEAD_STRIDES)
-        release(queries, stage)
+        consumer_release(queries, stage)
         drawn, count = drawn + 1, count + steps
-        stage = await_full(queries, drawn)
+        stage = consumer_wait(queries, drawn)
 
 
 @gluon.jit
@@ -160,27 +161,27 @@ def _mix_right(
 ) -> None:
     queries, keys, messages, notes = shared
     out, out_stride, _, scratch = targets
-    PER_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(HALF))
+    PER_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(HALF))
     drawn, count = 0, 0
-    stage = await_full(queries, drawn)
+    stage = consumer_wait(queries, drawn)
     while job.read(notes.index(stage), LAST_PAIR) > 0:
         note = notes.index(stage)
         steps = job.count_steps(job.read(note, START), job.read(note, END), S)[1]
-        mixed = gl.zeros((ROWS, HALF), gl.float32, product_layout(HALF))
+        mixed = gl.zeros((ROWS, HALF), gl.float32, mma_layout(HALF))
         for tile in range(count, count + steps):
-            key_stage, slot = await_full(keys, tile), await_full(messages, tile + drawn)
-            operand = messages[0][0].index(slot).load(gl.DotOperandLayout(0, product_layout(HALF), 2))
+            key_stage, slot = consumer_wait(keys, tile), consumer_wait(messages, tile + drawn)
+            operand = messages[0][0].index(slot).load(gl.DotOperandLayout(0, mma_layout(HALF), 2))
             decay = messages[0][1].index(slot).load(PER_ROW)
             mixed = warpgroup_mma(operand, keys[0][0].index(2 * key_stage + 1), job.scale_rows(mixed, decay))
-            release(keys, key_stage)
-            release(messages, slot)
-        last_slot = await_full(messages, count + steps + drawn)
+            consumer_release(keys, key_stage)
+            consumer_release(messages, slot)
+        last_slot = consumer_wait(messages, count + steps + drawn)
         result, staging = job.scale_rows(mixed, messages[0][1].index(last_slot).load(PER_ROW)), queries[0][0].index(1)
         job.store_result(result, note, staging, out, out_stride, scratch, 0, HALF, S, W, HEAD_STRIDES)
-        release(messages, last_slot)
-        release(queries, stage)
+        consumer_release(messages, last_slot)
+        consumer_release(queries, stage)
         drawn, count = drawn + 1, count + steps
-        stage = await_full(queries, drawn)
+        stage = consumer_wait(queries, drawn)
 
 
 @gluon.jit(
@@ -217,11 +218,11 @@ def wide_mla_kernel(
     The tensor cores limit it, and they rest during the exponentials: shared memory has no room to score ahead.
     """
     DTYPE: gl.constexpr = query.dtype.element_ty
-    queries = make_ring((make_tiles(DTYPE, (2, ROWS, HALF)), make_tiles(DTYPE, (1, ROWS, S.key_columns))), 1)
+    queries = make_pipeline((make_tiles(DTYPE, (2, ROWS, HALF)), make_tiles(DTYPE, (1, ROWS, S.key_columns))), 1)
     key_tiles = make_tiles(DTYPE, (2 * STAGES, S.keys, HALF)), make_tiles(DTYPE, (STAGES, S.keys, S.key_columns))
     factors = make_vectors(gl.float32, (1, ROWS))
-    messages = make_ring((make_tiles(DTYPE, (1, ROWS, S.keys)), factors), 1, WRITERS=1, READERS=1)
-    shared = queries, make_ring(key_tiles, STAGES), messages, make_vectors(gl.int32, (1, FIELDS))
+    messages = make_pipeline((make_tiles(DTYPE, (1, ROWS, S.keys)), factors), 1, PRODUCERS=1, CONSUMERS=1)
+    shared = queries, make_pipeline(key_tiles, STAGES), messages, make_vectors(gl.int32, (1, FIELDS))
     sources = query, query_stride, rope_query, rope_query_stride, cache, rope_cache, block_table, table_row_stride
     targets, job_list = (out, out_stride, lse_stride, scratch), (jobs, tickets, last_job)
     await_inputs(PDL)

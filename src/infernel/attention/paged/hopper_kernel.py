@@ -25,17 +25,18 @@ from infernel.cache.layout_device import Geometry
 from infernel.device.pdl import await_inputs
 from infernel.device.pipeline import (
     LINES,
-    await_empty,
-    await_full,
-    await_turn,
+    Pipeline,
+    consumer_release,
+    consumer_wait,
     copy_rows,
-    make_ring,
+    make_pipeline,
     make_tiles,
     make_vectors,
-    pass_turn,
-    product_layout,
-    release,
-    send_copies,
+    mma_layout,
+    ping_pong_signal,
+    ping_pong_wait,
+    producer_acquire,
+    producer_commit_copies,
 )
 from infernel.device.softmax import LOG2_E
 from infernel.runtime.plan import Plan
@@ -54,7 +55,7 @@ class Layout:
 
 @gluon.jit
 def _gather_tile(
-    ring: gl.tuple,
+    pipeline: Pipeline,
     count: gl.tensor,
     cache: gl.tensor,
     block: gl.tensor,
@@ -63,9 +64,9 @@ def _gather_tile(
     G: gl.constexpr,
 ) -> None:
     rows, used = job.cached_rows(cache, block, step, end, G)
-    stage = await_empty(ring, count)
-    copy_rows(ring[0].index(stage), rows, used)
-    send_copies(ring, stage)
+    stage = producer_acquire(pipeline, count)
+    copy_rows(pipeline.tiles.index(stage), rows, used)
+    producer_commit_copies(pipeline, stage)
 
 
 @gluon.jit
@@ -77,7 +78,7 @@ def _gather(
     L: gl.constexpr,
     HEAD_STRIDES: gl.constexpr,
 ) -> None:
-    """Draws jobs until none is left, and fills the rings for them."""
+    """Draws jobs until none is left, and fills the pipelines for them."""
     queries, keys, values, notes = shared
     query, query_stride, key_cache, value_cache, block_table, table_row_stride = sources
     jobs, tickets, last_job = job_list
@@ -94,7 +95,7 @@ def _gather(
             token, head = job.tokens_and_heads(first_row, pair, group, S)
             rows = job.rows_at(query, token, head, query_stride, HEAD_STRIDES.query, 8)
             copy_rows(queries[0].index(2 * stage + half), rows, pair < last_pair)
-        send_copies(queries, stage)
+        producer_commit_copies(queries, stage)
         key_head = key_cache + group.to(gl.int64) * L.keys.head_stride
         value_head = value_cache + group.to(gl.int64) * L.values.head_stride
         _gather_tile(keys, count, key_head, block, step, end, L.keys)
@@ -113,7 +114,7 @@ def _gather(
 @gluon.jit
 def _start_scores(query: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor) -> Any:
     KEYS: gl.constexpr = keys.shape[0]
-    unused = gl.zeros((ROWS, KEYS), gl.float32, product_layout(KEYS))
+    unused = gl.zeros((ROWS, KEYS), gl.float32, mma_layout(KEYS))
     return warpgroup_mma(query, keys.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
@@ -146,18 +147,18 @@ def _step(
     keys, values = shared[1], shared[2]
     peak, total, mixed, words = state
     operand = _as_operand(words, mixed, query.dtype)
-    key_stage, value_stage = await_full(keys, count), await_full(values, count - 1)
-    await_turn(HALF)
+    key_stage, value_stage = consumer_wait(keys, count), consumer_wait(values, count - 1)
+    ping_pong_wait(HALF)
     scoring = _start_scores(query, keys[0].index(key_stage))
     mixing = warpgroup_mma(operand, values[0].index(value_stage), mixed, is_async=True)
-    pass_turn(HALF)
+    ping_pong_signal(HALF)
     scores = warpgroup_mma_wait(1, [scoring])
-    release(keys, key_stage)
+    consumer_release(keys, key_stage)
     weights, peak, total, decay = job.weigh(scores, peak, total, gain, limit)
     # This wait is already over. Its branch keeps ptxas from moving the next one above the exponentials.
-    await_full(values, count - 1)
+    consumer_wait(values, count - 1)
     mixed, _, weights = warpgroup_mma_wait(0, [mixing, operand, weights])
-    release(values, value_stage)
+    consumer_release(values, value_stage)
     return peak, total, job.scale_rows(mixed, decay), _as_words(weights, query.dtype)
 
 
@@ -176,37 +177,37 @@ def _attend(
     queries, keys, values, notes = shared
     out, out_stride, lse_stride, scratch = targets
     if HALF == 1:
-        pass_turn(1)
+        ping_pong_signal(1)
     drawn, count = 0, 0
-    stage = await_full(queries, drawn)
+    stage = consumer_wait(queries, drawn)
     while job.read(notes.index(stage), LAST_PAIR) > 0:
         note, query = notes.index(stage), queries[0].index(2 * stage + HALF)
         steps, masked_steps, limit = job.plan_walk(note, HALF * ROWS, S)
-        key_stage = await_full(keys, count)
+        key_stage = consumer_wait(keys, count)
         scores = warpgroup_mma_wait(0, [_start_scores(query, keys[0].index(key_stage))])
-        release(keys, key_stage)
+        consumer_release(keys, key_stage)
         peak, total = job.no_keys_yet(S)
         weights, peak, total, _decay = job.weigh(scores, peak, total, gain, limit)
-        mixed = gl.zeros((ROWS, S.value_columns), gl.float32, product_layout(S.value_columns))
+        mixed = gl.zeros((ROWS, S.value_columns), gl.float32, mma_layout(S.value_columns))
         state = peak, total, mixed, _as_words(weights, query.dtype)
         for back in range(1, masked_steps):
             state = _step(state, query, shared, count + back, gain, limit + back * S.keys, HALF)
         for back in range(masked_steps, steps):
             state = _step(state, query, shared, count + back, gain, None, HALF)
         peak, total, mixed, words = state
-        operand, value_stage = _as_operand(words, mixed, query.dtype), await_full(values, count + steps - 1)
+        operand, value_stage = _as_operand(words, mixed, query.dtype), consumer_wait(values, count + steps - 1)
         mixing = warpgroup_mma(operand, values[0].index(value_stage), mixed, is_async=True)
         mixed, operand = warpgroup_mma_wait(0, [mixing, operand])
-        release(values, value_stage)
+        consumer_release(values, value_stage)
 
         job.store_statistics(peak, total, note, lse, lse_stride, scratch, HALF * ROWS, S, W, HEAD_STRIDES)
         result = job.scale_rows(mixed, job.inverse(total))
         job.store_result(result, note, query, out, out_stride, scratch, HALF * ROWS, 0, S, W, HEAD_STRIDES)
-        release(queries, stage)
+        consumer_release(queries, stage)
         drawn, count = drawn + 1, count + steps
-        stage = await_full(queries, drawn)
+        stage = consumer_wait(queries, drawn)
     if HALF == 0:
-        await_turn(0)
+        ping_pong_wait(0)
 
 
 @gluon.jit(do_not_specialize=["query_stride", "out_stride", "lse_stride", "table_row_stride", "last_job"])
@@ -239,9 +240,9 @@ def prefill_kernel(
     DTYPE: gl.constexpr = query.dtype.element_ty
     # Wide heads leave no room for the next job's queries.
     JOBS: gl.constexpr = 2 if S.key_columns <= 128 else 1
-    queries = make_ring(make_tiles(DTYPE, (2 * JOBS, ROWS, S.key_columns)), JOBS)
-    keys = make_ring(make_tiles(DTYPE, (L.stages, S.keys, S.key_columns)), L.stages)
-    values = make_ring(make_tiles(DTYPE, (L.stages, S.keys, S.value_columns)), L.stages)
+    queries = make_pipeline(make_tiles(DTYPE, (2 * JOBS, ROWS, S.key_columns)), JOBS)
+    keys = make_pipeline(make_tiles(DTYPE, (L.stages, S.keys, S.key_columns)), L.stages)
+    values = make_pipeline(make_tiles(DTYPE, (L.stages, S.keys, S.value_columns)), L.stages)
     shared = queries, keys, values, make_vectors(gl.int32, (JOBS, FIELDS))
     targets = out, out_stride, lse_stride, scratch
     sources = query, query_stride, key_cache, value_cache, block_table, table_row_stride
