@@ -8,7 +8,7 @@ from statistics import geometric_mean
 
 import infernel
 import infernel.models
-from infernel.testing.entry import SERVING
+from infernel.testing.entry import HOST, SERVING
 
 DOCS = Path(__file__).parent
 RESULTS = DOCS.parent / "benchmarks/results/h100.json"
@@ -55,8 +55,9 @@ def ratio(row: dict) -> float:
 
 
 def compared_rows(results: dict) -> list[dict]:
-    """Those that count: an engine would call the peer, and no time is under the floor."""
-    return [row for row in results["rows"] if row["peer"] and not row.get("stand_in") and not row.get("error")]
+    """Those that count: the GPU is timed, an engine would call the peer, and no time is under the floor."""
+    rows = [row for row in results["rows"] if not row["case"].startswith(HOST)]
+    return [row for row in rows if row["peer"] and not row.get("stand_in") and not row.get("error")]
 
 
 def by_family(rows: list[dict]) -> dict[str, list[dict]]:

@@ -14,3 +14,4 @@ def run_python(*arguments, timeout=None):
     command = [sys.executable, *arguments]
     run = subprocess.run(command, env=without_interpreter(), capture_output=True, text=True, timeout=timeout)
     assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-4000:]
+    return run.stdout

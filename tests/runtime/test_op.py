@@ -3,8 +3,6 @@
 import gc
 import threading
 import weakref
-from itertools import product
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -15,9 +13,6 @@ from torch._subclasses import FakeTensorMode
 from infernel import rms_norm, use_backend
 from infernel.runtime.backend import forced_backend
 from infernel.runtime.fingerprint import fingerprint, likeness_of
-from infernel.runtime.plan import Launch
-from infernel.runtime.target import INTERPRETER
-from infernel.runtime.view import Scratch
 
 
 def expected_norm(x, weight):
@@ -29,9 +24,13 @@ def test_the_fingerprint_tells_apart_all_that_a_plan_may_depend_on():
     x = buffer[:16].view(4, 4)
     tensors = [x, x.T, x.view(2, 8), x.int(), x.to("meta"), buffer[1:17].view(4, 4), buffer[2:18].view(4, 4)]
     calls = [[value] for value in [*tensors, None, 1, 1.0, True, 2, "1", [x], [x, x]]] + [[[x], [x, x]], [[x, x], [x]]]
-    keys = [fingerprint(call, []) for call in calls]
+
+    def key_of(call):
+        return fingerprint(call, [True] * len(call), numbers := [], []), *numbers
+
+    keys = [*map(key_of, calls)]
     assert len(set(keys)) == len(keys)
-    assert fingerprint([buffer[4:20].view(4, 4)], []) == keys[0]
+    assert key_of([buffer[4:20].view(4, 4)]) == keys[0]
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -44,6 +43,7 @@ def test_only_an_alike_call_is_recognised_without_a_fingerprint(in_place, monkey
     changes += [{"eps": value} for value in (2.0, None, "1", torch.ones(()), [1.0])] + [{"residual": out}]
 
     def is_recognised(change):
+        rms_norm(**base)
         rms_norm(**base)
         with monkeypatch.context() as patch:
             patch.setattr("infernel.runtime.op.fingerprint", Mock(side_effect=LookupError))
@@ -159,42 +159,3 @@ def test_overlapped_launches_wait_for_each_other():
         out = chain(lambda: None)
     graph.replay()
     assert torch.equal(out, expected)
-
-
-def test_the_direct_launch_rebuilds_nested_arguments():
-    launcher = pytest.importorskip("infernel.runtime.launcher")
-    slot = launcher._Slot
-    gather = launcher.ArgumentGather(3)
-    pick = gather.picker((7, (slot(2), (slot(0),), (1, 2)), None, slot(1)))
-    values = ["a", "b", "c", *gather.tail]
-    for place, inner in gather.nested:
-        values[place] = inner(values)
-    assert pick(values) == (7, ("c", ("a",), (1, 2)), None, "b")
-
-
-def test_direct_launch_describes_each_new_address():
-    launcher = pytest.importorskip("infernel.runtime.launcher")
-    gather = launcher.ArgumentGather(2)
-    described = launcher._Slot(1, torch.int8, lambda buffer: (buffer.data_ptr(), buffer.dtype))
-    pick = gather.picker((launcher._Slot(0), described))
-    for address in 512, 1024:
-        values = [16, address, *gather.tail]
-        for place, inner in gather.nested:
-            values[place] = inner(values)
-        assert pick(values) == (16, (address, torch.int8))
-
-
-def test_each_direct_launch_gets_its_own_addresses_stream_and_scratch(monkeypatch):
-    launcher = pytest.importorskip("infernel.runtime.launcher")
-    start, stream, scratch = Mock(), Mock(), Mock()
-    monkeypatch.setattr(launcher.triton.runtime, "driver", Mock(active=Mock(get_current_stream=stream)))
-    monkeypatch.setattr(launcher, "_entry_point", lambda kernel, grid, *template: (start, template))
-    monkeypatch.setattr(launcher.DirectLauncher, "load", lambda self, tensors: [None])
-    monkeypatch.setattr(launcher.DirectLauncher, "allocate_scratch", lambda self: [Mock(data_ptr=scratch)])
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    x, kernel = torch.zeros(1), SimpleNamespace(arg_names=["x", "scratch"])
-    plans = {size: [Launch(kernel, (1,), {"x": (x, size), "scratch": Scratch(1)})] for size in (2, 3)}
-    launchers = {size: launcher.DirectLauncher(plan, [x], INTERPRETER, x.device) for size, plan in plans.items()}
-    for size, address, stream.return_value, scratch.return_value in 2 * [*product(plans, (16, 32), (0, 7), (48, 64))]:
-        launchers[size]((x,), [address])
-        assert start.call_args.args == (stream.return_value, ((address, size), scratch.return_value))

@@ -58,5 +58,10 @@ def _change(mode: Mode) -> None:
     global _mode
     if mode != _mode:
         _mode = mode
-        for forget in on_change:
-            forget()
+        forget_calls()
+
+
+def forget_calls() -> None:
+    """Every op will check and plan its next call anew. Compiled kernels stay."""
+    for forget in on_change:
+        forget()

@@ -1,5 +1,6 @@
 """Checks one benchmark's output against its peers', and then times it beside them and the PyTorch implementation."""
 
+import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,9 +9,9 @@ from functools import partial
 import torch
 
 from infernel.runtime.backend import use_backend
-from infernel.runtime.mode import set_mode
+from infernel.runtime.mode import forget_calls, set_mode
 from infernel.testing import timing
-from infernel.testing.entry import SERVING, Benchmark, Entry, Peer
+from infernel.testing.entry import HOST, SERVING, Arguments, Benchmark, EagerCalls, Entry, Peer
 from infernel.testing.inputs import Inputs
 from infernel.testing.results import Row
 from infernel.testing.worker import Announce, describe_error
@@ -46,7 +47,7 @@ class Trial:
 
 
 def fits_a_cpu(benchmark: Benchmark) -> bool:
-    return benchmark.bytes <= CPU_BYTES and benchmark.flops <= CPU_FLOPS
+    return benchmark.bytes <= CPU_BYTES and benchmark.flops <= CPU_FLOPS and not benchmark.case.startswith(HOST)
 
 
 def run_benchmark(entry: Entry, benchmark: Benchmark, trial: Trial) -> None:
@@ -78,7 +79,7 @@ def agreeing_peers(entry: Entry, benchmark: Benchmark, peers: Mapping[str, Peer]
 
 def _time(entry: Entry, benchmark: Benchmark, peers: Mapping[str, Peer], trial: Trial) -> None:
     device, row = trial.device, trial.row
-    in_graphs = device.type == "cuda" and not benchmark.host_time
+    in_graphs = device.type == "cuda" and not benchmark.eager
     copies = timing.copies_for(benchmark.bytes) if in_graphs else 1
     inputs = [benchmark.make(Inputs(device, benchmark.dtype, seed)) for seed in range(copies)]
     ours = [partial(entry.function, **arguments) for arguments in inputs]
@@ -90,11 +91,27 @@ def _time(entry: Entry, benchmark: Benchmark, peers: Mapping[str, Peer], trial: 
             graphs.append(timing.Graph([peer(**arguments) for arguments in inputs]))
         trial.announce(None)
         times = timing.time_graphs(graphs)
+    elif benchmark.eager and device.type == "cuda":
+        sides = [lambda **arguments: partial(entry.function, **arguments), *peers.values()]
+        times = _time_on_host(sides, benchmark.eager, inputs[0], device)
     else:
-        measure = timing.time_on_host if benchmark.host_time else timing.time_eagerly
-        times = [measure(ours[0], device), *(measure(peer(**inputs[0]), device) for peer in peers.values())]
+        times = [timing.time_eagerly(ours[0], device)]
     row.us, row.peers = times[0], dict(zip(peers, times[1:], strict=True))
-    if benchmark.bytes <= TORCH_BYTES and benchmark.flops <= TORCH_FLOPS and not benchmark.case.startswith(SERVING):
+    is_small = benchmark.bytes <= TORCH_BYTES and benchmark.flops <= TORCH_FLOPS
+    if is_small and not benchmark.case.startswith((SERVING, HOST)):
         # The PyTorch implementations may read values on the host, so they cannot be captured.
         with use_backend("torch"):
             row.torch_us = timing.time_eagerly(ours[0], device)
+
+
+def _time_on_host(sides: list[Peer], eager: EagerCalls, arguments: Arguments, device: torch.device) -> list[float]:
+    """Each side's median. Every round forgets all plans first, so that its timed counts are new again."""
+    runs = [
+        [[side(**eager.cut(arguments, count)) for count in counts] for counts in (eager.earlier, eager.timed)]
+        for side in sides
+    ]
+    rounds = []
+    for _ in range(timing.REPLAYS):
+        forget_calls()
+        rounds.append([[timing.time_on_host(calls, device) for calls in run][-1] for run in runs])
+    return [*map(statistics.median, zip(*rounds, strict=True))]

@@ -18,6 +18,8 @@ That call writes to the op's outputs and returns None, or returns them in the or
 """
 SERVING = "serving:"
 """Begins the case of a benchmark whose shape is one that servers produce."""
+HOST = "host:"
+"""Begins the case of one that times a run of eager calls on the host."""
 
 
 class Tolerance(NamedTuple):
@@ -45,6 +47,15 @@ class Sample:
     """Cross-compile it for every GPU, not just one: it takes a path or a tile size that depends on the GPU."""
 
 
+class EagerCalls(NamedTuple):
+    """A call for each of some token counts, to be timed on the host after those for some others."""
+
+    cut: Callable[[Arguments, int], Arguments]
+    """Gives the benchmark's arguments for so many tokens."""
+    earlier: Sequence[int]
+    timed: Sequence[int]
+
+
 @dataclass(frozen=True)
 class Benchmark:
     """A production-sized call, for timing."""
@@ -58,8 +69,8 @@ class Benchmark:
     peers: Mapping[str, Peer] = field(default_factory=dict)
     """What an engine would call."""
     dtype: torch.dtype = torch.bfloat16
-    host_time: bool = False
-    """Time the eager call on the host, not the work on the GPU."""
+    eager: EagerCalls | None = None
+    """Time these on the host, and not the work on the GPU."""
     stand_ins: Mapping[str, Peer] = field(default_factory=dict)
     """Plain PyTorch, or chains of calls. A row that has only these stays out of the means."""
     agreement: Agreement = field(default_factory=lambda: close("out"))

@@ -76,16 +76,13 @@ def time_eagerly(call: Work, device: torch.device) -> float:
     return statistics.median(times[1:]) * 1e6
 
 
-def time_on_host(call: Work, device: torch.device, count: int = 500) -> float:
-    """Median microseconds for which a call holds the host. `count` calls fit the launch queue, so none waits."""
-    times = []
-    for _ in range(REPLAYS + 1):
-        synchronize(device)
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:]) * 1e6 / count
+def time_on_host(calls: Sequence[Work], device: torch.device) -> float:
+    """Mean microseconds for which each holds the host. They must fit the launch queue, so that none waits."""
+    synchronize(device)
+    start = time.perf_counter()
+    for call in calls:
+        call()
+    return (time.perf_counter() - start) * 1e6 / len(calls)
 
 
 def synchronize(device: torch.device) -> None:

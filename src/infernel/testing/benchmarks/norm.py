@@ -8,7 +8,7 @@ from torch import Tensor
 
 from infernel.testing import peers
 from infernel.testing.agreement import close
-from infernel.testing.entry import Benchmark, Peer
+from infernel.testing.entry import Benchmark, EagerCalls, Peer
 from infernel.testing.ops.norm import norm_rows, rows_with_residual
 
 
@@ -29,7 +29,7 @@ PEERS: dict[str, Peer] = {
     "SGLang": partial(_sglang, pdl=False),
     "SGLang with PDL": partial(_sglang, pdl=True),
 }
-
+ONE_TOKEN = EagerCalls(lambda arguments, count: arguments, [1] * 3, [1] * 500)
 
 BENCHMARKS = {
     "rms_norm": [
@@ -44,6 +44,6 @@ BENCHMARKS = {
             )
             for label, t, width in (("", 16, 4096), ("", 8192, 4096), ("untuned, ", 777, 3584))
         ),
-        Benchmark("host time, eager", partial(norm_rows, shape=(1, 4096)), 4 * 4096, peers=PEERS, host_time=True),
+        Benchmark("host time, eager", partial(norm_rows, shape=(1, 4096)), 4 * 4096, peers=PEERS, eager=ONE_TOKEN),
     ],
 }
