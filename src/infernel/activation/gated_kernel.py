@@ -4,24 +4,14 @@ import triton
 import triton.language as tl
 
 from infernel.activation.gated import GatedActivation
+from infernel.device.activation import activate
 from infernel.device.pdl import await_inputs
-from infernel.device.softmax import LOG2_E
 from infernel.device.strided import Rows, row_pointers, rows_of
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
 from infernel.runtime.target import Target
 
 TILE = 1024
 WARPS = 4
-
-
-@triton.jit
-def activate(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "gelu":
-        return 0.5 * gate * (1 + tl.erf(gate * 0.7071067811865476))
-    else:
-        # (1 + tanh(y)) / 2 is sigmoid(2 y), which reaches 0 and 1 without a NaN.
-        logit = gate if ACTIVATION == "silu" else 1.5957691216057308 * gate * (1 + 0.044715 * gate * gate)
-        return gate / (1 + tl.exp2(logit * -LOG2_E))
 
 
 @triton.jit(do_not_specialize=["row_count"])

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from infernel.cache.step import AdvanceStep
-from infernel.cache.table_device import slot_at
 from infernel.device.pdl import await_inputs
+from infernel.device.slots import slot_at
 from infernel.device.strided import Heads, Vector, heads_of, load_at, store_at, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Target

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from infernel.cache.layout_device import Cache, cache_of, geometry_of, store_in_cache
-from infernel.cache.table_device import table_slots
 from infernel.cache.write import WriteCache
+from infernel.device.paged_cache import Cache, cache_of, geometry_of, store_in_cache
 from infernel.device.pdl import await_inputs
-from infernel.device.strided import Heads, Vector, head_pointers, heads_of, load_at, vector_of
+from infernel.device.slots import load_slots, table_slots
+from infernel.device.strided import Heads, Vector, head_pointers, heads_of, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
 from infernel.runtime.target import Target
 
@@ -17,13 +17,6 @@ WARPS = 4
 PREFILL_TOKENS = 1024
 # A prefill's program takes this many tokens of one head, where the layout interleaves neighbouring slots.
 RUN = 16
-
-
-@triton.jit
-def load_slots(slots: Vector, token: tl.tensor, is_token: tl.tensor, capacity: tl.tensor) -> tl.tuple:
-    """Each token's slot, and whether to store the token."""
-    slot = load_at(slots, token, is_token, -1)
-    return slot, (slot >= 0) & (slot < capacity)
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity", "sequences", "position_limit"])

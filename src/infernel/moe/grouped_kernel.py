@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infernel.activation.gated_kernel import activate
+from infernel.device.activation import activate
 from infernel.device.operands import Operand, Window, consecutive, dense_operand
 from infernel.device.packed_operands import gptq_operand
 from infernel.device.pdl import await_inputs

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infernel.activation.gated_kernel import activate
 from infernel.compat._ops.local_activation import ActivateLocalRows
 from infernel.device.absmax import reciprocal
+from infernel.device.activation import activate
 from infernel.device.fp8 import Fp8Format, fp8_as_bytes, fp8_format, to_fp8
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import (

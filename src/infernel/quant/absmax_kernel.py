@@ -6,8 +6,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from infernel.activation.gated_kernel import activate
 from infernel.device.absmax import Scheme, encode, scale_for, store_scales
+from infernel.device.activation import activate
 from infernel.device.fp8 import fp8_as_bytes, fp8_format
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Rows, row_pointers, rows_of

@@ -6,11 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from infernel.cache.layout_device import Cache, store_in_cache
-from infernel.cache.table_device import table_slots
 from infernel.cache.write import WriteCache
-from infernel.cache.write_kernel import cache_arguments, load_slots
+from infernel.cache.write_kernel import cache_arguments
+from infernel.device.paged_cache import Cache, store_in_cache
 from infernel.device.pdl import await_inputs
+from infernel.device.slots import load_slots, table_slots
 from infernel.device.strided import (
     Heads,
     Rows,

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from infernel.attention.mla.cache import GatherMlaCache, WriteMlaCache
 from infernel.attention.mla.cache_device import Pages, page_pointers, pages_of, slot_pointers
-from infernel.cache.write_kernel import load_slots
 from infernel.device.axes import Axes, loose_axes_of, pointer_at, stride_of
 from infernel.device.fp8 import encode_fp8, fp8_format, from_fp8
 from infernel.device.pdl import await_inputs
 from infernel.device.scalars import read_scalar, scalar_argument
 from infernel.device.search import last_at_most
+from infernel.device.slots import load_slots
 from infernel.device.strided import (
     Rows,
     Vector,

@@ -21,7 +21,7 @@ from infernel.attention.jobs_kernel import (
     plan_jobs,
 )
 from infernel.attention.paged.op import PagedAttention
-from infernel.cache.layout_device import Geometry
+from infernel.device.paged_cache import Geometry
 from infernel.device.pdl import await_inputs
 from infernel.device.pipeline import (
     LINES,

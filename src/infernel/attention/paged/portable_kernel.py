@@ -11,8 +11,8 @@ from infernel.attention.paged.tile_device import Spec, attend, specify
 from infernel.attention.paged.tiling import Tiling
 from infernel.attention.schedule_device import MAX_SEQUENCES, MAX_SPLITS, Schedule, locate, tile_extent
 from infernel.attention.splits_kernel import keys_of_split, merge_launch, store_split
-from infernel.cache.layout_device import Cache
 from infernel.device.axes import Axes, loose_axes_of, pointer_at, stride_of
+from infernel.device.paged_cache import Cache
 from infernel.device.pdl import await_inputs, prefetch
 from infernel.device.strided import Heads, Vector, heads_of, load_at, vector_of
 from infernel.runtime.checks import FP8

@@ -10,8 +10,8 @@ from infernel.attention.paged.op import MAX_KEYS, PagedAttention, split_scale
 from infernel.attention.paged.sparsity_device import Pattern, position_of_visible
 from infernel.attention.paged.tiling import MIN_DOT, Tiling, choose_tiling
 from infernel.cache.layout import cache_shape
-from infernel.cache.layout_device import Cache, cache_of, cache_pointers, cache_scale, load_chunked
 from infernel.device.fp8 import from_fp8
+from infernel.device.paged_cache import Cache, cache_of, cache_pointers, cache_scale, load_chunked
 from infernel.device.softmax import LOG2_E, LOWEST, absorb_keys, capped, empty_state
 from infernel.device.strided import Heads, Vector, head_pointers, heads_of, load_at, vector_of
 from infernel.runtime.plan import next_power_of_2

@@ -6,8 +6,8 @@ import triton.language as tl
 from infernel.attention.paged.sparsity_device import count_visible_before, visible_blocks
 from infernel.attention.paged.tile_device import attend, specify
 from infernel.attention.splits_kernel import store_result
-from infernel.cache.layout_device import Cache
 from infernel.compat._ops.partitioned import PARTITION_SIZE, PartitionedAttention
+from infernel.device.paged_cache import Cache
 from infernel.device.pdl import await_inputs
 from infernel.device.softmax import LN_2, LOG2_E, LOWEST, absorb_parts, empty_state, normalised
 from infernel.device.strided import Heads, Vector, heads_of, load_at, vector_of

@@ -1,10 +1,17 @@
-"""Finding a token's slot through a block table, from a kernel."""
+"""A token's slot in a paged cache: given, or found through a block table."""
 
 import triton
 import triton.language as tl
 
 from infernel.device.search import last_at_most
 from infernel.device.strided import Heads, Vector, load_at, matrix_pointers
+
+
+@triton.jit
+def load_slots(slots: Vector, token: tl.tensor, is_token: tl.tensor, capacity: tl.tensor) -> tl.tuple:
+    """Each token's slot, and whether to store the token."""
+    slot = load_at(slots, token, is_token, -1)
+    return slot, (slot >= 0) & (slot < capacity)
 
 
 @triton.jit

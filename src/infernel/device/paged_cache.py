@@ -1,4 +1,4 @@
-"""Addressing a cache from a kernel."""
+"""Addressing a paged KV cache from a kernel. `cache.layout` describes the layouts."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infernel.cache.layout import by_slot, is_by_head
 from infernel.device.fp8 import Fp8Format, encode_fp8, fp8_as_bytes, fp8_format
 from infernel.device.scalars import read_scalar, scalar_argument
 from infernel.device.strided import follows_tokens, loose, offsets_along
@@ -49,7 +48,7 @@ class Cache(NamedTuple):
 
 
 def geometry_of(cache: Tensor, target: Target) -> Geometry:
-    view = by_slot(cache)
+    view = cache.unsqueeze(3) if cache.ndim == 4 else cache.permute(0, 3, 1, 2, 4)
     _, page_size, heads, chunks, chunk = view.shape
     size = chunks * chunk
     block, slot, head, outer, inner = view.stride()
@@ -60,7 +59,7 @@ def geometry_of(cache: Tensor, target: Target) -> Geometry:
 
 def cache_of(cache: Tensor, scale: Tensor | float, target: Target, *, is_packed: bool = False) -> Cache:
     geometry = geometry_of(cache, target)
-    if geometry.fp8 and isinstance(scale, Tensor) and is_by_head(scale):
+    if geometry.fp8 and isinstance(scale, Tensor) and scale.numel() != 1:
         geometry = replace(geometry, scale_stride=scale.stride(0))
     head_stride = None
     if is_packed and geometry.page_size == 1 and follows_tokens(geometry.head_stride, geometry.block_stride):
@@ -80,25 +79,31 @@ def cache_scale(cache: Cache, head: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _row_offsets(cache: Cache, block: tl.tensor, slot: tl.tensor, head: tl.tensor) -> tl.tensor:
-    G: tl.constexpr = cache.geometry
+    LAYOUT: tl.constexpr = cache.geometry
     if cache.head_stride is not None:
         head = offsets_along(head, cache.head_stride)
-    return block.to(tl.int64) * G.block_stride + slot.to(tl.int64) * G.slot_stride + head.to(tl.int64) * G.head_stride
+    return (
+        block.to(tl.int64) * LAYOUT.block_stride
+        + slot.to(tl.int64) * LAYOUT.slot_stride
+        + head.to(tl.int64) * LAYOUT.head_stride
+    )
 
 
 @triton.jit
-def _column_offsets(column: tl.tensor, G: tl.constexpr) -> tl.tensor:
-    if G.chunk == G.head_size:
-        return column.to(tl.int64) * G.column_stride
+def _column_offsets(column: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    if LAYOUT.chunk == LAYOUT.head_size:
+        return column.to(tl.int64) * LAYOUT.column_stride
     else:
-        return (column // G.chunk).to(tl.int64) * G.chunk_stride + (column % G.chunk).to(tl.int64) * G.column_stride
+        return (column // LAYOUT.chunk).to(tl.int64) * LAYOUT.chunk_stride + (column % LAYOUT.chunk).to(
+            tl.int64
+        ) * LAYOUT.column_stride
 
 
 @triton.jit
 def cache_pointers(cache: Cache, block: tl.tensor, slot: tl.tensor, head: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Pointers with a row for each entry of `block` and `slot`. `head` is a scalar or a third such vector."""
-    G: tl.constexpr = cache.geometry
-    inside = _column_offsets(column, G)
+    LAYOUT: tl.constexpr = cache.geometry
+    inside = _column_offsets(column, LAYOUT)
     return cache.pointer + _row_offsets(cache, block, slot, head)[:, None] + inside[None, :]
 
 
@@ -111,16 +116,16 @@ def load_chunked(
     One chunk of many slots lies together, so the load is shaped `[chunk and slot, x]`: only then does Triton run
     both its threads and its shared memory along the slots.
     """
-    G: tl.constexpr = cache.geometry
+    LAYOUT: tl.constexpr = cache.geometry
     ROWS: tl.constexpr = used.shape[0]
-    CHUNKS: tl.constexpr = COLUMNS // G.chunk
+    CHUNKS: tl.constexpr = COLUMNS // LAYOUT.chunk
     chunk = tl.arange(0, CHUNKS)[:, None]
-    offsets = (_row_offsets(cache, block, slot, head)[None, :] + chunk.to(tl.int64) * G.chunk_stride).reshape(
+    offsets = (_row_offsets(cache, block, slot, head)[None, :] + chunk.to(tl.int64) * LAYOUT.chunk_stride).reshape(
         CHUNKS * ROWS
     )
-    mask = (used[None, :] & (chunk < G.head_size // G.chunk)).reshape(CHUNKS * ROWS)
-    pointers = cache.pointer + tl.multiple_of(offsets, G.chunk)[:, None] + tl.arange(0, G.chunk)[None, :]
-    chunks = tl.load(pointers, mask[:, None], 0).reshape(CHUNKS, ROWS, G.chunk)
+    mask = (used[None, :] & (chunk < LAYOUT.head_size // LAYOUT.chunk)).reshape(CHUNKS * ROWS)
+    pointers = cache.pointer + tl.multiple_of(offsets, LAYOUT.chunk)[:, None] + tl.arange(0, LAYOUT.chunk)[None, :]
+    chunks = tl.load(pointers, mask[:, None], 0).reshape(CHUNKS, ROWS, LAYOUT.chunk)
     return chunks.permute(1, 0, 2).reshape(ROWS, COLUMNS)
 
 
@@ -138,14 +143,14 @@ def store_in_cache(
 
     CONSECUTIVE is a hint that neighbouring rows tend to have neighbouring slots.
     """
-    G: tl.constexpr = cache.geometry
-    if G.fp8 is not None:
-        values = encode_fp8(values, cache_scale(cache, head[:, None]), G.fp8)
-    block, offset = slot // G.page_size, slot % G.page_size
-    if CONSECUTIVE and G.slot_stride == 1:
+    LAYOUT: tl.constexpr = cache.geometry
+    if LAYOUT.fp8 is not None:
+        values = encode_fp8(values, cache_scale(cache, head[:, None]), LAYOUT.fp8)
+    block, offset = slot // LAYOUT.page_size, slot % LAYOUT.page_size
+    if CONSECUTIVE and LAYOUT.slot_stride == 1:
         # Flat, so that the threads run along the slots: given two dimensions, Triton's releases choose differently.
         COUNT: tl.constexpr = values.shape[0] * values.shape[1]
-        offsets = _column_offsets(column, G)[:, None] + _row_offsets(cache, block, offset, head)[None, :]
+        offsets = _column_offsets(column, LAYOUT)[:, None] + _row_offsets(cache, block, offset, head)[None, :]
         tl.store(cache.pointer + offsets.reshape(COUNT), values.T.reshape(COUNT), mask.T.reshape(COUNT))
     else:
         tl.store(cache_pointers(cache, block, offset, head, column), values, mask)
