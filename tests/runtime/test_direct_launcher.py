@@ -60,8 +60,12 @@ def test_each_launch_gets_its_own_addresses_numbers_scratch_and_stream(batch, mo
                 patch.setattr(launcher, "allocate_scratch", lambda _, used=launcher.scratch[-1]: used)
                 steps = launcher.bind(numbers, tensors)
             expected = [(*(*step.grid, 1, 1)[:3], stream, 0, 0, None, None, None, *step.arguments) for step in steps]
-            assert repr(map_leaves(as_passed, (*launcher.started,))) == repr(map_leaves(as_passed, untyped(expected)))
+            assert as_text(launcher.started) == as_text(expected)
 
 
 def untyped(value):
     return tuple(map(untyped, value)) if isinstance(value, tuple | list) else value
+
+
+def as_text(launches):
+    return repr(map_leaves(as_passed, untyped(launches)))
