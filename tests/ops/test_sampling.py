@@ -6,19 +6,18 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue_cases import BEST_DEVICE
+from catalogue_cases import BEST_DEVICE, H100
 from chi_squared import WHERE_DRAWS_ARE_FAST, follows
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from infernel import use_backend
-from infernel.runtime.target import target_for
 from infernel.sampling.bitmask import apply_token_bitmask
 from infernel.sampling.draw import philox_uniforms
 from infernel.sampling.renormalize import renormalize_probs
 from infernel.sampling.sample import sample, sample_probs
-from infernel.sampling.tiling import choose_tiling, offsets_of
+from infernel.sampling.tiling import choose_config, choose_tiling, scratch_layout
 from infernel.testing.inputs import Inputs
 
 DRAWS = 20000
@@ -307,8 +306,8 @@ def test_rows_past_32_bit_offsets():
 @pytest.mark.parametrize("width", [111, 2049, 32000, 128256, 2**20])
 @pytest.mark.parametrize("rows", [1, 4, 1000])
 def test_scratch_is_smaller_than_the_input(rows, width):
-    tiling = choose_tiling(rows, rows, width, True, True, target_for("sm_90", 132, 227 * 1024))
-    assert offsets_of(tiling).size * 4 < width * (2 if width >= 2048 else 4)
+    tiling = choose_tiling(choose_config(rows, width, H100), width, 1, has_top_k=True, has_top_p=True)
+    assert scratch_layout(tiling).size * 4 < width * (2 if width >= 2048 else 4)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,6 @@ from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require, require_integer
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 def apply_token_bitmask(
@@ -48,6 +46,7 @@ class ApplyTokenBitmask(Call):
     rows: Tensor | None
     vocab_size: int | None = None
 
+    variants = ("infernel.sampling.bitmask_kernel:PORTABLE",)
     writes = ("logits",)
     unbounded = ("bitmask",)
 
@@ -59,6 +58,14 @@ class ApplyTokenBitmask(Call):
         check_tensor("rows", self.rows, INDICES, ("count",))
         if self.vocab_size is not None:
             check_vocab_size(self.vocab_size)
+
+    def is_empty(self) -> bool:
+        return not (self.logits.numel() and self.row_count)
+
+    @property
+    def row_count(self) -> int:
+        """The rows that are asked for."""
+        return (self.logits if self.rows is None else self.rows).shape[0]
 
     def first_padding(self) -> int | None:
         return self.vocab_size if self.vocab_size is not None and self.vocab_size < self.logits.shape[1] else None
@@ -75,11 +82,6 @@ class ApplyTokenBitmask(Call):
         if self.rows is not None:
             forbidden &= torch.isin(torch.arange(count, device=self.rows.device), self.rows)[:, None]
         self.logits[:count].masked_fill_(forbidden, -torch.inf)
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.sampling.bitmask_kernel import plan
-
-        return plan(self, target)
 
 
 _run = define_op("apply_token_bitmask", ApplyTokenBitmask)

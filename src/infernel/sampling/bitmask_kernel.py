@@ -7,9 +7,9 @@ from infernel.device.pdl import await_inputs
 from infernel.device.strided import Heads, Vector, heads_of, matrix_pointers, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Target
+from infernel.runtime.variants import Variant
 from infernel.sampling.bitmask import ApplyTokenBitmask
-
-COLUMNS = 2048
+from infernel.sampling.tuning import BITMASK, BitmaskConfig
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -21,20 +21,20 @@ def token_bitmask_kernel(
     WIDTH: tl.constexpr,
     MASKED_WIDTH: tl.constexpr,
     FIRST_PADDING: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program masks COLUMNS tokens of a row.
+    """One program masks BLOCK_SIZE tokens of a row.
 
     Memory bandwidth limits it, so the logits under a word are not read if it forbids all, nor touched if it allows all.
     """
     await_inputs(PDL)
-    tiles: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    tiles: tl.constexpr = (WIDTH + BLOCK_SIZE - 1) // BLOCK_SIZE
     row = (tl.program_id(0) // tiles).to(tl.int64)
     if rows is not None:
         row = tl.load(rows.pointer + row * rows.stride).to(tl.int64)
     if (row >= 0) & (row < row_count):
-        index = tl.program_id(0) % tiles * (COLUMNS // 32) + tl.arange(0, COLUMNS // 32)
+        index = tl.program_id(0) % tiles * (BLOCK_SIZE // 32) + tl.arange(0, BLOCK_SIZE // 32)
         bit = tl.arange(0, 32)[None, :]
         column = 32 * index[:, None] + bit
         word = tl.load(matrix_pointers(bitmask, row, index), 32 * index < MASKED_WIDTH, -1)[:, None]
@@ -47,7 +47,7 @@ def token_bitmask_kernel(
         tl.store(pointers, tl.where((word >> bit) & 1 != 0, values, float("-inf")), changes)
 
 
-def plan(call: ApplyTokenBitmask, target: Target) -> Plan:
+def _plan(call: ApplyTokenBitmask, target: Target, config: BitmaskConfig) -> Plan:
     masked_width = min(call.logits.shape[1], 32 * call.bitmask.shape[1])
     width = masked_width if call.first_padding() is None else call.logits.shape[1]
     arguments = {
@@ -58,7 +58,9 @@ def plan(call: ApplyTokenBitmask, target: Target) -> Plan:
         "WIDTH": width,
         "MASKED_WIDTH": masked_width,
         "FIRST_PADDING": call.first_padding(),
-        "COLUMNS": COLUMNS,
+        "BLOCK_SIZE": config.block_size,
     }
-    count = len(call.logits if call.rows is None else call.rows)
-    return [Launch(token_bitmask_kernel, (count * ceil_div(width, COLUMNS),), arguments)]
+    return [Launch(token_bitmask_kernel, (call.row_count * ceil_div(width, config.block_size),), arguments)]
+
+
+PORTABLE = Variant(name="portable", configure=BITMASK, plan=_plan)

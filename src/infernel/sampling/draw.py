@@ -20,7 +20,10 @@ def philox_uniforms(seed: Tensor, offset: Tensor, stream: Tensor) -> Tensor:
 
 
 def draw(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """The first index whose running sum exceeds its row's share; else the last of positive weight; else -1."""
+    """Inverse transform sampling.
+
+    The first index whose running sum exceeds its row's share; else the last of positive weight; else -1.
+    """
     sums = weights.cumsum(1)
     index = torch.arange(weights.shape[1], device=weights.device)
     is_positive = weights > 0

@@ -10,6 +10,8 @@ from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
 
 # One program holds a 64th of a row in its registers.
 MAX_VOCABULARY = 2**20
+# Keeps the reciprocal finite and above zero.
+TEMPERATURE_RANGE = 1e-30, 1e30
 _INTEGERS: tuple[Any, ...] = int, torch.SymInt
 _NUMBERS: tuple[Any, ...] = *_INTEGERS, float, torch.SymFloat
 _SETTINGS: tuple[Any, ...] = *_NUMBERS, Tensor

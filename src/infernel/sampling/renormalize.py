@@ -9,8 +9,6 @@ from torch.compiler import is_compiling
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 from infernel.sampling.filters import check_rows, check_setting, kept_by_rank, limits, traced_settings
 
 MIN_MASS = 1e-8
@@ -45,6 +43,7 @@ class RenormalizeProbs(Call):
     top_k: Tensor | float
     top_p: Tensor | float
 
+    variants = ("infernel.sampling.renormalize_kernel:PORTABLE",)
     writes = ("out",)
     unbounded = ("top_k",)
 
@@ -54,17 +53,15 @@ class RenormalizeProbs(Call):
         check_setting("top_k", self.top_k, self.probs.shape[0], whole=True)
         check_setting("top_p", self.top_p, self.probs.shape[0])
 
+    def is_empty(self) -> bool:
+        return not self.probs.shape[0]
+
     def reference(self, precision: torch.dtype) -> None:
         original = self.probs.to(precision)
         probs = original.where(original > 0, 0)
         probs = probs.where(kept_by_rank(probs, probs, self.top_k, self.top_p, joint=False), 0)
         count, mass = limits(self.top_k, self.top_p, probs)
         self.out.copy_(original.where(count.isinf() & mass.isinf(), probs / probs.sum(1, True).clamp(min=MIN_MASS)))
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.sampling.renormalize_kernel import plan
-
-        return plan(self, target)
 
 
 _run = define_op("renormalize_probs", RenormalizeProbs)

@@ -14,20 +14,19 @@ from torch import Tensor
 
 from infernel.device.softmax import LOG2_E
 from infernel.device.strided import matrix_strides, offsets_along
-from infernel.sampling.filters import Setting
-from infernel.sampling.sample import TEMPERATURE_RANGE
+from infernel.sampling.filters import TEMPERATURE_RANGE, Setting
 
 INFINITY = tl.constexpr(float("inf"))
 LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
-COLDEST, HOTTEST = map(tl.constexpr, TEMPERATURE_RANGE)
+MIN_TEMPERATURE, MAX_TEMPERATURE = map(tl.constexpr, TEMPERATURE_RANGE)
 # How far apart the keys of two values of each dtype are, at the least.
-_GRAINS = {torch.float32: 1, torch.float16: 2**13, torch.bfloat16: 2**16}
+_KEY_SPACINGS = {torch.float32: 1, torch.float16: 2**13, torch.bfloat16: 2**16}
 
 
 @dataclass(frozen=True)
 class Format:
     is_logits: bool
-    grain: int
+    key_spacing: int
     has_rows: bool = False
     rows_stride: int = 0
     masked_width: int = 0
@@ -57,10 +56,10 @@ class PerRow(NamedTuple):
 
 
 def source_of(values: Tensor, is_logits: bool, rows: Tensor | None = None, bitmask: Tensor | None = None) -> Source:
-    source = Source(values, *matrix_strides(values), Format(is_logits, _GRAINS[values.dtype]))
+    source = Source(values, *matrix_strides(values), Format(is_logits, _KEY_SPACINGS[values.dtype]))
     if rows is not None:
         indexed = replace(source.format, has_rows=True, rows_stride=rows.stride(0))
-        source = source._replace(format=indexed, rows=rows, row_count=len(values))
+        source = source._replace(format=indexed, rows=rows, row_count=values.shape[0])
     if bitmask is not None:
         masked = replace(source.format, masked_width=32 * bitmask.shape[1])
         row_stride, word_stride = matrix_strides(bitmask)
@@ -83,13 +82,13 @@ def read_setting(setting: PerRow, draw: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read_sharpness(temperature: PerRow, draw: tl.tensor) -> tl.tensor:
-    """The factor that turns a difference of logits into a power of 2. A greedy row has that of temperature 1."""
+def read_scale_log2(temperature: PerRow, draw: tl.tensor) -> tl.tensor:
+    """`log2(e) / temperature`, for `exp2`. A greedy row has that of temperature 1."""
     if temperature is None:
         return tl.full((), 1.0, tl.float32)
     else:
         value = read_setting(temperature, draw)
-        return LOG2_E / tl.where(value > 0, tl.minimum(tl.maximum(value, COLDEST), HOTTEST), 1.0)
+        return LOG2_E / tl.where(value > 0, tl.minimum(tl.maximum(value, MIN_TEMPERATURE), MAX_TEMPERATURE), 1.0)
 
 
 @triton.jit
@@ -129,9 +128,9 @@ def absent(source: Source) -> tl.tensor:
 
 
 @triton.jit
-def weigh(source: Source, value: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
+def weight_of(source: Source, value: tl.tensor, row_max: tl.tensor, scale_log2: tl.tensor) -> tl.tensor:
     if source.format.is_logits:
-        return tl.exp2((value - peak) * sharpness)
+        return tl.exp2((value - row_max) * scale_log2)
     else:
         return value
 
@@ -156,11 +155,11 @@ def load_values(source: Source, row: tl.tensor, column: tl.tensor, mask: tl.tens
 
 
 @triton.jit
-def load_run(
-    source: Source, row: tl.tensor, column: tl.tensor, end: tl.tensor, STEP: tl.constexpr, RUN: tl.constexpr
+def load_unrolled(
+    source: Source, row: tl.tensor, column: tl.tensor, end: tl.tensor, STEP: tl.constexpr, UNROLL: tl.constexpr
 ) -> tl.tuple:
-    """RUN vectors, STEP columns apart. With one element of each in a thread, work across them needs no shuffle."""
+    """UNROLL vectors, STEP columns apart. With one element of each in a thread, work across them needs no shuffle."""
     values = ()
-    for index in tl.static_range(RUN):
+    for index in tl.static_range(UNROLL):
         values += (load_values(source, row, column + index * STEP, column < end - index * STEP),)  # type: ignore[assignment]
     return values

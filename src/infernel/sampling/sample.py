@@ -10,14 +10,16 @@ from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 from infernel.sampling.bitmask import check_vocab_size, forbidden_tokens
 from infernel.sampling.draw import draw, philox_uniforms
-from infernel.sampling.filters import as_column, check_rows, check_setting, kept_by_rank, traced_settings
-
-# Keeps the reciprocal finite and above zero.
-TEMPERATURE_RANGE = 1e-30, 1e30
+from infernel.sampling.filters import (
+    TEMPERATURE_RANGE,
+    as_column,
+    check_rows,
+    check_setting,
+    kept_by_rank,
+    traced_settings,
+)
 
 
 def sample(
@@ -159,6 +161,9 @@ class Draws(Call):
             self.offset is None or self.uniforms is None, "offset", "come with an integer seed", "None or a generator"
         )
 
+    def is_empty(self) -> bool:
+        return not self.out.shape[0]
+
     @property
     def seeds_each_draw(self) -> bool:
         return self.seeds is not None and self.seeds.shape == self.out.shape
@@ -178,6 +183,7 @@ class Sample(Draws):
     bitmask: Tensor | None
     logprobs: Tensor | None
 
+    variants = ("infernel.sampling.sample_kernel:PORTABLE_LOGITS",)
     writes = ("out", "logprobs")
 
     def check(self) -> None:
@@ -197,8 +203,8 @@ class Sample(Draws):
             logits.masked_fill_(forbidden_tokens(self.bitmask, logits.shape[1]), -torch.inf)
         temperature = as_column(self.temperature, logits)
         is_random = temperature > 0
-        peak, tokens = logits.max(1, keepdim=True)
-        scaled = (logits - peak) / temperature.clamp(*TEMPERATURE_RANGE).where(is_random, 1)
+        row_max, tokens = logits.max(1, keepdim=True)
+        scaled = (logits - row_max) / temperature.clamp(*TEMPERATURE_RANGE).where(is_random, 1)
         if is_random.any():
             probs = scaled.softmax(1).nan_to_num(0)
             kept = kept_by_rank(logits, probs, self.top_k, self.top_p, joint=False)
@@ -206,12 +212,7 @@ class Sample(Draws):
             tokens = draw(probs * kept, self.random_numbers()).clamp(min=0)[:, None].where(is_random, tokens)
         self.out.copy_(tokens[:, 0])
         if self.logprobs is not None:
-            self.logprobs.copy_(scaled.log_softmax(1).gather(1, tokens).where(peak.isfinite(), -torch.inf)[:, 0])
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.sampling.sample_kernel import plan_from_logits
-
-        return plan_from_logits(self, target)
+            self.logprobs.copy_(scaled.log_softmax(1).gather(1, tokens).where(row_max.isfinite(), -torch.inf)[:, 0])
 
 
 @dataclass
@@ -219,12 +220,13 @@ class SampleProbs(Draws):
     joint: bool
     rows: Tensor | None
 
+    variants = ("infernel.sampling.sample_kernel:PORTABLE_PROBS",)
     writes = ("out",)
 
     def check(self) -> None:
         check_rows("probs", self.values)
         check_tensor("rows", self.rows, INDICES, ("draws",))
-        self.check_draws(len(self.values if self.rows is None else self.rows))
+        self.check_draws((self.values if self.rows is None else self.rows).shape[0])
         require(self.values.shape[0] or not self.out.shape[0], "probs", "have a row to draw from", "none")
 
     def bounds(self) -> Bounds:
@@ -239,11 +241,6 @@ class SampleProbs(Draws):
         kept = kept_by_rank(probs, probs, self.top_k, self.top_p, self.joint)
         floor = (as_column(self.min_p, probs).clamp(max=1) * probs.amax(1, keepdim=True)).float()
         self.out.copy_(draw(probs * (kept & ~(probs < floor)), self.random_numbers()).clamp(min=0))
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.sampling.sample_kernel import plan_from_probs
-
-        return plan_from_probs(self, target)
 
 
 _sample = define_op("sample", Sample)

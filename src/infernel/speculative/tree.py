@@ -10,8 +10,6 @@ from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 class DraftTree(NamedTuple):
@@ -81,6 +79,7 @@ class BuildTree(Call):
     first_child: Tensor
     next_sibling: Tensor
 
+    variants = ("infernel.speculative.tree_kernel:PORTABLE",)
     writes = DraftTree._fields
     unbounded = ("parents",)  # They are only compared.
 
@@ -100,6 +99,9 @@ class BuildTree(Call):
         check_tensor("positions", self.positions, INDICES, (requests * nodes,))
         for name in "node_index", "first_child", "next_sibling":
             check_tensor(name, getattr(self, name), INDICES, self.shape)
+
+    def is_empty(self) -> bool:
+        return not self.selected.shape[0]
 
     def _find_parents(self) -> Tensor:
         """-1 for the root, and where the parent was not selected."""
@@ -136,11 +138,6 @@ class BuildTree(Call):
         places = nodes * (widths.cumsum(0) - widths) + (node[:, None] + 1) * widths - nodes + node
         fits = (places >= 0) & (places < self.mask.shape[0])
         self.mask[places[fits]] = sees[fits]
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.speculative.tree_kernel import plan
-
-        return plan(self, target)
 
 
 def _first_true(flags: Tensor) -> Tensor:

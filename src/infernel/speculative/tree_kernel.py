@@ -7,12 +7,9 @@ from infernel.device.pdl import await_inputs
 from infernel.device.strided import Heads, Vector, heads_of, load_at, matrix_pointers, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
 from infernel.runtime.target import Target
+from infernel.runtime.variants import Variant
 from infernel.speculative.tree import BuildTree
-
-# The most entries of the mask that one program writes, unless one row is longer.
-TILE = 4096
-ENTRIES_PER_WARP = 512
-LENGTHS_PER_STEP = tl.constexpr(256)
+from infernel.speculative.tuning import TREE, TreeConfig
 
 
 @triton.jit
@@ -20,21 +17,21 @@ def _find_parents(
     parents: Heads,
     selected: Heads,
     request: tl.tensor,
-    TOPK: tl.constexpr,
+    TOP_K: tl.constexpr,
     BLOCKS: tl.constexpr,
     NODES: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_NODES: tl.constexpr,
+    PADDED_NODES: tl.constexpr,
 ) -> tl.tensor:
     """Of every node; -1 for the root and orphans."""
-    node = tl.arange(0, COLUMNS)
+    node = tl.arange(0, PADDED_NODES)
     candidate = tl.load(matrix_pointers(selected, request, node - 1), (node > 0) & (node < NODES), -1)
-    block = tl.where(candidate >= 0, candidate // TOPK, -1)
+    block = tl.where(candidate >= 0, candidate // TOP_K, -1)
     has_block = (block > 0) & (block < BLOCKS)
     wanted = tl.load(matrix_pointers(parents, request, block), has_block, 0)
-    first = tl.full((COLUMNS,), NODES, tl.int32)
-    for start in range(1, NODES, ROWS):
-        other = start + tl.arange(0, ROWS)
+    first = tl.full((PADDED_NODES,), NODES, tl.int32)
+    for start in range(1, NODES, BLOCK_NODES):
+        other = start + tl.arange(0, BLOCK_NODES)
         held = tl.load(matrix_pointers(selected, request, other - 1), other < NODES, 0)
         first = tl.minimum(first, tl.min(tl.where(wanted[:, None] == held[None, :], other[None, :], NODES), 1))
     parent = tl.where(block == 0, 0, tl.where(has_block & (first < NODES), first, -1))
@@ -51,9 +48,9 @@ def _find_parents(
 
 @triton.jit
 def _first_column(flags: tl.tensor) -> tl.tensor:
-    COLUMNS: tl.constexpr = flags.shape[1]
-    first = tl.min(tl.where(flags, tl.arange(0, COLUMNS)[None, :], COLUMNS), 1)
-    return tl.where(first < COLUMNS, first, -1)
+    PADDED_NODES: tl.constexpr = flags.shape[1]
+    first = tl.min(tl.where(flags, tl.arange(0, PADDED_NODES)[None, :], PADDED_NODES), 1)
+    return tl.where(first < PADDED_NODES, first, -1)
 
 
 @triton.jit(do_not_specialize=["mask_size"])
@@ -68,26 +65,27 @@ def build_tree_kernel(
     node_index: Heads,
     first_child: Heads,
     next_sibling: Heads,
-    TOPK: tl.constexpr,
+    TOP_K: tl.constexpr,
     BLOCKS: tl.constexpr,
     NODES: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_NODES: tl.constexpr,
+    PADDED_NODES: tl.constexpr,
+    BLOCK_LENGTHS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program describes ROWS nodes of one tree. Latency limits it, so the walks stay in registers."""
+    """One program describes BLOCK_NODES nodes of one tree. Latency limits it, so the walks stay in registers."""
     await_inputs(PDL)
     request = tl.program_id(0).to(tl.int64)
     length = tl.load(seq_lens.pointer + request * seq_lens.stride).to(tl.int64)
     if flat_mask is not None:
-        lengths = tl.zeros((LENGTHS_PER_STEP,), tl.int64)
-        for start in range(0, tl.program_id(0), LENGTHS_PER_STEP):
-            earlier = start + tl.arange(0, LENGTHS_PER_STEP)
+        lengths = tl.zeros((BLOCK_LENGTHS,), tl.int64)
+        for start in range(0, tl.program_id(0), BLOCK_LENGTHS):
+            earlier = start + tl.arange(0, BLOCK_LENGTHS)
             lengths += load_at(seq_lens, earlier, earlier < request)
-    parent = _find_parents(parents, selected, request, TOPK, BLOCKS, NODES, ROWS, COLUMNS)
+    parent = _find_parents(parents, selected, request, TOP_K, BLOCKS, NODES, BLOCK_NODES, PADDED_NODES)
 
-    node = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    column = tl.arange(0, COLUMNS)[None, :]
+    node = tl.program_id(1) * BLOCK_NODES + tl.arange(0, BLOCK_NODES)
+    column = tl.arange(0, PADDED_NODES)[None, :]
     sees = (column == node[:, None]) | (column == 0)
     own_parent = tl.gather(parent, node, 0)
     cursor = tl.maximum(own_parent, 0)
@@ -109,10 +107,10 @@ def build_tree_kernel(
         tl.store(flat_mask.pointer + place * flat_mask.stride, sees, is_entry & (place >= 0) & (place < mask_size))
 
 
-def plan(call: BuildTree, target: Target) -> Plan:
+def _plan(call: BuildTree, target: Target, config: TreeConfig) -> Plan:
     requests, nodes = call.shape
     columns = next_power_of_2(max(nodes, 2))
-    rows = clamp(TILE // columns, 2, columns)
+    rows = clamp(config.max_tile // columns, 2, columns)
     is_flat = call.mask.ndim == 1
     matrices = "parents", "selected", "node_index", "first_child", "next_sibling"
     arguments = {
@@ -122,11 +120,15 @@ def plan(call: BuildTree, target: Target) -> Plan:
         "flat_mask": vector_of(call.mask) if is_flat else None,
         "mask_size": call.mask.numel(),
         "positions": vector_of(call.positions),
-        "TOPK": call.top_k,
+        "TOP_K": call.top_k,
         "BLOCKS": call.parents.shape[1],
         "NODES": nodes,
-        "ROWS": rows,
-        "COLUMNS": columns,
+        "BLOCK_NODES": rows,
+        "PADDED_NODES": columns,
+        "BLOCK_LENGTHS": config.block_lengths,
     }
-    warps = clamp(rows * columns // ENTRIES_PER_WARP, 1, 8)
+    warps = clamp(rows * columns // config.entries_per_warp, 1, 8)
     return [Launch(build_tree_kernel, (requests, ceil_div(nodes, rows)), arguments, warps)]
+
+
+PORTABLE = Variant(name="portable", configure=TREE, plan=_plan)

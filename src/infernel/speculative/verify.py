@@ -11,8 +11,6 @@ from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 from infernel.sampling.draw import draw
 from infernel.sampling.filters import MAX_VOCABULARY
 
@@ -137,6 +135,9 @@ class TreeWalk(Call):
         for name in "first_child", "next_sibling":
             yield Bound(name, getattr(self, name), -1, self.candidates.shape[1] - 1, "a node, or -1")
 
+    def is_empty(self) -> bool:
+        return not self.candidates.shape[0]
+
     def walk(self, test: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]) -> Tensor:
         """Returns the last nodes. `test` takes some requests, their nodes, children's tokens and children tried."""
         requests, nodes = self.candidates.shape
@@ -166,6 +167,7 @@ class TreeWalk(Call):
 class VerifyTreeGreedy(TreeWalk):
     target_tokens: Tensor
 
+    variants = ("infernel.speculative.walk_kernel:PORTABLE",)
     writes = Verdict._fields
     unbounded = ("candidates", "target_tokens")  # They are only compared and copied.
 
@@ -184,11 +186,6 @@ class VerifyTreeGreedy(TreeWalk):
         every = torch.arange(len(last), device=last.device)
         self.emit(every, last, targets[every, last])
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.speculative.verify_kernel import plan_greedy
-
-        return plan_greedy(self, target)
-
 
 @dataclass
 class VerifyTreeSampling(TreeWalk):
@@ -199,6 +196,7 @@ class VerifyTreeSampling(TreeWalk):
     threshold_single: float
     threshold_sum: float
 
+    variants = ("infernel.speculative.residual_kernel:PORTABLE",)
     writes = (*Verdict._fields, "rejected_probs")
 
     def check(self) -> None:
@@ -235,11 +233,6 @@ class VerifyTreeSampling(TreeWalk):
         weights = target - self.rejected_probs[every, last].where(self.accepted[:, None] < self.path.shape[1] - 1, 0)
         token = draw(weights.where(weights > 0, 0), self.final_uniforms)
         self.emit(every, last, token.where(token >= 0, target.where(target > 0, 0).argmax(1)))
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.speculative.verify_kernel import plan_sampling
-
-        return plan_sampling(self, target)
 
 
 _run_greedy = define_op("verify_tree_greedy", VerifyTreeGreedy)

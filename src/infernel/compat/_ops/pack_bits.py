@@ -9,8 +9,6 @@ from infernel.runtime.bounds import Bound, Bounds, ascending
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 def pack_bits(flags: Tensor, starts: Tensor, out_starts: Tensor, out: Tensor) -> None:
@@ -34,6 +32,7 @@ class PackBits(Call):
     out_starts: Tensor
     out: Tensor
 
+    variants = ("infernel.compat._ops.pack_bits_kernel:PORTABLE",)
     writes = ("out",)
 
     def check(self) -> None:
@@ -42,6 +41,9 @@ class PackBits(Call):
         require(self.starts.shape[0], "starts", "have at least one element", "none")
         check_tensor("out_starts", self.out_starts, INDICES, (self.starts.shape[0] - 1,))
         check_tensor("out", self.out, torch.uint8, ("bytes",))
+
+    def is_empty(self) -> bool:
+        return not self.out_starts.shape[0]
 
     def bounds(self) -> Bounds:
         yield from ascending("starts", self.starts, self.flags.shape[0], "flags")
@@ -62,11 +64,6 @@ class PackBits(Call):
         place = self.out_starts[segment] + byte
         fits = (place >= 0) & (place < self.out.shape[0])
         self.out[place[fits]] = packed[fits].byte()
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.compat._ops.pack_bits_kernel import plan
-
-        return plan(self, target)
 
 
 _run = define_op("pack_bits", PackBits)
