@@ -89,7 +89,7 @@ def preferred_tiling(problem: Problem, target: Target) -> Tiling:
     # 128 bytes of a row, the widest that shared memory is swizzled over.
     line = 1024 // problem.dot_bits
     is_large = (
-        tokens == 128 and tile_count(problem, *LARGE_TILE) >= target.sm_count and target.has(Feature.PTX) in (90, 100)
+        tokens == 128 and tile_count(problem, *LARGE_TILE) >= target.sm_count and target.arch in ("sm_90", "sm_100")
     )
     # Whether tiles of 64 features all run at once, two to an SM.
     is_one_wave = tile_count(problem, tokens, 64) <= 2 * target.sm_count
