@@ -1,9 +1,9 @@
-"""Times other launch choices for catalogue benchmarks, to fit the constants in the kernels' modules.
+"""Times other variants and configs on the catalogue's benchmarks, to fit a row of a `tuning.py` to a GPU.
 
 python benchmarks/sweep.py my_sweeps.py results.json
 
 The first file lists `SWEEPS`, such as
-`[Sweep("rms_norm", "8192 x", "infernel.norm.rms_kernel", [{"ELEMENTS_PER_WARP": 256}, {"ELEMENTS_PER_WARP": 1024}])]`.
+`[Sweep("rms_norm", "8192 x", [{"elements_per_warp": 256}, {"elements_per_warp": 1024}])]`.
 """
 
 import json
@@ -11,19 +11,17 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
-from infernel.runtime.backend import Runner, TritonBackend, use_backend
-from infernel.runtime.call import Call
+from infernel.runtime.backend import override
 from infernel.runtime.mode import set_mode
 from infernel.runtime.target import Target, describe_gpu
 from infernel.testing.catalogue import find_entry
@@ -37,29 +35,21 @@ Setting = dict[str, Any]
 
 @dataclass(frozen=True)
 class Sweep:
-    ops: str
-    """Names, with spaces between."""
+    op: str
     cases: str
     """A regular expression, searched for in the benchmarks' cases."""
-    module: str
     settings: Sequence[Setting]
-    """Each replaces some of the module's attributes. The code as it stands is timed first."""
+    """Each has fields of the config, and perhaps a `variant`. The op's own choice is timed first."""
+    step: str | None = None
+    """The op that the settings are for, if it is a step of `op`."""
 
     def benchmarks(self) -> list[tuple[Entry, Benchmark]]:
-        entries = map(find_entry, self.ops.split())
-        return [(entry, item) for entry in entries for item in entry.benchmarks if re.search(self.cases, item.case)]
+        entry = find_entry(self.op)
+        return [(entry, item) for item in entry.benchmarks if re.search(self.cases, item.case) and not item.eager]
 
-    @contextmanager
-    def applied(self, setting: Setting) -> Iterator[None]:
-        with patch.multiple(self.module, **setting) if setting else nullcontext(), use_backend(_Replanning()):
-            yield
-
-
-class _Replanning:
-    """Ops remember their plans for each backend, and this one equals no other."""
-
-    def prepare(self, call: Call) -> Runner:
-        return TritonBackend().prepare(call)
+    def applied(self, setting: Setting) -> AbstractContextManager[None]:
+        config = dict(setting)
+        return override(self.step or self.op, config.pop("variant", None), **config)
 
 
 def compile_setting(sweep: Sweep, setting: Setting, gpu: Target) -> None:
@@ -94,7 +84,7 @@ def _compile_share(path: str, gpu: Target, shares: int, share: int) -> None:
         try:
             compile_setting(sweep, setting, gpu)
         except Exception as error:
-            print(f"{sweep.ops}, {setting}: {error!r:.200}", file=sys.stderr)
+            print(f"{sweep.op}, {setting}: {error!r:.200}", file=sys.stderr)
 
 
 def main(path: str, results: Path) -> None:
