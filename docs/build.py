@@ -46,6 +46,9 @@ def api_reference() -> str:
     for method in "generate", "warm_up":
         items[f"models.LanguageModel.{method}"] = getattr(infernel.models.LanguageModel, method)
     items["models.Generation"] = infernel.models.Generation
+    items["models.CachedSequence"] = infernel.models.CachedSequence
+    for method in "append", "truncate", "score_tree", "keep_path":
+        items[f"models.CachedSequence.{method}"] = getattr(infernel.models.CachedSequence, method)
     items["models.ModelError"] = infernel.models.ModelError
     return "\n".join(describe(name, item) for name, item in items.items())
 

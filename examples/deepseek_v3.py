@@ -52,8 +52,8 @@ class AbsorbedAttention(torch.nn.Module):
 
         write_mla_cache(layer.kv_a_layernorm(latent), rope_key, self.cache, slots)
         query = torch.einsum("thd,hdc->thc", query, self.to_key)
-        mixed = mla_attention(query, rope_query, self.cache, *batch, scale=layer.scaling)
-        return layer.o_proj(torch.einsum("thc,hdc->thd", mixed, self.to_value).flatten(1))[None], None
+        attended = mla_attention(query, rope_query, self.cache, *batch, scale=layer.scaling)
+        return layer.o_proj(torch.einsum("thc,hdc->thd", attended, self.to_value).flatten(1))[None], None
 
 
 def step(model, tokens, block_table, first, last):

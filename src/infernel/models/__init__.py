@@ -2,5 +2,6 @@
 
 from infernel.models.errors import ModelError
 from infernel.models.language_model import DEFAULT_MODEL, Generation, LanguageModel, load_model
+from infernel.models.sequence import CachedSequence
 
-__all__ = ["DEFAULT_MODEL", "Generation", "LanguageModel", "ModelError", "load_model"]
+__all__ = ["DEFAULT_MODEL", "CachedSequence", "Generation", "LanguageModel", "ModelError", "load_model"]

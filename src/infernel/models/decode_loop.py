@@ -28,20 +28,31 @@ class Sampling:
 GREEDY = Sampling(temperature=0.0)
 
 
-def prefill(decoder: Decoder, cache: KvCache, prompts: list[list[int]], chunk: int = PREFILL_CHUNK) -> Tensor:
-    """Fills the cache, `chunk` tokens at a time, and returns the logits that follow each prompt."""
-    cached = [0] * len(prompts)
+def prefill(
+    decoder: Decoder,
+    cache: KvCache,
+    prompts: list[list[int]],
+    chunk: int = PREFILL_CHUNK,
+    cached: list[int] | None = None,
+) -> Tensor:
+    """Fills the cache, `chunk` tokens at a time, and returns the logits that follow each prompt.
+
+    Each prompt goes after the `cached` tokens that its sequence already has, or none.
+    """
+    starts = cached or [0] * len(prompts)
+    filled = [0] * len(prompts)
     logits = []
-    while any(done < len(prompt) for done, prompt in zip(cached, prompts, strict=True)):
+    while any(done < len(prompt) for done, prompt in zip(filled, prompts, strict=True)):
         pieces, last_rows, taken = [], [], 0
-        for prompt, done in zip(prompts, cached, strict=True):
+        for prompt, done in zip(prompts, filled, strict=True):
             pieces.append(prompt[done : done + chunk - taken])
             taken += len(pieces[-1])
             if pieces[-1] and done + len(pieces[-1]) == len(prompt):
                 last_rows.append(taken - 1)
         rows = torch.tensor(last_rows, dtype=torch.int64, device=decoder.device)
-        logits.append(decoder(cache.batch(pieces, cached), cache, rows))
-        cached = [done + len(piece) for done, piece in zip(cached, pieces, strict=True)]
+        lengths = [start + done for start, done in zip(starts, filled, strict=True)]
+        logits.append(decoder(cache.batch(pieces, lengths), cache, rows))
+        filled = [done + len(piece) for done, piece in zip(filled, pieces, strict=True)]
     with torch._C._DisableAutocast():  # Under it, `cat` refuses the other 16-bit dtype.
         return torch.cat(logits)
 

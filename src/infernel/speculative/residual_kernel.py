@@ -1,6 +1,5 @@
 """Speculative sampling's last token, drawn from the residual distribution `max(target - rejected, 0)`."""
 
-
 import torch
 import triton
 import triton.language as tl
