@@ -10,7 +10,7 @@ from infernel.models.checkpoint import decoder_from
 
 CPU = torch.device("cpu")
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-# Twice the relative error that rounding normal values to each format causes in a gated MLP's three products.
+# Twice the relative error that rounding normal values to each format causes in a gated MLP's three GEMMs.
 ERRORS = {"fp8": 0.13, "int8": 0.035, "int4": 0.33}
 
 

@@ -8,7 +8,7 @@ from infernel.models.decode_loop import DecodeLoop, prefill
 from infernel.models.quantize import QUANTIZERS
 from infernel.testing.inputs import Inputs
 
-# Twice the relative error that rounding normal values to each format causes in a product.
+# Twice the relative error that rounding normal values to each format causes in a GEMM.
 ERRORS = {"fp8": 0.075, "int8": 0.02, "int4": 0.19}
 
 

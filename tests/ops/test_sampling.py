@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from infernel import use_backend
+from infernel.runtime.backend import override
 from infernel.sampling.bitmask import apply_token_bitmask
 from infernel.sampling.draw import philox_uniforms
 from infernel.sampling.renormalize import renormalize_probs
@@ -301,6 +302,17 @@ def test_rows_past_32_bit_offsets():
     assert torch.equal(sample(logits, temperature=0.0, bitmask=bitmask), expected.argmax(1))
     apply_token_bitmask(logits, bitmask)
     assert torch.equal(logits, expected)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"chunk": 256, "scan_unroll": 1}, {"top_k_bins": 2, "probes": 2}, {"candidate_share": 0.0, "rescale_block": 512}],
+)
+def test_the_config_does_not_change_what_is_kept(config, kernel_device):
+    probs = Inputs(kernel_device, torch.float32).normal(2, 1500).softmax(1)
+    with override("renormalize_probs", **config):
+        kept = renormalize_probs(probs, top_k=40) > 0
+    assert torch.equal(kept, probs >= probs.topk(40).values[:, -1:])
 
 
 @pytest.mark.parametrize("width", [111, 2049, 32000, 128256, 2**20])

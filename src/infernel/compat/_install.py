@@ -9,6 +9,7 @@ from types import ModuleType
 import torch
 
 from infernel.compat._modules import submodules
+from infernel.compat._raw import RawOps
 from infernel.runtime.checks import check_choice
 
 # What a program imports, by library.
@@ -52,16 +53,14 @@ def _modules_of(library: str) -> dict[str, ModuleType]:
     root = _IMPORT_NAMES[library]
     parts = submodules(module.__name__) if hasattr(module, "__path__") else {}
     if library == "sgl_kernel":
-        _publish_raw_ops()
+        _publish_raw_ops(module.RAW)
     return {root: module} | {f"{root}.{name}": part for name, part in parts.items()}
 
 
-def _publish_raw_ops() -> None:
-    from infernel.compat.sgl_kernel._ops import RAW
-
+def _publish_raw_ops(raw: RawOps) -> None:
     if hasattr(torch.ops.sgl_kernel, "rmsnorm"):
         raise RuntimeError("torch.ops.sgl_kernel is already loaded; call install('sgl_kernel') in place of loading it")
-    RAW.publish("sgl_kernel")
+    raw.publish("sgl_kernel")
 
 
 def _ixformer_tree(calls: ModuleType) -> dict[str, ModuleType]:

@@ -72,14 +72,14 @@ class Attention:
             self.query_norm(query)
             self.key_norm(key)
         rope_and_write_cache(query, key, value, cos_sin, batch.positions, key_cache, value_cache, batch.slots)
-        mixed = paged_attention(
+        attended = paged_attention(
             *(query, key_cache, value_cache, batch.block_table, batch.seq_lens, batch.query_starts),
             scale=self.scale,
             window=self.window,
             softcap=self.softcap,
             tree_mask=batch.tree_mask,
         )
-        result = self.output(mixed.flatten(1))
+        result = self.output(attended.flatten(1))
         return result if self.gain == 1 else result.mul_(self.gain)
 
 

@@ -31,10 +31,10 @@ def eight_bit_linear(weight: Tensor, bias: Tensor | None = None, *, dtype: torch
 
 def _four_bits(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each group has a scale and a zero point. The scales have 16 bits: bf16, if the weight had 32."""
-    features, depth = weight.shape
-    require(features % 8 == 0 and depth % 8 == 0, "weight", "have sides that are multiples of 8", list(weight.shape))
+    n, k = weight.shape
+    require(n % 8 == 0 and k % 8 == 0, "weight", "have sides that are multiples of 8", list(weight.shape))
     dtype = torch.bfloat16 if weight.dtype == torch.float32 else weight.dtype
-    groups = weight.T.float().unflatten(0, (-1, math.gcd(depth, GROUP_SIZE)))
+    groups = weight.T.float().unflatten(0, (-1, math.gcd(k, GROUP_SIZE)))
     low, high = groups.amin(1).clamp_(max=0), groups.amax(1).clamp_(min=0)
     scales = ((high - low) / 15).clamp_(min=2**-24).to(dtype).contiguous()
     zeros = (-low / scales).round_().clamp_(0, 15)

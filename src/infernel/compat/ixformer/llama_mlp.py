@@ -13,7 +13,7 @@ __all__ = ["vllm_llama_mlp"]
 
 
 class vllm_llama_mlp:
-    """PyTorch's matrix products on either side of `gated_activation`. It keeps the weights, and no copy of them.
+    """PyTorch's GEMMs on either side of `gated_activation`. It keeps the weights, and no copy of them.
 
     Args:
         gate_up_proj_weight: `[2 * width, hidden_size]`, the gate's rows first. `width` is this rank's share.

@@ -54,7 +54,7 @@ def vllm_invoke_fused_moe_kernel(
     w_scale: Tensor | None = None,
     a_scale: Tensor | None = None,
 ) -> Tensor:
-    """One product of `fused_moe`, into `C` in the order of the pairs. The shape of `A` says whether it has tokens."""
+    """One GEMM of `fused_moe`, into `C` in the order of the pairs. The shape of `A` says whether it has tokens."""
     require_tensor("B", B)
     check_tensor("B", B, None, ["E", "N", "K"])
     if B.is_floating_point():

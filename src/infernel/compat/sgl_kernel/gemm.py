@@ -1,4 +1,4 @@
-"""`sgl_kernel.gemm`: the quantizers and the quantized matrix products."""
+"""`sgl_kernel.gemm`: the quantizers and the quantized GEMMs."""
 
 import os
 from collections.abc import Sequence
@@ -226,7 +226,7 @@ def awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
     return dequantize_awq(qweight, scales, qzeros)
 
 
-def _fake_product(
+def _fake_gemm(
     mat_a: Tensor, mat_b: Tensor, scales_a: Tensor, scales_b: Tensor, out_dtype: torch.dtype, bias: Tensor | None = None
 ) -> Tensor:
     return mat_a.new_empty((mat_a.shape[0], mat_b.shape[1]), dtype=out_dtype)
@@ -239,7 +239,7 @@ def _weight_of(mat_a: Tensor, mat_b: Tensor, dtypes: tuple[torch.dtype, ...]) ->
     return mat_b.T
 
 
-@RAW.define(f"int8_scaled_mm({_SCALED}, Tensor? bias) -> Tensor", _fake_product)
+@RAW.define(f"int8_scaled_mm({_SCALED}, Tensor? bias) -> Tensor", _fake_gemm)
 @own_names
 def int8_scaled_mm(
     mat_a: Tensor, mat_b: Tensor, scales_a: Tensor, scales_b: Tensor, out_dtype: torch.dtype, bias: Tensor | None = None
@@ -248,7 +248,7 @@ def int8_scaled_mm(
     return scaled_matmul(mat_a, _weight_of(mat_a, mat_b, (torch.int8,)), scales_a, scales_b, bias, dtype=out_dtype)
 
 
-@RAW.define(f"fp8_scaled_mm({_SCALED}, Tensor? bias) -> Tensor", _fake_product)
+@RAW.define(f"fp8_scaled_mm({_SCALED}, Tensor? bias) -> Tensor", _fake_gemm)
 @own_names
 def fp8_scaled_mm(
     mat_a: Tensor, mat_b: Tensor, scales_a: Tensor, scales_b: Tensor, out_dtype: torch.dtype, bias: Tensor | None = None
@@ -257,7 +257,7 @@ def fp8_scaled_mm(
     return scaled_matmul(mat_a, _weight_of(mat_a, mat_b, FP8), scales_a, scales_b, bias, dtype=out_dtype)
 
 
-@RAW.define(f"fp8_blockwise_scaled_mm({_SCALED}) -> Tensor", _fake_product)
+@RAW.define(f"fp8_blockwise_scaled_mm({_SCALED}) -> Tensor", _fake_gemm)
 @own_names
 def fp8_blockwise_scaled_mm(
     mat_a: Tensor, mat_b: Tensor, scales_a: Tensor, scales_b: Tensor, out_dtype: torch.dtype

@@ -1,4 +1,4 @@
-"""`sgl_kernel.moe`: routing, sorting, row movement and the grouped products."""
+"""`sgl_kernel.moe`: routing, sorting, row movement and the grouped GEMMs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -264,10 +264,10 @@ def fp8_blockwise_scaled_grouped_mm(
     workspace: Tensor,
 ) -> None:
     """`grouped_matmul` with `b` and `scales_b` transposed. The strides and the scratch tensors are not used."""
-    _, depth = _shape_of("a", a, "T", "K")
-    experts, _, features = _shape_of("b", b, "E", depth, "N")
+    _, k = _shape_of("a", a, "T", "K")
+    experts, _, n = _shape_of("b", b, "E", k, "N")
     check_tensor("b", b, FP8)
-    _shape_of("scales_b", scales_b, experts, ceil_div(depth, 128), ceil_div(features, 128))
+    _shape_of("scales_b", scales_b, experts, ceil_div(k, 128), ceil_div(n, 128))
     counts = _row_counts(problem_sizes, experts)
     run_grouped(a, b.mT, scales_a, scales_b.mT, None, output, expert_offsets, counts, None)
 
