@@ -19,7 +19,7 @@ from torch import Tensor
 from infernel import rms_norm
 from infernel.comm.communicator import Communicator
 from infernel.comm.peers import CommunicationError, Peers
-from infernel.comm.reduce_kernel import choose_tiling
+from infernel.comm.tuning import ALL_REDUCE
 from infernel.models.parallel import torchrun_ranks
 from infernel.runtime.target import describe_gpu
 from infernel.testing.results import describe_machine
@@ -42,7 +42,8 @@ def messages(ranks: int, size: int) -> Tensor:
 
 
 def describe(ranks: int, size: int) -> Row:
-    two_shot = choose_tiling(ranks, size, DTYPE.itemsize, None).share
+    config = ALL_REDUCE[describe_gpu(torch.device("cuda"))][ranks]
+    two_shot = config.two_shot_bytes is not None and size >= config.two_shot_bytes
     return {"ranks": ranks, "bytes": size, "algorithm": "two-shot" if two_shot else "one-shot"}
 
 

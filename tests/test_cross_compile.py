@@ -20,8 +20,8 @@ LARGE_FLOPS = 5e10
 # Their ops are not in the catalogue. `comm/test_all_reduce_kernel.py` and `compat/moe_layers.py` compile them.
 COMPILED_ELSEWHERE = {
     "infernel.comm.reduce_kernel.all_reduce_kernel",
-    "infernel.moe.rows_kernel.activation_kernel",
-    "infernel.moe.rows_kernel.scatter_kernel",
+    "infernel.compat._ops.local_rows_kernel.activation_kernel",
+    "infernel.compat._ops.local_rows_kernel.scatter_kernel",
 }
 
 

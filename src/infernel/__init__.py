@@ -13,6 +13,7 @@ from infernel.cache.step import advance_step
 from infernel.cache.write import write_cache
 from infernel.comm.communicator import Communicator
 from infernel.comm.peers import CommunicationError
+from infernel.compat._ops import local_scatter as _local_scatter  # noqa: F401, as it registers a released op.
 from infernel.gemm.nvfp4 import nvfp4_matmul
 from infernel.gemm.qserve import qserve_matmul
 from infernel.gemm.scaled import block_scaled_matmul, scaled_matmul

@@ -17,7 +17,7 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 # The interpreter takes messages this much smaller, with `SMALL_TILES` to send them down the same paths.
 SHRINK = 1 if ON_GPU else 256
-SMALL_TILES = {"STEP_BYTES": 2048, "TOTAL_PROGRAMS": 8, "TWO_SHOT_BYTES": dict.fromkeys(range(3, 9), 2048)}
+SMALL_TILES = {"step_bytes": 2048, "total_programs": 8, "two_shot_bytes": 2048}
 MAX_BYTES = 8 * 2**20 // SHRINK
 SIZES = [16, *(size // SHRINK // 16 * 16 for size in (5120, 3 * 2**20 + 4112, 8192, 2**19, 200_000, 2**20, 40_960))]
 RAGGED_SIZES = [2, 2**20 // SHRINK + 6]

@@ -18,10 +18,12 @@ from messages import (
     mixed_messages,
 )
 
-from infernel.comm.peers import ROW_BYTES, Peers, share_of_sms
+from infernel.comm.peers import ROW_BYTES, Gpu, Peers, share_of_sms
 from infernel.comm.reduce import HEADER_BYTES, MAX_RANKS, AllReduce
+from infernel.runtime.backend import override
 from infernel.runtime.checks import FLOATS
 from infernel.runtime.target import target_for
+from infernel.runtime.variants import choose
 from infernel.testing.inputs import GUARD, Inputs
 
 
@@ -33,10 +35,9 @@ def with_norm(case, peers, staging):
 def without_barriers(kernel_device, monkeypatch):
     if ON_GPU:
         pytest.skip("a GPU runs the ranks at once, in test_ranks_as_streams")
-    from infernel.comm import reduce_kernel
-
-    for name, value in (SMALL_TILES | {"meet": lambda *arguments: True}).items():
-        monkeypatch.setattr(reduce_kernel, name, value)
+    monkeypatch.setattr("infernel.comm.reduce_kernel.peer_barrier", lambda *arguments: True)
+    with override("all_reduce", **SMALL_TILES):
+        yield
 
 
 def one_after_another(inputs):
@@ -92,18 +93,18 @@ def norm_call(ranks, rows, width, share):
 def test_the_programs_of_ranks_on_one_gpu_are_resident_together(sm_count):
     pytest.importorskip("triton")
     for ranks, width in product(range(2, 9), (512, 2048, 4096, 8192)):
-        call = norm_call(ranks, 200, width, share_of_sms([("one", sm_count)] * ranks))
-        for variant in call, replace(call, weight=None):
-            (launch,) = variant.plan(target_for("sm_90", sm_count, 2**17))
+        call = norm_call(ranks, 200, width, share_of_sms([Gpu("one", sm_count)] * ranks))
+        for each in call, replace(call, weight=None):
+            (launch,) = choose(each, target_for("sm_90", sm_count, 2**17)).launches()
             in_an_sm = 65536 // (launch.options["maxnreg"] * 32 * launch.num_warps)
             assert 0 < ranks * launch.grid[0] <= sm_count * in_an_sm
 
 
 def test_ranks_with_a_gpu_each_keep_all_their_programs():
     pytest.importorskip("triton")
-    assert share_of_sms([("a", 132), ("b", 108), ("a", 132)]) == 66
-    call = norm_call(8, 64, 8192, share_of_sms([(str(rank), 132) for rank in range(8)]))
-    assert call.plan(target_for("sm_90", 132, 2**17))[0].grid == (32,)
+    assert share_of_sms([Gpu("a", 132), Gpu("b", 108), Gpu("a", 132)]) == 66
+    call = norm_call(8, 64, 8192, share_of_sms([Gpu(str(rank), 132) for rank in range(8)]))
+    assert next(choose(call, target_for("sm_90", 132, 2**17)).launches()).grid == (32,)
 
 
 @pytest.mark.parametrize(

@@ -27,12 +27,13 @@ from messages import (
 )
 from ranks import run_checks
 
-from infernel import use_backend, warm_up
+from infernel import warm_up
 from infernel.comm import ipc, peers
 from infernel.comm.communicator import Communicator
 from infernel.comm.peers import CommunicationError
 from infernel.compat.sgl_kernel import allreduce as sgl
 from infernel.compat.sgl_kernel._ops import RAW
+from infernel.runtime.backend import override
 from infernel.runtime.checks import FLOATS
 from infernel.runtime.target import describe_gpu
 
@@ -50,13 +51,11 @@ def on_kernels(check):
         with ExitStack() as stack:
             stack.enter_context(patch.object(sgl, "TIMEOUT", TIMEOUT))
             if not ON_GPU:
-                from infernel.comm import reduce_kernel
                 from infernel.testing.interpreter import repair_interpreter
 
                 repair_interpreter()
-                stack.enter_context(use_backend("triton"))
                 stack.enter_context(patch.dict(ipc.DRIVERS, cpu=partial(FileDriver, rank.folder)))
-                stack.enter_context(patch.multiple(reduce_kernel, **SMALL_TILES))
+                stack.enter_context(override("all_reduce", **SMALL_TILES))
             check(rank)
 
     return run

@@ -6,7 +6,7 @@ import torch
 import infernel
 from infernel.compat import paged_attention, sgl_kernel
 from infernel.compat._ops.local_activation import activate_local_rows
-from infernel.moe.rows import scatter_local_rows
+from infernel.compat._ops.local_scatter import scatter_local_rows
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops import gemm
 

@@ -1,6 +1,7 @@
 """The mixture-of-experts ops against oracles that share no code with them."""
 
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from plain_moe import plain_moe, row_errors
 import infernel
 from infernel import fused_moe, grouped_matmul, packing, route_tokens, sort_by_expert
 from infernel.gemm.tiling import preferred_tiling
+from infernel.runtime.backend import kernel_target, override
 from infernel.runtime.target import INTERPRETER, target_for
 from infernel.testing.compare import check_sample
 from infernel.testing.entry import Entry, Sample
@@ -70,17 +72,22 @@ def test_the_largest_logits_win_where_their_scores_are_equal(scoring, device):
     assert route_tokens(logits, 3, scoring=scoring)[1].tolist() == [[3, 2, 1]] * 2
 
 
+def tuned(device, op, **config):
+    """Overrides the config where `device` runs the kernels."""
+    return override(op, **config) if kernel_target(torch.device(device)) else nullcontext()
+
+
 @pytest.mark.parametrize(("tokens", "experts", "block_size"), [(40, 257, 5), (700, 6, 64)])
-def test_sorting_is_stable(tokens, experts, block_size, device, monkeypatch):
-    # So few spans that a program places several chunks, as it does for many tokens.
-    monkeypatch.setattr(pytest.importorskip("infernel.moe.sort_kernel"), "MAX_SPANS", 2)
+def test_sorting_is_stable(tokens, experts, block_size, device):
     ids = random_ids(Inputs(device, torch.float32), tokens, 2, experts + 1) - 1
     flat, pairs, offsets = ids.flatten().tolist(), [], [0]
     for expert in range(experts):
         pairs += [pair for pair, chosen in enumerate(flat) if chosen == expert]
         pairs += [-1] * (-len(pairs) % block_size)
         offsets.append(len(pairs))
-    order = sort_by_expert(ids, experts, block_size)
+    # So few spans that a program places several tiles, as it does for many tokens.
+    with tuned(device, "sort_by_expert", max_spans=2):
+        order = sort_by_expert(ids, experts, block_size)
     spare = len(order.pairs) - len(pairs)
     assert order.pairs.tolist() == pairs + [-1] * spare
     assert order.offsets.tolist() == offsets
@@ -145,11 +152,11 @@ def test_activations_may_lie_outside_fp16(kind, device):
     assert row_errors(fused_moe(**arguments), expected).max() < ERRORS[kind]
 
 
-def test_an_fp16_layer_whose_rows_outgrow_a_tile_and_one_token_is_nan(device, monkeypatch):
-    monkeypatch.setattr(pytest.importorskip("infernel.moe.narrow_kernel"), "MAX_COLUMNS", 32)
+def test_an_fp16_layer_whose_rows_outgrow_a_tile_and_one_token_is_nan(device):
     x, gate_up, down, weights, ids, _ = layer(Inputs(device, torch.float16), "float", 3, 1, (2, 16, 75)).values()
     x[2, 5], gate_up[:, -1] = torch.nan, 100 * gate_up[:, -1]
-    out = fused_moe(x, gate_up, down, weights, ids)
+    with tuned(device, "narrow_rows", max_columns=32):
+        out = fused_moe(x, gate_up, down, weights, ids)
     assert row_errors(out, plain_moe(x, gate_up, down, weights, ids))[:2].max() < ERRORS["float"]
     assert out[2].isnan().all()
 

@@ -11,8 +11,6 @@ from torch import Tensor
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_choice, check_tensor, require, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -54,6 +52,7 @@ class GatedActivation(Call):
     out: Tensor
     activation: str
 
+    variants = ("infernel.activation.gated_kernel:PORTABLE",)
     writes = ("out",)
 
     def check(self) -> None:
@@ -68,10 +67,8 @@ class GatedActivation(Call):
         gate, up = self.x.split_with_sizes((width, width), -1) if self.up is None else (self.x, self.up)
         self.out.copy_(ACTIVATIONS[self.activation](gate.type(precision)).mul_(up.type(precision)))
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.activation.gated_kernel import plan
-
-        return plan(self, target)
+    def is_empty(self) -> bool:
+        return not self.out.numel()
 
 
 _run = define_op("gated_activation", GatedActivation)

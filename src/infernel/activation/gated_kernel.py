@@ -4,14 +4,13 @@ import triton
 import triton.language as tl
 
 from infernel.activation.gated import GatedActivation
+from infernel.activation.tuning import GATED, ActivationConfig
 from infernel.device.activation import activate
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Rows, row_pointers, rows_of
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
 from infernel.runtime.target import Target
-
-TILE = 1024
-WARPS = 4
+from infernel.runtime.variants import Variant
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -38,13 +37,11 @@ def gated_activation_kernel(
     tl.store(row_pointers(out, row, column), activate(gates, ACTIVATION) * ups, mask)
 
 
-def plan(call: GatedActivation, target: Target) -> Plan:
-    if not call.out.numel():
-        return []
+def _plan(call: GatedActivation, target: Target, config: ActivationConfig) -> Plan:
     width = call.out.shape[-1]
     row_count = call.out.numel() // width
-    columns = min(next_power_of_2(width), TILE)
-    rows = TILE // columns
+    columns = min(next_power_of_2(width), config.tile_elements)
+    rows = config.tile_elements // columns
     arguments = {
         "gate": rows_of(call.x),
         "up": rows_of(call.x if call.up is None else call.up),
@@ -57,4 +54,7 @@ def plan(call: GatedActivation, target: Target) -> Plan:
         "COLUMNS": columns,
     }
     programs = ceil_div(row_count, rows) * ceil_div(width, columns)
-    return [Launch(gated_activation_kernel, (programs,), arguments, WARPS)]
+    return [Launch(gated_activation_kernel, (programs,), arguments, config.num_warps)]
+
+
+PORTABLE = Variant(name="portable", configure=GATED, plan=_plan)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from infernel.cache.overlap import check_no_overlap
 from infernel.cache.pinned import record_stream
+from infernel.cache.races import check_no_races
 from infernel.runtime.backend import is_dry_run
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
@@ -15,9 +15,7 @@ from infernel.runtime.call_cache import check_values
 from infernel.runtime.checks import INDICES, WORDS, check_tensor, require, require_tensor
 from infernel.runtime.mode import current_mode
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
 from infernel.runtime.schema import Schema
-from infernel.runtime.target import Target
 
 
 def copy_blocks(
@@ -87,6 +85,7 @@ class CopyBlocks(Call):
     destinations: list[Tensor]
     max_programs: int | None
 
+    variants = ("infernel.cache.copy_kernel:WHOLE_GPU", "infernel.cache.copy_kernel:PORTABLE")
     writes = ("destinations",)
     may_be_on_host = ("sources", "destinations")
     may_be_windows = ("destinations",)
@@ -114,7 +113,7 @@ class CopyBlocks(Call):
         ):
             last = min(map(len, tensors)) - 1 if tensors else None
             yield Bound(f"{side}_ids", ids, None, last, f"a block of every {side}, or negative for padding")
-        check_no_overlap(self.sources, self.destinations, self.source_ids, self.destination_ids)
+        check_no_races(self.sources, self.destinations, self.source_ids, self.destination_ids)
 
     def reference(self, precision: torch.dtype) -> None:
         read, written = self.source_ids, self.destination_ids.to(self.source_ids.device)
@@ -124,10 +123,8 @@ class CopyBlocks(Call):
             blocks = source.view(word)[read[valid].to(source.device)]
             destination.view(word)[written[valid].to(destination.device)] = blocks.to(destination.device)
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.cache.copy_kernel import plan
-
-        return plan(self, target)
+    def is_empty(self) -> bool:
+        return not (self.sources and self.source_ids.shape[0])
 
 
 _SCHEMA = Schema(CopyBlocks)

@@ -1,29 +1,24 @@
 """The block copy kernel."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from infernel.cache.copy import CopyBlocks
+from infernel.cache.tuning import PERSISTENT_COPY, WHOLE_GPU_COPY, CopyConfig
 from infernel.device.pdl import await_inputs, prefetch
 from infernel.device.strided import Vector, Walk, flat_offsets, load_at, vector_of, walk_of
 from infernel.runtime.checks import WORDS
 from infernel.runtime.plan import Launch, Plan, Reinterpreted, ceil_div, next_power_of_2
 from infernel.runtime.target import Feature, Target
+from infernel.runtime.variants import Variant
 
-TILE_BYTES = 8192
-WARPS = 4
 # The addresses travel as kernel parameters, which needs no upload; 4 KiB of those is the portable limit.
 MAX_TENSORS = 128
-FEW = tl.constexpr(8)
-# A copy over PCIe needs few SMs, provided that each keeps many bytes in flight.
-HOST_PROGRAMS = 16
-LOOP_TILE_BYTES = 32768
-LOOP_WARPS = 16
+TENSORS_PER_BRANCH = tl.constexpr(8)
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,8 @@ def _select(pointers: tl.tuple, index: tl.tensor, FIRST: tl.constexpr, COUNT: tl
 
 @triton.jit
 def _copy_tile(
-    ends: tl.tuple,
+    source: tl.tensor,
+    destination: tl.tensor,
     source_ids: Vector,
     destination_ids: Vector,
     limits: tl.tuple,
@@ -63,10 +59,10 @@ def _copy_tile(
     written = load_at(destination_ids, pair, pair < pairs, -1).to(tl.int64)
     valid = (read >= 0) & (read < source_blocks) & (written >= 0) & (written < destination_blocks)
     mask = valid[:, None] & (element < LAYOUT.numel)[None, :]
-    source = ends[0] + (read * LAYOUT.source_block_stride)[:, None]
-    destination = ends[1] + (written * LAYOUT.destination_block_stride)[:, None]
-    words = tl.load(source + flat_offsets(element, WALK.sizes, WALK.source_strides)[None, :], mask)
-    tl.store(destination + flat_offsets(element, WALK.sizes, WALK.target_strides)[None, :], words, mask)
+    source_rows = source + (read * LAYOUT.source_block_stride)[:, None]
+    destination_rows = destination + (written * LAYOUT.destination_block_stride)[:, None]
+    words = tl.load(source_rows + flat_offsets(element, WALK.sizes, WALK.source_strides)[None, :], mask)
+    tl.store(destination_rows + flat_offsets(element, WALK.sizes, WALK.target_strides)[None, :], words, mask)
 
 
 @triton.jit(do_not_specialize=["pairs", "source_blocks", "destination_blocks", "tiles"])
@@ -82,12 +78,12 @@ def copy_blocks_kernel(
     LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    LOOPS: tl.constexpr,
+    PERSISTENT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A tile is COLUMNS elements of ROWS blocks of one tensor. The slower memory's bandwidth limits the copy.
 
-    One program copies one tile or, if it LOOPS, its share of all the tensors' tiles.
+    One program copies one tile or, if PERSISTENT, its share of all the tensors' tiles.
     """
     if PDL:
         pair = tl.minimum(tl.program_id(0).to(tl.int64) // ((LAYOUT.numel + COLUMNS - 1) // COLUMNS) * ROWS, pairs - 1)
@@ -95,42 +91,55 @@ def copy_blocks_kernel(
         prefetch(destination_ids.pointer + pair * destination_ids.stride)
     await_inputs(PDL)
     limits = pairs, source_blocks, destination_blocks
-    if LOOPS:
+    if PERSISTENT:
         for index in range(tl.program_id(0).to(tl.int64), tiles * len(sources), tl.num_programs(0)):
             tensor = (index // tiles).to(tl.int32)
-            ends = _select(sources, tensor, 0, len(sources)), _select(destinations, tensor, 0, len(sources))
-            _copy_tile(ends, source_ids, destination_ids, limits, index % tiles, LAYOUT, ROWS, COLUMNS)
+            source = _select(sources, tensor, 0, len(sources))
+            destination = _select(destinations, tensor, 0, len(sources))
+            _copy_tile(source, destination, source_ids, destination_ids, limits, index % tiles, LAYOUT, ROWS, COLUMNS)
     else:
         # Choosing among all the addresses would take longer than the copy, so a branch chooses a few first.
-        for first in tl.static_range(0, len(sources), FEW):
-            if tl.program_id(1) // FEW == first // FEW:
+        for first in tl.static_range(0, len(sources), TENSORS_PER_BRANCH):
+            if tl.program_id(1) // TENSORS_PER_BRANCH == first // TENSORS_PER_BRANCH:
                 tensor = tl.program_id(1)
-                ends = _select(sources, tensor, first, FEW), _select(destinations, tensor, first, FEW)
-                _copy_tile(ends, source_ids, destination_ids, limits, tl.program_id(0), LAYOUT, ROWS, COLUMNS)
+                source = _select(sources, tensor, first, TENSORS_PER_BRANCH)
+                destination = _select(destinations, tensor, first, TENSORS_PER_BRANCH)
+                _copy_tile(
+                    source, destination, source_ids, destination_ids, limits, tl.program_id(0), LAYOUT, ROWS, COLUMNS
+                )
 
 
-def _block_layout(source: Tensor, destination: Tensor) -> BlockLayout:
-    walk = walk_of(source.shape[1:], source.stride()[1:], destination.stride()[1:])
-    return BlockLayout(math.prod(source.shape[1:]), walk, source.stride(0), destination.stride(0))
+class _Kind(NamedTuple):
+    """What the tensors of one launch have in common."""
+
+    layout: BlockLayout
+    itemsize: int
+    source_blocks: int
+    destination_blocks: int
 
 
-def plan(call: CopyBlocks, target: Target) -> Plan:
-    on_host = any(tensor.device != call.device() for tensor in call.sources + call.destinations)
-    max_programs = call.max_programs or (HOST_PROGRAMS if on_host else None)
-    tile_bytes, warps = (LOOP_TILE_BYTES, LOOP_WARPS) if max_programs else (TILE_BYTES, WARPS)
-    # A kernel that overlapped a long copy would hold its SMs while it waits.
-    overlaps = target.has(Feature.PDL) and not max_programs
-    groups = defaultdict(list)
+def _by_kind(call: CopyBlocks) -> dict[_Kind, list[tuple[Reinterpreted, Reinterpreted]]]:
+    kinds = defaultdict(list)
     for source, destination in zip(call.sources, call.destinations, strict=True):
         if source.numel() and destination.numel():
-            word = WORDS[source.itemsize]
-            pair = Reinterpreted(source, word), Reinterpreted(destination, word)
-            groups[_block_layout(source, destination), source.itemsize, len(source), len(destination)].append(pair)
+            walk = walk_of(source.shape[1:], source.stride()[1:], destination.stride()[1:])
+            layout = BlockLayout(source.shape[1:].numel(), walk, source.stride(0), destination.stride(0))
+            kind, word = _Kind(layout, source.itemsize, len(source), len(destination)), WORDS[source.itemsize]
+            kinds[kind].append((Reinterpreted(source, word), Reinterpreted(destination, word)))
+    return kinds
+
+
+def _plan(call: CopyBlocks, target: Target, config: CopyConfig) -> Plan:
+    max_programs = call.max_programs or config.programs
+    # With PDL the next kernel would hold its SMs all through a long copy.
+    uses_pdl = target.has(Feature.PDL) and not max_programs
+    options = {"launch_pdl": uses_pdl} if target.has(Feature.PDL) else {}
     launches = []
-    for (layout, itemsize, source_blocks, destination_blocks), tensors in groups.items():
-        columns = min(next_power_of_2(layout.numel), tile_bytes // itemsize)
-        rows = min(tile_bytes // itemsize // columns, 128)
-        tiles = ceil_div(call.source_ids.shape[0], rows) * ceil_div(layout.numel, columns)
+    for kind, tensors in _by_kind(call).items():
+        elements = config.tile_bytes // kind.itemsize
+        columns = min(next_power_of_2(kind.layout.numel), elements)
+        rows = min(elements // columns, config.max_blocks_per_tile)
+        tiles = ceil_div(call.source_ids.shape[0], rows) * ceil_div(kind.layout.numel, columns)
         for first in range(0, len(tensors), MAX_TENSORS):
             sources, destinations = zip(*tensors[first : first + MAX_TENSORS], strict=True)
             arguments = {
@@ -139,16 +148,28 @@ def plan(call: CopyBlocks, target: Target) -> Plan:
                 "source_ids": vector_of(call.source_ids),
                 "destination_ids": vector_of(call.destination_ids),
                 "pairs": call.source_ids.shape[0],
-                "source_blocks": source_blocks,
-                "destination_blocks": destination_blocks,
+                "source_blocks": kind.source_blocks,
+                "destination_blocks": kind.destination_blocks,
                 "tiles": tiles,
-                "LAYOUT": layout,
+                "LAYOUT": kind.layout,
                 "ROWS": rows,
                 "COLUMNS": columns,
-                "LOOPS": bool(max_programs),
-                "PDL": overlaps,
+                "PERSISTENT": bool(max_programs),
+                "PDL": uses_pdl,
             }
             grid = (min(max_programs, tiles * len(sources)),) if max_programs else (tiles, len(sources))
-            options = {"launch_pdl": overlaps} if target.has(Feature.PDL) else {}
-            launches.append(Launch(copy_blocks_kernel, grid, arguments, warps, options=options))
+            launches.append(Launch(copy_blocks_kernel, grid, arguments, config.num_warps, options=options))
     return launches
+
+
+def _is_limited(call: CopyBlocks, target: Target) -> str | None:
+    return None if call.max_programs is None else "max_programs limits the grid"
+
+
+def _crosses_pcie(call: CopyBlocks, target: Target) -> str | None:
+    on_host = any(tensor.device != call.device() for tensor in call.sources + call.destinations)
+    return "a few SMs can fill the link to host memory" if on_host else None
+
+
+WHOLE_GPU = Variant(name="whole_gpu", declines=_is_limited, defers=_crosses_pcie, configure=WHOLE_GPU_COPY, plan=_plan)
+PORTABLE = Variant(name="portable", configure=PERSISTENT_COPY, plan=_plan)

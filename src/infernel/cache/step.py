@@ -9,8 +9,6 @@ from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 def advance_step(
@@ -52,6 +50,7 @@ class AdvanceStep(Call):
     block_table: Tensor
     page_size: int
 
+    variants = ("infernel.cache.step_kernel:PORTABLE",)
     writes = ("tokens", "positions", "seq_lens", "slots")
     unbounded = ("block_table",)  # It is only copied from, and the cache is not known here.
 
@@ -84,10 +83,8 @@ class AdvanceStep(Call):
             target[:live], target[live:] = values, padding
         self.seq_lens[:live] += 1
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.cache.step_kernel import plan
-
-        return plan(self, target)
+    def is_empty(self) -> bool:
+        return not self.seq_lens.shape[0]
 
 
 _run = define_op("advance_step", AdvanceStep)

@@ -4,14 +4,13 @@ import triton
 import triton.language as tl
 
 from infernel.cache.step import AdvanceStep
+from infernel.cache.tuning import STEP, StepConfig
 from infernel.device.pdl import await_inputs
 from infernel.device.slots import slot_at
 from infernel.device.strided import Heads, Vector, heads_of, load_at, store_at, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Target
-
-TILE = 128
-WARPS = 4
+from infernel.runtime.variants import Variant
 
 
 @triton.jit(do_not_specialize=["live", "sequences", "position_limit"])
@@ -43,7 +42,7 @@ def advance_step_kernel(
     store_at(seq_lens, sequence, position + 1, is_live)
 
 
-def plan(call: AdvanceStep, target: Target) -> Plan:
+def _plan(call: AdvanceStep, target: Target, config: StepConfig) -> Plan:
     arguments = {
         **{name: vector_of(getattr(call, name)) for name in ("sampled", *call.writes)},
         "block_table": heads_of(call.block_table),
@@ -51,6 +50,10 @@ def plan(call: AdvanceStep, target: Target) -> Plan:
         "sequences": call.seq_lens.shape[0],
         "position_limit": call.block_table.shape[1] * call.page_size,
         "PAGE_SIZE": call.page_size,
-        "TILE": TILE,
+        "TILE": config.sequences_per_program,
     }
-    return [Launch(advance_step_kernel, (ceil_div(call.seq_lens.shape[0], TILE),), arguments, WARPS)]
+    programs = ceil_div(call.seq_lens.shape[0], config.sequences_per_program)
+    return [Launch(advance_step_kernel, (programs,), arguments, config.num_warps)]
+
+
+PORTABLE = Variant(name="portable", configure=STEP, plan=_plan)

@@ -12,8 +12,6 @@ from infernel.runtime.bounds import Bound, Bounds, ascending
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, FP8, INDICES, check_tensor, require
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 def write_cache(
@@ -44,7 +42,7 @@ def write_cache(
 
 @dataclass
 class WriteCache(Call):
-    """`extended.write_cache` describes the fields that have defaults."""
+    """`compat._ops.extended.write_cache` describes the fields that have defaults."""
 
     key: Tensor
     value: Tensor
@@ -58,6 +56,7 @@ class WriteCache(Call):
     prompt_starts: Tensor | None = None
     max_length: int | None = None
 
+    variants = ("infernel.cache.write_kernel:PORTABLE",)
     writes = ("key_cache", "value_cache")
 
     def check(self) -> None:
@@ -66,7 +65,8 @@ class WriteCache(Call):
         shapes = check_caches(self.key_cache, self.value_cache, self.key_scale, self.value_scale, self.key.dtype)
         for name, rows, cache in zip(("key", "value"), (self.key, self.value), shapes, strict=True):
             check_tensor(name, rows, self.key.dtype, ["tokens", cache.heads, cache.head_size])
-            require(len(rows) >= self.tokens(), name, f"have a row for each of {self.tokens()} tokens", len(rows))
+            tokens = self.tokens()
+            require(rows.shape[0] >= tokens, name, f"have a row for each of {tokens} tokens", rows.shape[0])
 
     def _check_addresses(self) -> None:
         if self.slots is not None:
@@ -85,7 +85,7 @@ class WriteCache(Call):
 
     def tokens(self) -> int:
         if self.seq_lens is not None:
-            return len(self.seq_lens if self.prompt_starts is None or not self.seq_lens.shape[0] else self.key)
+            return (self.seq_lens if self.prompt_starts is None or not self.seq_lens.shape[0] else self.key).shape[0]
         return 0 if self.slots is None else self.slots.shape[0]
 
     def position_limit(self) -> int:
@@ -150,10 +150,8 @@ class WriteCache(Call):
                 target = by_slot(cache)
                 target[slots // page_size, slots % page_size] = rows.reshape(-1, *target.shape[2:])
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.cache.write_kernel import plan
-
-        return plan(self, target)
+    def is_empty(self) -> bool:
+        return not self.tokens()
 
 
 run_write = define_op("write_cache", WriteCache)

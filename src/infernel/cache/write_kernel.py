@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from infernel.cache.tuning import WRITE, WriteConfig
 from infernel.cache.write import WriteCache
 from infernel.device.paged_cache import Cache, cache_of, geometry_of, store_in_cache
 from infernel.device.pdl import await_inputs
@@ -10,13 +11,7 @@ from infernel.device.slots import load_slots, table_slots
 from infernel.device.strided import Heads, Vector, head_pointers, heads_of, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
 from infernel.runtime.target import Target
-
-TILE = 1024
-WARPS = 4
-# From this many tokens on, a call is taken for a prefill, whose tokens have consecutive slots.
-PREFILL_TOKENS = 1024
-# A prefill's program takes this many tokens of one head, where the layout interleaves neighbouring slots.
-RUN = 16
+from infernel.runtime.variants import Variant
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity", "sequences", "position_limit"])
@@ -42,19 +37,19 @@ def write_cache_kernel(
     The pairs run through RUN tokens before the next head, so that stores to neighbouring slots fill whole sectors.
     """
     await_inputs(PDL)
-    K: tl.constexpr = key_cache.geometry
-    V: tl.constexpr = value_cache.geometry
+    KEYS: tl.constexpr = key_cache.geometry
+    VALUES: tl.constexpr = value_cache.geometry
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    token, head = row // (RUN * K.heads) * RUN + row % RUN, row // RUN % K.heads
+    token, head = row // (RUN * KEYS.heads) * RUN + row % RUN, row // RUN % KEYS.heads
     is_token = token < tokens
-    key_column, value_column = tl.arange(0, K.padded_size), tl.arange(0, V.padded_size)
-    in_key, in_value = (key_column < K.head_size)[None, :], (value_column < V.head_size)[None, :]
+    key_column, value_column = tl.arange(0, KEYS.padded_size), tl.arange(0, VALUES.padded_size)
+    in_key, in_value = (key_column < KEYS.head_size)[None, :], (value_column < VALUES.head_size)[None, :]
     # These loads do not wait for the slots, so all three are in flight together.
     keys = tl.load(head_pointers(key, token, head, key_column), is_token[:, None] & in_key)
     values = tl.load(head_pointers(value, token, head, value_column), is_token[:, None] & in_value)
     if slots is None:
         slot, stored = table_slots(
-            block_table, seq_lens, prompt_starts, sequences, position_limit, token, is_token, capacity, K.page_size
+            block_table, seq_lens, prompt_starts, sequences, position_limit, token, is_token, capacity, KEYS.page_size
         )
     else:
         slot, stored = load_slots(slots, token, is_token, capacity)
@@ -79,15 +74,21 @@ def cache_arguments(call: WriteCache, target: Target) -> dict[str, object]:
     }
 
 
-def _run_length(call: WriteCache, target: Target) -> int:
-    is_prefill = call.prompt_starts is not None or (call.slots is not None and call.slots.shape[0] >= PREFILL_TOKENS)
+def _run_length(call: WriteCache, target: Target, config: WriteConfig) -> int:
     geometries = [geometry_of(cache, target) for cache in (call.key_cache, call.value_cache)]
-    return RUN if is_prefill and any(cache.slot_stride < cache.head_size for cache in geometries) else 1
+    if all(cache.slot_stride >= cache.head_size for cache in geometries):
+        return 1
+    is_prefill = call.prompt_starts is not None or (call.slots is not None and call.tokens() >= config.prefill_tokens)
+    return config.prefill_run if is_prefill else 1
 
 
-def plan(call: WriteCache, target: Target) -> Plan:
+def _plan(call: WriteCache, target: Target, config: WriteConfig) -> Plan:
     _, heads, head_size = call.key.shape
-    run = _run_length(call, target)
-    rows = max(run, TILE // next_power_of_2(head_size))
-    programs = ceil_div(ceil_div(call.tokens(), run) * run * heads, rows)
-    return [Launch(write_cache_kernel, (programs,), cache_arguments(call, target) | {"ROWS": rows, "RUN": run}, WARPS)]
+    run = _run_length(call, target, config)
+    rows = max(run, config.tile_elements // next_power_of_2(head_size))
+    padded_tokens = call.tokens() if run == 1 else ceil_div(call.tokens(), run) * run
+    arguments = cache_arguments(call, target) | {"ROWS": rows, "RUN": run}
+    return [Launch(write_cache_kernel, (ceil_div(padded_tokens * heads, rows),), arguments, config.num_warps)]
+
+
+PORTABLE = Variant(name="portable", configure=WRITE, plan=_plan)

@@ -15,7 +15,7 @@ SLOT_COUNT = tl.constexpr(reduce.SLOT_COUNT)
 
 # Thread r signals rank r and waits for it. Only loads and stores cross GPUs, since PCIe has no peer atomics.
 # The threads' clocks differ, so the last instruction makes them agree on the outcome.
-_MEET = tl.constexpr("""{
+_BARRIER_PTX = tl.constexpr("""{
     .reg .pred idle, publishes, waits, missed;
     .reg .b32 lane;
     .reg .b64 step, there, here, seen, start, now;
@@ -66,36 +66,39 @@ def signal_of(calls: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def meet(
+def peer_barrier(
     workspaces: tl.tensor,
     own: tl.tensor,
     rank: tl.tensor,
     signal: tl.tensor,
-    patience: tl.tensor,
+    timeout_ticks: tl.tensor,
     publishes: tl.tensor,
     BARRIER: tl.constexpr,
     RANKS: tl.constexpr,
-    IS_NVIDIA: tl.constexpr,
+    HAS_PTX: tl.constexpr,
 ) -> tl.tensor:
-    """Whether all ranks came within `patience`: nanoseconds on NVIDIA GPUs, and polls elsewhere.
+    """Whether all ranks came within `timeout_ticks`: nanoseconds on NVIDIA GPUs, and polls elsewhere.
 
     `publishes` makes what this program has written visible to the peers first, which costs a fence.
     """
     slots = (tl.program_id(0).to(tl.int64) * 2 + BARRIER) * MAX_RANKS
     tl.debug_barrier()
-    if IS_NVIDIA:
+    if HAS_PTX:
         ranks = tl.full((), RANKS, tl.int32)
-        operands = workspaces, (slots + rank) * 8, own, slots * 8, signal, patience, ranks, publishes
-        met = tl.inline_asm_elementwise(_MEET, "=r,l,l,l,l,l,l,r,r", operands, tl.int32, is_pure=False, pack=1) != 0
+        operands = workspaces, (slots + rank) * 8, own, slots * 8, signal, timeout_ticks, ranks, publishes
+        met = (
+            tl.inline_asm_elementwise(_BARRIER_PTX, "=r,l,l,l,l,l,l,r,r", operands, tl.int32, is_pure=False, pack=1)
+            != 0
+        )
     else:
         for peer in range(RANKS):
             tl.atomic_xchg(_words(tl.load(workspaces + peer)) + slots + rank, signal, sem="release", scope="sys")
         # One thread performs a scalar atomic and hands all the result, so the whole program leaves together.
         arrived = tl.zeros((), tl.int32)
-        while (arrived < RANKS) & (patience > 0):
+        while (arrived < RANKS) & (timeout_ticks > 0):
             seen = tl.atomic_add(_words(own) + slots + arrived, 0, sem="acquire", scope="sys")
             arrived += (seen == signal).to(tl.int32)
-            patience = tl.where(seen < 0, 0, patience - (seen != signal).to(tl.int64))
+            timeout_ticks = tl.where(seen < 0, 0, timeout_ticks - (seen != signal).to(tl.int64))
         met = arrived == RANKS
     tl.debug_barrier()
     return met

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from infernel.comm import ipc
 from infernel.comm.peers import DEFAULT_TIMEOUT, PROBE_BYTES, ROW_BYTES, Peers, identify_gpu, is_capturing, share_of_sms
@@ -19,6 +18,7 @@ from infernel.norm.rms import RmsNorm, rms_norm
 from infernel.runtime.backend import TritonBackend, backend_for
 from infernel.runtime.checks import require, require_tensor
 from infernel.runtime.plan import ceil_div
+from infernel.runtime.tracing import is_traced
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -32,7 +32,7 @@ def sum_over_group(x: Tensor, out: Tensor, group: "dist.ProcessGroup | None") ->
     """The group's own all-reduce, on a checked message."""
     if not x.numel():
         return
-    with nullcontext() if is_compiling() else torch.inference_mode(out.is_inference()):
+    with nullcontext() if is_traced() else torch.inference_mode(out.is_inference()):
         source, target = (tensor.detach().as_strided((x.numel(),), (1,)) for tensor in (x, out))
         _sum_flat(source, target, group)
 
@@ -147,7 +147,7 @@ class Communicator:
             raise RuntimeError("the communicator is closed")
         require_tensor("x", x)
         fits = x.numel() * x.element_size() <= self.max_bytes
-        return self._peers if fits and (is_compiling() or self._runs_kernels()) else None
+        return self._peers if fits and (is_traced() or self._runs_kernels()) else None
 
     def all_reduce(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         """The sum of every rank's `x`.
@@ -168,7 +168,7 @@ class Communicator:
             require_tensor(name, tensor)
             require(tensor.device == self.device, name, f"be on {self.device}", tensor.device)
         check_message(x, out)
-        if not is_compiling():
+        if not is_traced():
             self.check()
         sum_over_group(x, out, self.group)
         return out

@@ -1,16 +1,18 @@
 """One rank's view of the memory that it shares with the others."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from infernel.comm.ipc import Mappings, driver_for
-from infernel.comm.reduce import MAX_RANKS, SOURCE_UNREGISTERED, check_ranks, check_timeout, run_all_reduce
-from infernel.runtime.backend import use_backend
+from infernel.comm.reduce import MAX_RANKS, SOURCE_UNREGISTERED, AllReduce, check_ranks, check_timeout, run_all_reduce
+from infernel.comm.tuning import ALL_REDUCE
+from infernel.runtime.backend import TritonBackend, use_backend
 from infernel.runtime.checks import FLOATS, require
+from infernel.runtime.tracing import is_traced
 
 # Seconds. Ranks drift apart by as long as one of them takes to compile a kernel or capture a graph.
 DEFAULT_TIMEOUT = 60.0
@@ -24,17 +26,22 @@ class CommunicationError(RuntimeError):
     """A collective did not complete. Whatever made the call cannot be used again."""
 
 
-def identify_gpu(device: torch.device) -> tuple[str, int] | None:
-    """A name that is the same in every process, and the number of SMs."""
+class Gpu(NamedTuple):
+    uuid: str
+    """Unlike its index, it is the same in every process."""
+    sm_count: int
+
+
+def identify_gpu(device: torch.device) -> Gpu | None:
     if device.type != "cuda":
         return None
     facts: Any = torch.cuda.get_device_properties(device)
-    return str(facts.uuid), facts.multi_processor_count
+    return Gpu(str(facts.uuid), facts.multi_processor_count)
 
 
-def share_of_sms(gpus: Sequence[Sequence[Any] | None]) -> int | None:
+def share_of_sms(gpus: Sequence[Gpu | None]) -> int | None:
     """The fewest SMs that a rank has to itself, from every rank's `identify_gpu`."""
-    return min((max(target[1] // gpus.count(target), 1) for target in gpus if target), default=None)
+    return min((max(gpu.sm_count // gpus.count(gpu), 1) for gpu in gpus if gpu), default=None)
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -81,11 +88,20 @@ class Peers:
         self._registered: dict[int, Tensor] = {}
         self._captured: list[tuple[int, int]] = []
         if table.is_cuda:
-            from infernel.comm.reduce_kernel import load_kernels
+            self._load_kernels()
 
-            for dtype in FLOATS:
-                load_kernels(self.world_size, dtype, self.device)
-            torch.cuda.synchronize(self.device)
+    def _load_kernels(self) -> None:
+        """Prepares both algorithms for aligned messages, and launches nothing.
+
+        Otherwise a first call would do so while its peers spin, and loading can wait for the whole GPU.
+        """
+        backend = TritonBackend()
+        config = ALL_REDUCE[backend.target_for(self.device)][self.world_size]
+        tables, who = (self._workspaces, self._workspaces[:MAX_RANKS]), (self.rank, self.world_size)
+        for dtype, size in product(FLOATS, {16, config.two_shot_bytes or 16}):
+            x, out = torch.empty(2, size // dtype.itemsize, dtype=dtype, device=self.device)
+            backend.prepare(AllReduce(*tables, x, out, *who, True, self.timeout, None, None, 0.0, 0.0))
+        self.wait()
 
     def _row(self, addresses: Sequence[int]) -> list[int]:
         require(len(addresses) == self.world_size, "addresses", f"be {self.world_size}, one a rank", len(addresses))
@@ -120,7 +136,7 @@ class Peers:
         weight_offset: float = 0.0,
     ) -> None:
         """Reduces through a row whose buffers the caller knows to be large enough. See `AllReduce`."""
-        if not is_compiling():
+        if not is_traced():
             self.check()
         who, norm = (self.rank, self.world_size), (weight, residual, eps, weight_offset)
         run_all_reduce(self._workspaces, sources, x, out, *who, stages, self.timeout, *norm, self.sm_share)

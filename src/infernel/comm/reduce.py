@@ -10,8 +10,6 @@ from infernel.norm.rms import RmsNorm
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_integer
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 MAX_RANKS = 8
 MAX_PROGRAMS = 64
@@ -74,6 +72,7 @@ class AllReduce(Call):
     sm_share: int | None = None
     """The SMs that every rank can count on, if that is known. It must be the same on all of them."""
 
+    variants = ("infernel.comm.reduce_kernel:PORTABLE",)
     writes = ("out", "residual")
 
     def check(self) -> None:
@@ -92,10 +91,8 @@ class AllReduce(Call):
     def reference(self, precision: torch.dtype) -> None:
         raise RuntimeError("an all-reduce over raw addresses has no PyTorch implementation; it needs the kernels")
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.comm.reduce_kernel import plan
-
-        return plan(self, target)
+    def is_empty(self) -> bool:
+        return not self.x.numel()
 
 
 run_all_reduce = define_op("all_reduce", AllReduce)

@@ -2,43 +2,29 @@
 
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from infernel.comm import reduce
-from infernel.comm.barrier_device import calls_pointer, give_up, meet, signal_of
+from infernel.comm.barrier_device import calls_pointer, give_up, peer_barrier, signal_of
 from infernel.comm.reduce import AllReduce
-from infernel.runtime.backend import TritonBackend
-from infernel.runtime.call import tensors_in
-from infernel.runtime.launcher import Launcher
+from infernel.comm.tuning import ALL_REDUCE, AllReduceConfig
 from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
 from infernel.runtime.target import Feature, Target
-from infernel.runtime.template import Template
+from infernel.runtime.variants import Variant
 
-# By the number of ranks, the message size from which two-shot runs. With two it would move no fewer bytes.
-TWO_SHOT_BYTES = {3: 2**20, 4: 2**19, 5: 2**19, 6: 2**18, 7: 2**18, 8: 2**18}
-# What one program loads at a time, from all ranks together.
-STEP_BYTES = 32768
-WARPS = 8
-ROW_BYTES_PER_WARP = 512
-# Left to itself the assembler saves registers by waiting for some ranks' data before it asks for the rest.
-REGISTERS = 128
-# How many warps with that many registers an SM holds.
-RESIDENT_WARPS = 65536 // (32 * REGISTERS)
-# Over all ranks.
-TOTAL_PROGRAMS = 256
-# Where the barrier counts polls instead of reading a clock.
-POLLS_PER_SECOND, INTERPRETED_POLLS_PER_SECOND = 1_000_000, 1000
+REGISTERS_PER_SM = 65536
+# The barrier reads a clock on NVIDIA GPUs, and counts its polls elsewhere.
+TICKS_PER_SECOND = {"nvidia": 10**9, "amd": 10**6, "interpreter": 1000}
 
 HEADER_BYTES = tl.constexpr(reduce.HEADER_BYTES)
 PEER_MISSING, SOURCE_UNREGISTERED = tl.constexpr(reduce.PEER_MISSING), tl.constexpr(reduce.SOURCE_UNREGISTERED)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tiling:
-    """It must be the same on all ranks, so it does not depend on the GPU. `*_columns` are powers of two."""
+    """It must be the same on all ranks. `*_columns` are powers of two."""
 
     ranks: int
     width: int
@@ -47,18 +33,6 @@ class Tiling:
     share: int
     """In two-shot, the elements of each tile that one rank sums. 0 in one-shot."""
     share_columns: int
-    warps: int
-
-
-def choose_tiling(ranks: int, size: int, itemsize: int, row_width: int | None) -> Tiling:
-    two_shot = ranks in TWO_SHOT_BYTES and size >= TWO_SHOT_BYTES[ranks]
-    # A ragged message is moved element by element, which takes more registers.
-    step = STEP_BYTES // 4 if size % 16 else STEP_BYTES
-    width = row_width or step // itemsize // (1 if two_shot else next_power_of_2(ranks))
-    columns = next_power_of_2(width)
-    share = ceil_div(width, 16 * ranks) * 16 if two_shot else 0
-    warps = clamp(columns * itemsize // ROW_BYTES_PER_WARP, 1, 16) if row_width else WARPS
-    return Tiling(ranks, width, columns, share, next_power_of_2(share), warps)
 
 
 @triton.jit
@@ -85,10 +59,10 @@ def _tile(tile: tl.tensor, length: tl.tensor, TILING: tl.constexpr) -> tuple[tl.
 def _sum(inputs: tl.tuple, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """In fp32 and in rank order, whatever the algorithm, and rounded once."""
     parts = [tl.load(pointer + index, mask, 0.0) for pointer in inputs]
-    total = parts[0].to(tl.float32)
+    accumulator = parts[0].to(tl.float32)
     for peer in tl.static_range(1, len(inputs)):
-        total += parts[peer].to(tl.float32)
-    return total.to(inputs[0].dtype.element_ty)
+        accumulator += parts[peer].to(tl.float32)
+    return accumulator.to(inputs[0].dtype.element_ty)
 
 
 @triton.jit
@@ -112,7 +86,7 @@ def _normalise(
     return z * tl.rsqrt(tl.sum(z * z) / TILING.width + eps) * gain
 
 
-@triton.jit(do_not_specialize=["rank", "unit_count", "stages", "patience"])
+@triton.jit(do_not_specialize=["rank", "unit_count", "stages", "timeout_ticks"])
 def all_reduce_kernel(
     workspaces: tl.tensor,
     sources: tl.tensor,
@@ -123,19 +97,19 @@ def all_reduce_kernel(
     rank: tl.int32,
     unit_count: tl.int64,
     stages: tl.int32,
-    patience: tl.int64,
+    timeout_ticks: tl.int64,
     eps: tl.float32,
     WEIGHT_OFFSET: tl.constexpr,
     UNIT: tl.constexpr,
     TILING: tl.constexpr,
-    IS_NVIDIA: tl.constexpr,
+    HAS_PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program reduces every n-th tile. Its two barriers limit small messages, and the links large ones.
 
-    One-shot: meet, sum all ranks' tiles, and meet again so that nobody's input changes while it is read.
-    Two-shot: meet, sum this rank's share of each tile into every rank's scratch, meet, and read the scratch.
-    A program touches only what its namesakes on the other ranks do, so no barrier spans the grid.
+    One-shot: barrier, sum all ranks' tiles, and barrier again so that nobody's input changes while it is read.
+    Two-shot: barrier, sum this rank's share of each tile into every rank's scratch, barrier, and read the scratch.
+    A program touches only what the same-numbered ones of the other ranks do, so no barrier spans the grid.
     """
     RANKS: tl.constexpr = TILING.ranks
     SCRATCH: tl.constexpr = HEADER_BYTES * 8 // x.dtype.element_ty.primitive_bitwidth
@@ -154,9 +128,9 @@ def all_reduce_kernel(
             for tile in range(first, tiles, step):
                 index, mask = _tile(tile, length, TILING)
                 tl.store(_pointer(source, x) + index, tl.load(x + index, mask), mask)
-        met = meet(workspaces, own, rank, signal, patience, stages, 0, RANKS, IS_NVIDIA)
+        met = peer_barrier(workspaces, own, rank, signal, timeout_ticks, stages, 0, RANKS, HAS_PTX)
         tl.store(calls_pointer(own), calls)
-    # Not sooner: a kernel that waits its turn on the SMs could keep a rank that shares them from arriving.
+    # Not sooner: a kernel that waits on the SMs could keep a rank that shares them from arriving.
     if PDL:
         gdc_launch_dependents()
     if TILING.share > 0:
@@ -170,7 +144,9 @@ def all_reduce_kernel(
                 summed = _sum(inputs, part, is_part)
                 for peer in tl.static_range(RANKS):
                     tl.store(bases[peer] + SCRATCH + part, summed, is_part)
-            met = meet(workspaces, own, rank, signal, patience, tl.full((), 1, tl.int32), 1, RANKS, IS_NVIDIA)
+            met = peer_barrier(
+                workspaces, own, rank, signal, timeout_ticks, tl.full((), 1, tl.int32), 1, RANKS, HAS_PTX
+            )
     if met:
         for tile in range(first, tiles, step):
             index, mask = _tile(tile, length, TILING)
@@ -182,7 +158,7 @@ def all_reduce_kernel(
                 total = _normalise(total, weight, residual, index, mask, eps, WEIGHT_OFFSET, TILING)
             tl.store(out + index, total, mask)
         if TILING.share == 0:
-            met = meet(workspaces, own, rank, signal, patience, tl.zeros((), tl.int32), 1, RANKS, IS_NVIDIA)
+            met = peer_barrier(workspaces, own, rank, signal, timeout_ticks, tl.zeros((), tl.int32), 1, RANKS, HAS_PTX)
     if not met:
         give_up(workspaces, tl.where(source != 0, PEER_MISSING, SOURCE_UNREGISTERED), RANKS)
         for tile in range(first, tiles, step):
@@ -190,20 +166,32 @@ def all_reduce_kernel(
             tl.store(out + index, tl.full(index.shape, float("nan"), tl.float32), mask)
 
 
-def plan(call: AllReduce, target: Target) -> Plan:
-    length, itemsize = call.x.numel(), call.x.element_size()
-    if not length:
-        return []
-    row_width = None if call.weight is None else call.x.shape[-1]
-    tiling = choose_tiling(call.world_size, length * itemsize, itemsize, row_width)
-    unit = 1 if length * itemsize % 16 else 16 // itemsize
-    ticks = (
-        10**9
-        if target.has(Feature.PTX)
-        else INTERPRETED_POLLS_PER_SECOND
-        if target.vendor == "interpreter"
-        else POLLS_PER_SECOND
+def _tiling(call: AllReduce, config: AllReduceConfig) -> Tiling:
+    ranks, itemsize = call.world_size, call.x.itemsize
+    size = call.x.numel() * itemsize
+    two_shot = config.two_shot_bytes is not None and size >= config.two_shot_bytes
+    if call.weight is None:
+        # A ragged message is moved element by element, which takes more registers.
+        step = config.step_bytes // 4 if size % 16 else config.step_bytes
+        width = step // itemsize // (1 if two_shot else next_power_of_2(ranks))
+    else:
+        width = call.x.shape[-1]
+    share = ceil_div(width, 16 * ranks) * 16 if two_shot else 0
+    return Tiling(
+        ranks=ranks, width=width, columns=next_power_of_2(width), share=share, share_columns=next_power_of_2(share)
     )
+
+
+def _configure(call: AllReduce, target: Target) -> AllReduceConfig:
+    return ALL_REDUCE[target][call.world_size]
+
+
+def _plan(call: AllReduce, target: Target, config: AllReduceConfig) -> Plan:
+    length, itemsize = call.x.numel(), call.x.element_size()
+    tiling, warps = _tiling(call, config), config.num_warps
+    if call.weight is not None:
+        warps = clamp(tiling.columns * itemsize // config.row_bytes_per_warp, 1, 16)
+    unit = 1 if length * itemsize % 16 else 16 // itemsize
     arguments = {
         "workspaces": call.workspaces,
         "sources": call.sources,
@@ -214,29 +202,20 @@ def plan(call: AllReduce, target: Target) -> Plan:
         "rank": call.rank,
         "unit_count": length // unit,
         "stages": int(call.stages),
-        "patience": max(round(min(call.timeout * ticks, 2**62)), 1),
+        "timeout_ticks": max(round(min(call.timeout * TICKS_PER_SECOND[target.vendor], 2**62)), 1),
         "eps": call.eps,
         "WEIGHT_OFFSET": call.weight_offset,
         "UNIT": unit,
         "TILING": tiling,
-        "IS_NVIDIA": target.has(Feature.PTX),
+        "HAS_PTX": target.has(Feature.PTX),
     }
-    programs = min(ceil_div(length, tiling.width), TOTAL_PROGRAMS // call.world_size, reduce.MAX_PROGRAMS)
+    programs = min(ceil_div(length, tiling.width), config.total_programs // call.world_size, reduce.MAX_PROGRAMS)
     if call.sm_share:
-        # A program keeps its SM until its namesakes come, so all ranks' programs must be resident together.
-        programs = min(programs, call.sm_share * (RESIDENT_WARPS // tiling.warps))
-    options = {"maxnreg": REGISTERS} if target.has(Feature.PTX) else {}
-    return [Launch(all_reduce_kernel, (programs,), arguments, tiling.warps, options=options)]
+        # A program keeps its SM until its peers come, so all ranks' programs must be resident together.
+        programs_per_sm = REGISTERS_PER_SM // (32 * config.max_registers * warps)
+        programs = min(programs, call.sm_share * programs_per_sm)
+    options = {"maxnreg": config.max_registers} if target.has(Feature.PTX) else {}
+    return [Launch(all_reduce_kernel, (programs,), arguments, warps, options=options)]
 
 
-def load_kernels(world_size: int, dtype: torch.dtype, device: torch.device) -> None:
-    """Compiles and loads both algorithms for aligned messages, and launches nothing.
-
-    Otherwise a first call would do so while its peers spin, and loading can wait for the whole GPU.
-    """
-    target = TritonBackend().target_for(device)
-    table = torch.empty(reduce.MAX_RANKS + 1, dtype=torch.int64, device=device)
-    for size in {16, TWO_SHOT_BYTES.get(world_size, 16)}:
-        x = torch.empty(size // dtype.itemsize, dtype=dtype, device=device)
-        call = AllReduce(table, table, x, x, 0, world_size, True, 1.0, None, None, 0.0, 0.0)
-        Launcher(Template(call, target), device).load(tensors_in(vars(call).values()))
+PORTABLE = Variant(name="portable", configure=_configure, plan=_plan)

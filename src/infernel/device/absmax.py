@@ -15,7 +15,7 @@ _SMALLEST = tl.constexpr(SMALLEST_POWER_OF_TWO_SCALE)
 ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scheme:
     """The options of `quantize`."""
 
@@ -55,8 +55,8 @@ def reciprocal(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scale_for(peak: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
-    scale = divide(tl.maximum(peak, SCHEME.min_peak), SCHEME.high)
+def scale_for(amax: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
+    scale = divide(tl.maximum(amax, SCHEME.min_peak), SCHEME.high)
     if SCHEME.power_of_two:
         bits = tl.maximum(scale, _SMALLEST).to(tl.int32, bitcast=True)
         scale = ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)

@@ -1,13 +1,21 @@
 """A kernel argument that is a number or a tensor of one element, such as a scale."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 
-def scalar_argument(scalar: Tensor | float) -> tuple[Tensor | None, float]:
+class Scalar(NamedTuple):
+    pointer: Tensor | None
+    number: float
+    """It counts only where there is no pointer."""
+
+
+def scalar_argument(scalar: Tensor | float) -> Scalar:
     """A number or one-element tensor, as `read_scalar` takes it."""
-    return (scalar, 0.0) if isinstance(scalar, Tensor) else (None, scalar)
+    return Scalar(scalar, 0.0) if isinstance(scalar, Tensor) else Scalar(None, scalar)
 
 
 @triton.jit

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from infernel.runtime.call import Call
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
+from infernel.runtime.call import OPS, Call
 
 # A row's largest magnitude gets this exponent, the highest from which rounding cannot reach infinity.
 TOP_EXPONENT = 14
@@ -23,6 +21,8 @@ class NarrowRows(Call):
     scales: Tensor
     """fp32 `[rows]`."""
 
+    op = "narrow_rows"
+    variants = ("infernel.moe.narrow_kernel:PORTABLE",)
     writes = ("out", "scales")
 
     def check(self) -> None:
@@ -33,7 +33,9 @@ class NarrowRows(Call):
         self.scales.copy_((exponent.clamp(min=1) << 23).view(torch.float32))
         self.out.copy_(self.x / self.scales[:, None])
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.moe.narrow_kernel import plan
+    def is_empty(self) -> bool:
+        return not self.x.shape[0]
 
-        return plan(self)
+
+# It is only ever a step, so PyTorch need not know it. An override finds it here.
+OPS[NarrowRows.op] = NarrowRows

@@ -6,11 +6,12 @@ import triton.language as tl
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Rows, Vector, row_pointers, rows_of, store_at, vector_of
 from infernel.moe import narrow
+from infernel.moe.routing_tuning import NARROW, NarrowConfig
 from infernel.runtime.plan import Launch, Plan, clamp, next_power_of_2
+from infernel.runtime.target import Target
+from infernel.runtime.variants import Variant
 
 TOP_EXPONENT = tl.constexpr(narrow.TOP_EXPONENT)
-MAX_COLUMNS = 16384
-COLUMNS_PER_WARP = 512
 
 
 @triton.jit
@@ -21,11 +22,11 @@ def narrow_kernel(
     await_inputs(PDL)
     row, column = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, COLUMNS)
     head = tl.load(row_pointers(x, row, column), (column < WIDTH)[None, :], 0.0)
-    largest = tl.abs(head)
+    amax = tl.abs(head)
     for start in range(COLUMNS, WIDTH, COLUMNS):
         values = tl.load(row_pointers(x, row, start + column), (start + column < WIDTH)[None, :], 0.0)
-        largest = tl.maximum(largest, tl.abs(values))
-    exponent = tl.maximum((tl.max(largest, 1).to(tl.int32, bitcast=True) >> 23 & 0xFF) - TOP_EXPONENT, 1)
+        amax = tl.maximum(amax, tl.abs(values))
+    exponent = tl.maximum((tl.max(amax, 1).to(tl.int32, bitcast=True) >> 23 & 0xFF) - TOP_EXPONENT, 1)
     store_at(scales, row, (exponent << 23).to(tl.float32, bitcast=True), row >= 0)
     gain = ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
     tl.store(row_pointers(out, row, column), head * gain, (column < WIDTH)[None, :])
@@ -35,9 +36,12 @@ def narrow_kernel(
         tl.store(row_pointers(out, row, start + column), values * gain, mask)
 
 
-def plan(call: narrow.NarrowRows) -> Plan:
+def _plan(call: narrow.NarrowRows, target: Target, config: NarrowConfig) -> Plan:
     rows, width = call.x.shape
-    columns = min(next_power_of_2(width), MAX_COLUMNS)
+    columns = min(next_power_of_2(width), config.max_columns)
     tensors = {"x": rows_of(call.x), "out": rows_of(call.out), "scales": vector_of(call.scales)}
-    warps = clamp(columns // COLUMNS_PER_WARP, 1, 16)
+    warps = clamp(columns // config.columns_per_warp, 1, 16)
     return [Launch(narrow_kernel, (rows,), tensors | {"WIDTH": width, "COLUMNS": columns}, warps)]
+
+
+PORTABLE = Variant(name="portable", configure=NARROW, plan=_plan)

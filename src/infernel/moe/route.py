@@ -16,11 +16,8 @@ from infernel.runtime.checks import (
     require_integer,
     require_tensor,
 )
+from infernel.runtime.formats import LARGEST_FLOAT
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
-
-LARGEST = torch.finfo(torch.float32).max
 
 
 def route_tokens(
@@ -82,12 +79,12 @@ def _best(values: Tensor, count: int) -> Tensor:
 
 def _row_max(logits: Tensor) -> Tensor:
     """Finite for a row of `-inf`, whose exponentials are then 0."""
-    return logits.amax(1, keepdim=True).clamp(min=-LARGEST)
+    return logits.amax(1, keepdim=True).clamp(min=-LARGEST_FLOAT)
 
 
 def _normalized(shares: Tensor) -> Tensor:
-    total = shares.sum(1, keepdim=True)
-    return shares / total.masked_fill(total == 0, 1)
+    row_sum = shares.sum(1, keepdim=True)
+    return shares / row_sum.masked_fill(row_sum == 0, 1)
 
 
 @dataclass
@@ -107,6 +104,7 @@ class RouteTokens(Call):
     shared_experts: int
     shared_weight: float
 
+    variants = ("infernel.moe.route_kernel:PORTABLE",)
     writes = ("weights", "ids", "places")
 
     def check(self) -> None:
@@ -116,7 +114,7 @@ class RouteTokens(Call):
         check_choice("scoring", self.scoring, ("softmax", "sigmoid"))
         check_counts(self.top_k, self.shared_experts)
         check_expert_count("logits", experts)
-        require(abs(self.scale) <= LARGEST, "scale", "be finite in fp32", self.scale)
+        require(abs(self.scale) <= LARGEST_FLOAT, "scale", "be finite in fp32", self.scale)
         require(self.groups > 0 and experts % self.groups == 0, "groups", f"divide the {experts} experts", self.groups)
         require(0 < self.top_groups <= self.groups, "top_groups", f"be from 1 to {self.groups}", self.top_groups)
         candidates = self.top_groups * experts // self.groups
@@ -155,10 +153,8 @@ class RouteTokens(Call):
         shift = _row_max(logits).clamp(max=0)
         return _normalized((shift.exp() + (shift - logits).exp()).reciprocal())
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.moe.route_kernel import plan
-
-        return plan(self, target)
+    def is_empty(self) -> bool:
+        return not self.logits.shape[0]
 
 
 run_route = define_op("route_tokens", RouteTokens)

@@ -5,24 +5,20 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from infernel.device.absmax import divide
+from infernel.device.absmax import LARGEST, divide
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Rows, Vector, load_at, row_pointers, rows_of, vector_of
-from infernel.moe import route
+from infernel.moe.route import RouteTokens
+from infernel.moe.routing_tuning import ROUTE, RouteConfig
 from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
 from infernel.runtime.target import Target
+from infernel.runtime.variants import Variant
 
-# One warp takes a row up to this wide, so that its reductions need no barrier.
-SCORES_PER_WARP = 512
-# Up to this many tokens an SM, each has a program of its own.
-FEW_TOKENS_PER_SM = 8
-MAX_ROWS = 4
 # Below the key of every number.
 _OUT = tl.constexpr(-(2**31) + 1)
-LARGEST = tl.constexpr(route.LARGEST)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Router:
     experts: int
     top_k: int
@@ -46,8 +42,8 @@ def _renormalized(logits: tl.tensor, row_max: tl.tensor, SOFTMAX: tl.constexpr) 
     else:
         shift = tl.minimum(row_max, 0.0)
         shares = divide(1.0, tl.exp(shift) + tl.exp(shift - logits))
-    total = tl.sum(shares, 1, keep_dims=True)
-    return divide(shares, tl.broadcast_to(tl.where(total == 0, 1.0, total), shares.shape))
+    row_sum = tl.sum(shares, 1, keep_dims=True)
+    return divide(shares, tl.broadcast_to(tl.where(row_sum == 0, 1.0, row_sum), shares.shape))
 
 
 @triton.jit
@@ -72,13 +68,13 @@ def _first_largest(keys: tl.tensor, index: tl.tensor, AXIS: tl.constexpr) -> tl.
 def _keep_best_groups(keys: tl.tensor, ROUTER: tl.constexpr) -> tl.tensor:
     ROWS: tl.constexpr = keys.shape[0]
     members = keys.reshape(ROWS, ROUTER.group_lanes, ROUTER.member_lanes)
-    total = _value_of(tl.max(members, 2))
+    group_score = _value_of(tl.max(members, 2))
     if ROUTER.group_size > 1:
         member = tl.arange(0, ROUTER.member_lanes)[None, None, :]
         others = tl.where(member == _first_largest(members, member, 2), _OUT, members)
-        total += _value_of(tl.max(others, 2))
+        group_score += _value_of(tl.max(others, 2))
     group = tl.arange(0, ROUTER.group_lanes)[None, :]
-    left = tl.where(group < ROUTER.groups, _key_of(total), _OUT)
+    left = tl.where(group < ROUTER.groups, _key_of(group_score), _OUT)
     for _ in range(ROUTER.top_groups):
         left = tl.where(group == _first_largest(left, group, 1), _OUT, left)
     return tl.where((left == _OUT)[:, :, None], members, _OUT).reshape(ROWS, ROUTER.group_lanes * ROUTER.member_lanes)
@@ -112,9 +108,9 @@ def route_kernel(
     x = tl.load(row_pointers(logits, token, expert), is_token & is_expert[None, :], float("-inf")).to(tl.float32)
     if ROUTER.softmax:
         scores = tl.exp(x - tl.maximum(tl.max(x, 1, keep_dims=True), -LARGEST))
-        total = tl.sum(scores, 1, keep_dims=True)
-        scores *= divide(1.0, tl.where(total == 0, 1.0, total))
-        x = tl.where(total == total, x, total)
+        row_sum = tl.sum(scores, 1, keep_dims=True)
+        scores *= divide(1.0, tl.where(row_sum == 0, 1.0, row_sum))
+        x = tl.where(row_sum == row_sum, x, row_sum)
     else:
         scores = divide(1.0, 1 + tl.exp(-x))
     # Logits rank as their scores do, and still differ where those are all 0 or all 1.
@@ -130,7 +126,7 @@ def route_kernel(
     values = x if ROUTER.renormalize else scores
     shares = tl.full((ROWS, ROUTER.choice_lanes), float("-inf"), tl.float32)
     row_max = tl.full((ROWS, 1), -LARGEST, tl.float32)
-    for turn in tl.range(ROUTER.top_k, loop_unroll_factor=min(ROUTER.top_k, 8)):
+    for rank in tl.range(ROUTER.top_k, loop_unroll_factor=min(ROUTER.top_k, 8)):
         best = _first_largest(keys, lane[None, :], 1)
         is_best = lane[None, :] == best
         keys = tl.where(is_best, _OUT, keys)
@@ -138,8 +134,8 @@ def route_kernel(
         share = bits.to(tl.float32, bitcast=True)
         row_max = tl.maximum(row_max, share)
         best = best // ROUTER.member_lanes * ROUTER.group_size + best % ROUTER.member_lanes
-        chosen = tl.where(choice[None, :] == turn, best, chosen)
-        shares = tl.where(choice[None, :] == turn, share, shares)
+        chosen = tl.where(choice[None, :] == rank, best, chosen)
+        shares = tl.where(choice[None, :] == rank, share, shares)
     if ROUTER.renormalize:
         shares = _renormalized(shares, row_max, ROUTER.softmax)
     shares = tl.where((choice < ROUTER.top_k)[None, :], shares * scale, shared_weight)
@@ -150,18 +146,26 @@ def route_kernel(
         tl.store(row_pointers(places, token, choice), choice[None, :] * token_count + token[:, None], mask)
 
 
-def plan(call: route.RouteTokens, target: Target) -> Plan:
+def _plan(call: RouteTokens, target: Target, config: RouteConfig) -> Plan:
     tokens, experts = call.logits.shape
     # Keeping every group is the same as having one.
     top_groups, groups = (1, 1) if call.top_groups == call.groups else (call.top_groups, call.groups)
     router = Router(
-        *(experts, call.top_k, call.shared_experts, call.scoring == "softmax", call.renormalize),
-        *(top_groups, groups, experts // groups),
-        *map(next_power_of_2, (groups, experts // groups, call.ids.shape[1])),
+        experts=experts,
+        top_k=call.top_k,
+        shared_experts=call.shared_experts,
+        softmax=call.scoring == "softmax",
+        renormalize=call.renormalize,
+        top_groups=top_groups,
+        groups=groups,
+        group_size=experts // groups,
+        group_lanes=next_power_of_2(groups),
+        member_lanes=next_power_of_2(experts // groups),
+        choice_lanes=next_power_of_2(call.ids.shape[1]),
     )
     lanes = router.group_lanes * router.member_lanes
-    is_few = target.planned_count(tokens, 1) <= FEW_TOKENS_PER_SM * target.sm_count
-    rows = 1 if is_few else clamp(SCORES_PER_WARP // lanes, 1, MAX_ROWS)
+    is_small = target.planned_count(tokens, 1) <= config.small_batch_per_sm * target.sm_count
+    rows = 1 if is_small else clamp(config.scores_per_warp // lanes, 1, config.max_rows)
     arguments = {
         **{name: rows_of(getattr(call, name)) for name in ("logits", "weights", "ids", "places")},
         "bias": vector_of(call.bias),
@@ -171,4 +175,8 @@ def plan(call: route.RouteTokens, target: Target) -> Plan:
         "ROUTER": router,
         "ROWS": rows,
     }
-    return [Launch(route_kernel, (ceil_div(tokens, rows),), arguments, clamp(lanes // SCORES_PER_WARP, 1, 16))]
+    warps = clamp(lanes // config.scores_per_warp, 1, 16)
+    return [Launch(route_kernel, (ceil_div(tokens, rows),), arguments, warps)]
+
+
+PORTABLE = Variant(name="portable", configure=ROUTE, plan=_plan)

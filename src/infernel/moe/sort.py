@@ -12,8 +12,6 @@ from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_integer, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 _IDS = (*INDICES, torch.int16, torch.int8, torch.uint8)
 
@@ -95,7 +93,7 @@ class SortByExpert(Call):
     """The offsets for blocks of 128, as NVFP4's scales need."""
     gate_up_shapes: Tensor | None
     down_shapes: Tensor | None
-    """M, N and K of each expert's two products."""
+    """M, N and K of each expert's two GEMMs."""
     expert_count: int
     block_size: int
     first_expert: int | None
@@ -108,6 +106,7 @@ class SortByExpert(Call):
     hidden: int
     intermediate: int
 
+    variants = ("infernel.moe.sort_kernel:ONE_LAUNCH", "infernel.moe.sort_kernel:PORTABLE")
     writes = ("pairs", "slots", "offsets", "block_experts", "total", "scale_offsets", "gate_up_shapes", "down_shapes")
 
     def check(self) -> None:
@@ -119,7 +118,7 @@ class SortByExpert(Call):
         for name, least in ("pairs", blocks * self.block_size), ("block_experts", blocks):
             if (tensor := getattr(self, name)) is not None:
                 check_tensor(name, tensor, INDICES, ["length"])
-                require(len(tensor) >= least, name, f"have at least {least} elements", len(tensor))
+                require(tensor.shape[0] >= least, name, f"have at least {least} elements", tensor.shape[0])
         check_tensor("slots", self.slots, INDICES, self.ids.shape)
         check_tensor("total", self.total, INDICES, [1])
         for name in "offsets", "scale_offsets":
@@ -162,10 +161,9 @@ class SortByExpert(Call):
             self.down_shapes[:, 0], self.down_shapes[:, 1] = counts, self.hidden
             self.down_shapes[:, 2] = self.intermediate
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.moe.sort_kernel import plan
-
-        return plan(self, target)
+    def is_empty(self) -> bool:
+        """Even with no pairs there are offsets and padding to write."""
+        return False
 
 
 run_sort = define_op("sort_by_expert", SortByExpert)

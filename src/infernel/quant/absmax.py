@@ -10,8 +10,7 @@ from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_integer, require_tensor
 from infernel.runtime.formats import LARGEST_FLOAT, SMALLEST_POWER_OF_TWO_SCALE
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan, ceil_div
-from infernel.runtime.target import Target
+from infernel.runtime.plan import ceil_div
 
 E4M3, E4M3_FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 E4M3S = (E4M3, E4M3_FNUZ)
@@ -102,6 +101,7 @@ class Quantize(Call):
     high: float
     truncate: bool
 
+    variants: ClassVar[tuple[str, ...]] = ("infernel.quant.absmax_kernel:PORTABLE",)
     writes: ClassVar[tuple[str, ...]] = ("out", "scales")
 
     def shape(self) -> tuple[int, ...]:
@@ -147,10 +147,8 @@ class Quantize(Call):
             scale = padded.view(torch.int32)
         self.scales.copy_(scale)
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.quant.absmax_kernel import plan
-
-        return plan(self, target)
+    def is_empty(self) -> bool:
+        return not self.out.numel()
 
 
 run_quantize = define_op("quantize", Quantize)

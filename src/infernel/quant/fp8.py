@@ -8,8 +8,6 @@ from torch import Tensor
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, FP8, check_scale, check_tensor, require, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 def convert_fp8(x: Tensor, dtype: torch.dtype, scale: Tensor | float = 1.0, *, out: Tensor | None = None) -> Tensor:
@@ -53,6 +51,7 @@ class ConvertFp8(Call):
     scale: Tensor | float
     out: Tensor
 
+    variants = ("infernel.quant.fp8_kernel:PORTABLE",)
     writes = ("out",)
 
     def check(self) -> None:
@@ -65,10 +64,8 @@ class ConvertFp8(Call):
         decodes = self.x.dtype in FP8
         self.out.copy_(decode_fp8(self.x, self.scale) if decodes else encode_fp8(self.x, self.scale, self.out.dtype))
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.quant.fp8_kernel import plan
-
-        return plan(self, target)
+    def is_empty(self) -> bool:
+        return not self.x.numel()
 
 
 _run = define_op("convert_fp8", ConvertFp8)

@@ -5,21 +5,21 @@ import triton.language as tl
 
 from infernel.device.fp8 import encode_fp8, fp8_as_bytes, fp8_format, from_fp8
 from infernel.device.pdl import await_inputs
-from infernel.device.scalars import read_scalar, scalar_argument
+from infernel.device.scalars import Scalar, read_scalar, scalar_argument
 from infernel.device.strided import walk_arguments, walk_pointers
 from infernel.quant.fp8 import ConvertFp8
+from infernel.quant.tuning import CONVERT_FP8, ConvertConfig
 from infernel.runtime.checks import FP8
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Target
-
-TILE = 2048
+from infernel.runtime.variants import Variant
 
 
 @triton.jit(do_not_specialize=["count"])
 def convert_fp8_kernel(
     x: tl.tensor,
     out: tl.tensor,
-    scale: tl.tuple,
+    scale: Scalar,
     count: tl.int64,
     WALK: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -32,7 +32,7 @@ def convert_fp8_kernel(
     index = start + tl.arange(0, TILE)
     source = walk_pointers(x, index, WALK.sizes, WALK.source_strides)
     target = walk_pointers(out, index, WALK.sizes, WALK.target_strides)
-    factor = read_scalar(scale[0], scale[1])
+    factor = read_scalar(scale.pointer, scale.number)
     # Only unmasked accesses are vectorised, since the count's alignment is not compiled in.
     if start + TILE <= count:
         tl.store(target, _convert(tl.load(source), factor, FORMAT))
@@ -48,7 +48,7 @@ def _convert(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
         return encode_fp8(x, scale, FORMAT)
 
 
-def plan(call: ConvertFp8, target: Target) -> Plan:
+def _plan(call: ConvertFp8, target: Target, config: ConvertConfig) -> Plan:
     x, out = call.x, call.out
     source, destination, walk = walk_arguments((x, out), (fp8_as_bytes(x), fp8_as_bytes(out)))
     arguments = {
@@ -58,6 +58,9 @@ def plan(call: ConvertFp8, target: Target) -> Plan:
         "count": x.numel(),
         "WALK": walk,
         "FORMAT": fp8_format(x.dtype if x.dtype in FP8 else out.dtype, target),
-        "TILE": TILE,
+        "TILE": config.tile_elements,
     }
-    return [Launch(convert_fp8_kernel, (ceil_div(x.numel(), TILE),), arguments)]
+    return [Launch(convert_fp8_kernel, (ceil_div(x.numel(), config.tile_elements),), arguments, config.num_warps)]
+
+
+PORTABLE = Variant(name="portable", configure=CONVERT_FP8, plan=_plan)

@@ -61,6 +61,7 @@ class RmsNormAndQuantize(Quantize):
     eps: float
     weight_offset: float
 
+    variants = ("infernel.quant.absmax_kernel:PORTABLE_AFTER_NORM",)
     writes = ("out", "scales", "residual")
 
     def check(self) -> None:
@@ -80,6 +81,8 @@ class RmsNormAndQuantize(Quantize):
 class GatedActivationAndQuantize(Quantize):
     up: Tensor | None
     activation: str
+
+    variants = ("infernel.quant.absmax_kernel:PORTABLE_AFTER_ACTIVATION",)
 
     def shape(self) -> tuple[int, ...]:
         return gate_shape(self.x, self.up)

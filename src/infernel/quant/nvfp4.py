@@ -18,8 +18,6 @@ from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_scale, check_tensor, require, require_tensor
 from infernel.runtime.formats import LARGEST_FLOAT
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 BLOCK = 16
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -57,7 +55,7 @@ def check_nvfp4(name: str, codes: Tensor, scales_name: str, scales: Tensor) -> N
     check_tensor(name, codes, torch.uint8, ["rows", "width / 2"])
     width = 2 * codes.shape[1]
     require(width % BLOCK == 0, name, f"hold a multiple of {BLOCK} codes in a row", width)
-    check_tensor(scales_name, scales, E4M3, swizzled_shape(len(codes), width // BLOCK))
+    check_tensor(scales_name, scales, E4M3, swizzled_shape(codes.shape[0], width // BLOCK))
     check_tiled(scales_name, scales)
 
 
@@ -76,6 +74,7 @@ class QuantizeNvfp4(Call):
     out: Tensor
     scales: Tensor
 
+    variants = ("infernel.quant.nvfp4_kernel:PORTABLE",)
     writes = ("out", "scales")
 
     def check(self) -> None:
@@ -102,10 +101,8 @@ class QuantizeNvfp4(Call):
         self.out.copy_(pack_nvfp4(codes))
         self.scales.copy_(swizzle_scales(scales))
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.quant.nvfp4_kernel import plan
-
-        return plan(self, target)
+    def is_empty(self) -> bool:
+        return not self.x.numel()
 
 
 _run = define_op("quantize_nvfp4", QuantizeNvfp4)

@@ -6,21 +6,19 @@ import triton.language as tl
 from infernel.device.fp8 import fp8_as_bytes, fp8_format
 from infernel.device.nvfp4 import encode_nvfp4, scale_word_offsets
 from infernel.device.pdl import await_inputs
-from infernel.device.scalars import read_scalar, scalar_argument
+from infernel.device.scalars import Scalar, read_scalar, scalar_argument
 from infernel.device.strided import Rows, row_pointers, rows_of
 from infernel.quant.nvfp4 import BLOCK, QuantizeNvfp4
+from infernel.quant.tuning import QUANTIZE_NVFP4, QuantizeNvfp4Config
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Target
-
-ROWS = 16
-COLUMNS = 256
-WARPS = 4
+from infernel.runtime.variants import Variant
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def quantize_nvfp4_kernel(
     x: Rows,
-    global_scale: tl.tuple,
+    global_scale: Scalar,
     out: Rows,
     scales: tl.tensor,
     row_count: tl.int32,
@@ -38,7 +36,7 @@ def quantize_nvfp4_kernel(
     column = tile * COLUMNS + tl.arange(0, COLUMNS)
     is_row = (row < row_count)[:, None]
     values = tl.load(row_pointers(x, row, column), is_row & (column < WIDTH)[None, :], 0.0).to(tl.float32)
-    codes, block_scales = encode_nvfp4(values, read_scalar(global_scale[0], global_scale[1]), FP8)
+    codes, block_scales = encode_nvfp4(values, read_scalar(global_scale.pointer, global_scale.number), FP8)
     byte = tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
     tl.store(row_pointers(out, row, byte), codes, is_row & (byte < WIDTH // 2)[None, :])
     block = tile * (COLUMNS // 16) + tl.arange(0, COLUMNS // 16)
@@ -46,7 +44,7 @@ def quantize_nvfp4_kernel(
     tl.store(place, block_scales, (block < (WIDTH + 63) // 64 * 4)[None, :])
 
 
-def plan(call: QuantizeNvfp4, target: Target) -> Plan:
+def _plan(call: QuantizeNvfp4, target: Target, config: QuantizeNvfp4Config) -> Plan:
     padded_rows, padded_blocks = call.scales.shape
     arguments = {
         "x": rows_of(call.x),
@@ -56,8 +54,11 @@ def plan(call: QuantizeNvfp4, target: Target) -> Plan:
         "row_count": call.x.shape[0],
         "WIDTH": call.x.shape[1],
         "FP8": fp8_format(call.scales.dtype, target),
-        "ROWS": ROWS,
-        "COLUMNS": COLUMNS,
+        "ROWS": config.rows,
+        "COLUMNS": config.columns,
     }
-    programs = padded_rows // ROWS * ceil_div(padded_blocks * BLOCK, COLUMNS)
-    return [Launch(quantize_nvfp4_kernel, (programs,), arguments, WARPS)]
+    programs = padded_rows // config.rows * ceil_div(padded_blocks * BLOCK, config.columns)
+    return [Launch(quantize_nvfp4_kernel, (programs,), arguments, config.num_warps)]
+
+
+PORTABLE = Variant(name="portable", configure=QUANTIZE_NVFP4, plan=_plan)

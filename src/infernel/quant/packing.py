@@ -156,8 +156,9 @@ def check_bits(bits: int) -> None:
 
 def check_tiled(name: str, tensor: Tensor) -> None:
     """For a buffer whose shape gives only its size, and which kernels read in 32-bit words."""
-    got = f"strides {tensor.stride()} at storage offset {tensor.storage_offset()}"
-    require(tensor.is_contiguous() and tensor.data_ptr() % 4 == 0, name, "be contiguous and aligned to 4 bytes", got)
+    if not tensor.is_contiguous() or tensor.data_ptr() % 4:
+        got = f"strides {tensor.stride()} at storage offset {tensor.storage_offset()}"
+        raise ValueError(f"{name} must be contiguous and aligned to 4 bytes, got {got}")
 
 
 def _fields(bits: int, shuffled: bool, device: torch.device) -> list[tuple[Tensor, int, int]]:

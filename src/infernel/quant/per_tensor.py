@@ -9,8 +9,6 @@ from infernel.quant.absmax import E4M3, E4M3S, RANGES, divide, reciprocal
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_scale, check_tensor, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 def quantize_per_tensor(
@@ -45,6 +43,7 @@ class QuantizePerTensor(Call):
     out: Tensor
     update_scale: bool
 
+    variants = ("infernel.quant.per_tensor_kernel:PORTABLE",)
     writes = ("scale", "out")
 
     def check(self) -> None:
@@ -59,10 +58,8 @@ class QuantizePerTensor(Call):
             self.scale.clamp_(min=divide(x.abs().max(), high))
         self.out.copy_((x * reciprocal(self.scale.reshape(()))).clamp_(low, high))
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.quant.per_tensor_kernel import plan
-
-        return plan(self, target)
+    def is_empty(self) -> bool:
+        return not self.x.numel()
 
 
 _run = define_op("quantize_per_tensor", QuantizePerTensor)

@@ -8,12 +8,10 @@ from infernel.device.fp8 import fp8_as_bytes, fp8_format, to_fp8
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import walk_arguments, walk_pointers
 from infernel.quant.per_tensor import QuantizePerTensor
+from infernel.quant.tuning import PER_TENSOR, PerTensorConfig
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Target
-
-TILE = 2048
-# Larger, since each program ends with an atomic on the same address.
-PEAK_TILE = 8192
+from infernel.runtime.variants import Variant
 
 
 @triton.jit
@@ -38,7 +36,7 @@ def per_tensor_kernel(
 ) -> None:
     """One program quantizes TILE elements or, without `out`, raises the scale to fit them. Bandwidth limits it."""
     await_inputs(PDL)
-    # The search runs backwards, so that what the second pass reads first is still in the L2 cache.
+    # The amax pass runs backwards, so that what the second pass reads first is still in the L2 cache.
     tile = tl.num_programs(0) - 1 - tl.program_id(0) if out is None else tl.program_id(0)
     start = tile.to(tl.int64) * TILE
     index = start + tl.arange(0, TILE)
@@ -51,7 +49,7 @@ def per_tensor_kernel(
         _visit(source, target, scale, index < count, FORMAT)
 
 
-def plan(call: QuantizePerTensor, target: Target) -> Plan:
+def _plan(call: QuantizePerTensor, target: Target, config: PerTensorConfig) -> Plan:
     x, out = call.x, call.out
     source, destination, walk = walk_arguments((x, out), (x, fp8_as_bytes(out)))
     shared = {
@@ -61,6 +59,12 @@ def plan(call: QuantizePerTensor, target: Target) -> Plan:
         "WALK": walk,
         "FORMAT": fp8_format(out.dtype, target),
     }
-    search = Launch(per_tensor_kernel, (ceil_div(x.numel(), PEAK_TILE),), shared | {"out": None, "TILE": PEAK_TILE}, 8)
-    convert = Launch(per_tensor_kernel, (ceil_div(x.numel(), TILE),), shared | {"out": destination, "TILE": TILE})
-    return [search, convert] if call.update_scale else [convert]
+
+    def launch(result: object, tile: int, warps: int) -> Launch:
+        return Launch(per_tensor_kernel, (ceil_div(x.numel(), tile),), shared | {"out": result, "TILE": tile}, warps)
+
+    convert = launch(destination, config.tile_elements, config.num_warps)
+    return [launch(None, config.amax_tile_elements, config.amax_warps), convert] if call.update_scale else [convert]
+
+
+PORTABLE = Variant(name="portable", configure=PER_TENSOR, plan=_plan)

@@ -10,16 +10,14 @@ from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
-Table = Tensor | tuple[Tensor, Tensor]
+CosSinTable = Tensor | tuple[Tensor, Tensor]
 
 
 def apply_rope(
     query: Tensor,
     key: Tensor | None,
-    cos_sin: Table,
+    cos_sin: CosSinTable,
     positions: Tensor | None,
     *,
     interleaved: bool = False,
@@ -45,7 +43,7 @@ def rope_and_write_cache(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    cos_sin: Table,
+    cos_sin: CosSinTable,
     positions: Tensor | None,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -65,7 +63,7 @@ def rope_and_write_cache(
     )
 
 
-def split_table(cos_sin: Table) -> tuple[Tensor, Tensor | None]:
+def split_table(cos_sin: CosSinTable) -> tuple[Tensor, Tensor | None]:
     if not isinstance(cos_sin, tuple):
         return cos_sin, None
     require(len(cos_sin) == 2, "cos_sin", "be a tensor or a pair (cos, sin)", f"{len(cos_sin)} items")
@@ -74,7 +72,7 @@ def split_table(cos_sin: Table) -> tuple[Tensor, Tensor | None]:
 
 @dataclass
 class Rope(Call):
-    """`extended.apply_rope` describes the fields that have defaults."""
+    """`compat._ops.extended.apply_rope` describes the fields that have defaults."""
 
     query: Tensor
     key: Tensor | None
@@ -92,6 +90,7 @@ class Rope(Call):
     query_out: Tensor | None = None
     key_out: Tensor | None = None
 
+    variants = ("infernel.rope.rotary_kernel:PORTABLE",)
     writes = ("query", "key", "query_out", "key_out")
 
     def __post_init__(self) -> None:
@@ -180,10 +179,8 @@ class Rope(Call):
         query, key = heads.split_with_sizes([part.shape[1] for part in parts], 1)
         return query, key
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.rope.rotary_kernel import plan
-
-        return plan(self, None, target)
+    def is_empty(self) -> bool:
+        return not (self.query.numel() or (self.key is not None and self.key.numel()))
 
 
 @dataclass
@@ -203,6 +200,7 @@ class RopeAndWriteCache(Call):
     key_scale: Tensor | float
     value_scale: Tensor | float
 
+    variants = ("infernel.rope.rotary_kernel:PORTABLE_WITH_WRITE",)
     writes = ("query", "key_cache", "value_cache")
 
     def steps(self) -> tuple[Rope, WriteCache]:
@@ -229,10 +227,8 @@ class RopeAndWriteCache(Call):
         write.key = key.type(self.key.dtype)
         write.reference(precision)
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.rope.rotary_kernel import plan
-
-        return plan(*self.steps(), target)
+    def is_empty(self) -> bool:
+        return not (self.query.numel() or self.key.numel())
 
 
 run_rope = define_op("apply_rope", Rope)

@@ -9,8 +9,6 @@ from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 def gather_cos_sin(
@@ -41,7 +39,11 @@ class GatherCosSin(Call):
     sin: Tensor
     prompts: bool
 
+    variants = ("infernel.compat._ops.cos_sin_kernel:PORTABLE",)
     writes = ("cos", "sin")
+
+    def tokens(self) -> int:
+        return (self.cos if self.prompts else self.seq_lens).shape[0]
 
     def check(self) -> None:
         check_tensor("cos_table", self.cos_table, FLOATS, ["max_positions", "width"])
@@ -73,10 +75,8 @@ class GatherCosSin(Call):
         token = ((position >= 0) & (position < self.cos_table.shape[0])).nonzero().view(-1)
         self.cos[token], self.sin[token] = self.cos_table[position[token]], self.sin_table[position[token]]
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.compat._ops.cos_sin_kernel import plan
-
-        return plan(self, target)
+    def is_empty(self) -> bool:
+        return not self.tokens()
 
 
 _run = define_op("gather_cos_sin", GatherCosSin)

@@ -4,23 +4,21 @@ import triton
 import triton.language as tl
 
 from infernel.compat._ops.cos_sin import GatherCosSin
+from infernel.compat._ops.tuning import COS_SIN, CosSinConfig
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Rows, Vector, load_at, row_pointers, rows_of, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
 from infernel.runtime.target import Target
-
-TILE = 1024
-WARPS = 4
-SEQUENCES_PER_STEP = tl.constexpr(32)
+from infernel.runtime.variants import Variant
 
 
 @triton.jit
-def _position_in_prompt(seq_lens: Vector, sequences: tl.tensor, token: tl.tensor) -> tl.tensor:
+def _position_in_prompt(seq_lens: Vector, sequences: tl.tensor, token: tl.tensor, SCAN_TILE: tl.constexpr) -> tl.tensor:
     """Each token's distance from the end of the last sequence before it, or -1 past them all."""
     start = tl.zeros(token.shape, tl.int64)
     total = tl.zeros((), tl.int64)
-    for first in range(0, sequences, SEQUENCES_PER_STEP):
-        sequence = first + tl.arange(0, SEQUENCES_PER_STEP)
+    for first in range(0, sequences, SCAN_TILE):
+        sequence = first + tl.arange(0, SCAN_TILE)
         length = load_at(seq_lens, sequence, sequence < sequences).to(tl.int64)
         end = (total + tl.cumsum(length))[None, :]
         start = tl.maximum(start, tl.max(tl.where(end <= token[:, None], end, 0), 1))
@@ -42,13 +40,14 @@ def gather_cos_sin_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SCAN_TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program copies the rows of ROWS tokens. There is so little to move that latency limits it."""
     await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     if PROMPTS:
-        position = _position_in_prompt(seq_lens, sequences, token)
+        position = _position_in_prompt(seq_lens, sequences, token, SCAN_TILE)
     else:
         position = load_at(seq_lens, token, token < tokens) - 1
     column = tl.arange(0, COLUMNS)
@@ -59,11 +58,11 @@ def gather_cos_sin_kernel(
     tl.store(row_pointers(sin, token, column), sines, mask)
 
 
-def plan(call: GatherCosSin, target: Target) -> Plan:
+def _plan(call: GatherCosSin, target: Target, config: CosSinConfig) -> Plan:
     max_positions, width = call.cos_table.shape
-    tokens = len(call.cos if call.prompts else call.seq_lens)
+    tokens = call.tokens()
     columns = next_power_of_2(width)
-    rows = clamp(TILE // columns, 1, 32)
+    rows = clamp(config.tile_elements // columns, 1, config.max_rows)
     arguments = {
         **{name: rows_of(getattr(call, name)) for name in ("cos_table", "sin_table", "cos", "sin")},
         "seq_lens": vector_of(call.seq_lens),
@@ -74,5 +73,9 @@ def plan(call: GatherCosSin, target: Target) -> Plan:
         "WIDTH": width,
         "ROWS": rows,
         "COLUMNS": columns,
+        "SCAN_TILE": config.scan_tile,
     }
-    return [Launch(gather_cos_sin_kernel, (ceil_div(tokens, rows),), arguments, WARPS)]
+    return [Launch(gather_cos_sin_kernel, (ceil_div(tokens, rows),), arguments, config.num_warps)]
+
+
+PORTABLE = Variant(name="portable", configure=COS_SIN, plan=_plan)

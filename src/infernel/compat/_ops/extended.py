@@ -13,14 +13,14 @@ from infernel.attention.mla import op as mla
 from infernel.attention.sparse.index import BLOCK_SIZE, SparseIndex, allocate_index, require_index, run_index
 from infernel.cache.write import run_write
 from infernel.quant.absmax import E4M3, RANGES, allocate, run_quantize
-from infernel.rope.rotary import Table, run_rope, run_rope_and_write, split_table
+from infernel.rope.rotary import CosSinTable, run_rope, run_rope_and_write, split_table
 from infernel.runtime.checks import require, require_tensor
 
 
 def apply_rope(
     query: Tensor,
     key: Tensor | None,
-    cos_sin: Table,
+    cos_sin: CosSinTable,
     positions: Tensor | None,
     *,
     interleaved: bool = False,
@@ -87,7 +87,7 @@ def rope_and_write_cache(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    cos_sin: Table,
+    cos_sin: CosSinTable,
     positions: Tensor | None,
     key_cache: Tensor,
     value_cache: Tensor,

@@ -6,15 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from infernel.compat._ops.local_scatter import check_local_scales, put_rows
 from infernel.moe.pairs import id_bound, local_experts
-from infernel.moe.rows import check_local_scales, put_rows
 from infernel.quant.absmax import E4M3S, reciprocal
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 def activate_local_rows(
@@ -45,6 +43,7 @@ class ActivateLocalRows(Call):
     first_expert: int
     expert_count: int
 
+    variants = ("infernel.compat._ops.local_rows_kernel:PORTABLE_ACTIVATION",)
     writes = ("out",)
 
     def check(self) -> None:
@@ -66,10 +65,8 @@ class ActivateLocalRows(Call):
             values = _round(values * _round(reciprocal(self.scales[experts[rows]]), dtype)[:, None], dtype)
         put_rows(self.out, rows, values)
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.moe.rows_kernel import plan_activation
-
-        return plan_activation(self, target)
+    def is_empty(self) -> bool:
+        return not self.out.numel()
 
 
 _run = define_op("activate_local_rows", ActivateLocalRows)

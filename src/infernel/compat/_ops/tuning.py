@@ -12,3 +12,15 @@ class PackBitsConfig:
 
 
 PACK_BITS = Table(sm_90=PackBitsConfig(block_bytes=256, max_programs_per_segment=1024))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CosSinConfig:
+    tile_elements: int
+    max_rows: int
+    scan_tile: int
+    """The lengths that are summed at a time, to find a token's prompt."""
+    num_warps: int
+
+
+COS_SIN = Table(sm_90=CosSinConfig(tile_elements=1024, max_rows=32, scan_tile=32, num_warps=4))

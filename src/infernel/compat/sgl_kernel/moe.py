@@ -8,13 +8,14 @@ from torch import Tensor
 
 from infernel.compat._names import own_names
 from infernel.compat._ops.local_activation import activate_local_rows
+from infernel.compat._ops.local_scatter import scatter_local_rows
 from infernel.compat._routing import align_blocks, route_by_softmax
 from infernel.compat.sgl_kernel._ops import RAW
 from infernel.gemm.common import result_for
 from infernel.moe import nvfp4
 from infernel.moe.grouped import run_grouped
 from infernel.moe.route import check_counts, run_route
-from infernel.moe.rows import combine_rows, run_combine, scatter_local_rows
+from infernel.moe.rows import combine_rows, run_combine
 from infernel.moe.sort import run_sort
 from infernel.runtime.checks import FP8, INDICES, check_tensor, require, require_integer, require_tensor
 from infernel.runtime.plan import ceil_div

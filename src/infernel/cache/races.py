@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def check_no_overlap(
+def check_no_races(
     sources: list[Tensor], destinations: list[Tensor], source_ids: Tensor, destination_ids: Tensor
 ) -> None:
     """Raises if a pair writes what another reads or writes. Blocks are compared by address, so views count too."""
