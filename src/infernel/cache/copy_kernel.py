@@ -1,11 +1,13 @@
 """The block copy kernel."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from infernel.cache.copy import CopyBlocks
 from infernel.cache.tuning import PERSISTENT_COPY, WHOLE_GPU_COPY, CopyConfig
@@ -109,8 +111,8 @@ def copy_blocks_kernel(
                 )
 
 
-class _Kind(NamedTuple):
-    """What the tensors of one launch have in common."""
+class _Group(NamedTuple):
+    """Tensors that can share a launch."""
 
     layout: BlockLayout
     itemsize: int
@@ -118,15 +120,30 @@ class _Kind(NamedTuple):
     destination_blocks: int
 
 
-def _by_kind(call: CopyBlocks) -> dict[_Kind, list[tuple[Reinterpreted, Reinterpreted]]]:
-    kinds = defaultdict(list)
+def _block_layout(source: Tensor, destination: Tensor) -> BlockLayout:
+    """It is compiled in, so its numbers are fixed at once, which is cheaper than guards on each tensor's arithmetic."""
+    shape, source_strides, destination_strides = (
+        [*map(int, sizes)] for sizes in (source.shape[1:], source.stride(), destination.stride())
+    )
+    walk = walk_of(shape, source_strides[1:], destination_strides[1:])
+    return BlockLayout(math.prod(shape), walk, source_strides[0], destination_strides[0])
+
+
+def _grouped(call: CopyBlocks) -> list[tuple[_Group, list[tuple[Reinterpreted, Reinterpreted]]]]:
+    """Not by a dictionary, whose hashing would fix the numbers of blocks: a staging buffer's follows the request."""
+    groups: list[_Group] = []
+    members = defaultdict(list)
     for source, destination in zip(call.sources, call.destinations, strict=True):
-        if source.numel() and destination.numel():
-            walk = walk_of(source.shape[1:], source.stride()[1:], destination.stride()[1:])
-            layout = BlockLayout(source.shape[1:].numel(), walk, source.stride(0), destination.stride(0))
-            kind, word = _Kind(layout, source.itemsize, len(source), len(destination)), WORDS[source.itemsize]
-            kinds[kind].append((Reinterpreted(source, word), Reinterpreted(destination, word)))
-    return kinds
+        layout = _block_layout(source, destination)
+        group, word = _Group(layout, source.itemsize, source.shape[0], destination.shape[0]), WORDS[source.itemsize]
+        if group not in groups:
+            groups.append(group)
+        members[groups.index(group)].append((Reinterpreted(source, word), Reinterpreted(destination, word)))
+    return [
+        (group, members[index])
+        for index, group in enumerate(groups)
+        if group.layout.numel and group.source_blocks and group.destination_blocks
+    ]
 
 
 def _plan(call: CopyBlocks, target: Target, config: CopyConfig) -> Plan:
@@ -135,11 +152,11 @@ def _plan(call: CopyBlocks, target: Target, config: CopyConfig) -> Plan:
     uses_pdl = target.has(Feature.PDL) and not max_programs
     options = {"launch_pdl": uses_pdl} if target.has(Feature.PDL) else {}
     launches = []
-    for kind, tensors in _by_kind(call).items():
-        elements = config.tile_bytes // kind.itemsize
-        columns = min(next_power_of_2(kind.layout.numel), elements)
+    for group, tensors in _grouped(call):
+        elements = config.tile_bytes // group.itemsize
+        columns = min(next_power_of_2(group.layout.numel), elements)
         rows = min(elements // columns, config.max_blocks_per_tile)
-        tiles = ceil_div(call.source_ids.shape[0], rows) * ceil_div(kind.layout.numel, columns)
+        tiles = ceil_div(call.source_ids.shape[0], rows) * ceil_div(group.layout.numel, columns)
         for first in range(0, len(tensors), MAX_TENSORS):
             sources, destinations = zip(*tensors[first : first + MAX_TENSORS], strict=True)
             arguments = {
@@ -148,10 +165,10 @@ def _plan(call: CopyBlocks, target: Target, config: CopyConfig) -> Plan:
                 "source_ids": vector_of(call.source_ids),
                 "destination_ids": vector_of(call.destination_ids),
                 "pairs": call.source_ids.shape[0],
-                "source_blocks": kind.source_blocks,
-                "destination_blocks": kind.destination_blocks,
+                "source_blocks": group.source_blocks,
+                "destination_blocks": group.destination_blocks,
                 "tiles": tiles,
-                "LAYOUT": kind.layout,
+                "LAYOUT": group.layout,
                 "ROWS": rows,
                 "COLUMNS": columns,
                 "PERSISTENT": bool(max_programs),
