@@ -59,7 +59,11 @@ class MergeAttention(Call):
     out: Tensor
     lse: Tensor
 
+    variants = ('infernel.attention.merge_kernel:PORTABLE',)
     writes = ("out", "lse")
+
+    def is_empty(self) -> bool:
+        return not self.lse.numel()
 
     def check(self) -> None:
         check_tensor("a", self.a, FLOATS, ["tokens", "heads", "head_size"])
@@ -76,11 +80,6 @@ class MergeAttention(Call):
         shares = torch.stack([self.a, self.b]) * logs.softmax(0)[..., None]
         self.out.copy_(shares.masked_fill_(is_empty[..., None], 0).sum(0))
         self.lse.copy_(logs.logsumexp(0) / math.log(self.base))
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.attention.merge_kernel import plan
-
-        return plan(self, target)
 
 
 _run = define_op("merge_attention", MergeAttention)

@@ -5,6 +5,8 @@ import math
 import triton
 import triton.language as tl
 
+from infernel.attention.tuning import MERGE, MergeConfig
+from infernel.runtime.variants import Variant
 from infernel.attention.merge import MergeAttention
 from infernel.device.axes import Axes, axes_of, loose_axes_of, pointer_at, rows_at
 from infernel.device.pdl import await_inputs
@@ -12,8 +14,6 @@ from infernel.device.softmax import LOWEST
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
 from infernel.runtime.target import Target
 
-TILE = 1024
-WARPS = 4
 
 
 @triton.jit
@@ -47,27 +47,27 @@ def merge_attention_kernel(
     """One program merges ROWS (token, head) pairs. Memory bandwidth limits it."""
     await_inputs(PDL)
     row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
-    where = row // HEADS, row % HEADS
-    is_row = where[0] < tokens
+    token, head = row // HEADS, row % HEADS
+    where, is_row = (token, head), token < tokens
     mask = is_row[:, None] & (column < WIDTH)[None, :]
     a_values, b_values = tl.load(rows_at(a, where, column), mask), tl.load(rows_at(b, where, column), mask)
     a_log, b_log = _load_log(a_lse, where, is_row), _load_log(b_lse, where, is_row)
-    peak = tl.maximum(tl.maximum(a_log, b_log), LOWEST)
-    a_weight, b_weight = tl.exp2((a_log - peak) * LOG2_BASE), tl.exp2((b_log - peak) * LOG2_BASE)
-    total = a_weight + b_weight
-    inverse = 1 / tl.where(total == 0, 1.0, total)
+    row_max = tl.maximum(tl.maximum(a_log, b_log), LOWEST)
+    a_weight, b_weight = tl.exp2((a_log - row_max) * LOG2_BASE), tl.exp2((b_log - row_max) * LOG2_BASE)
+    row_sum = a_weight + b_weight
+    inverse = 1 / tl.where(row_sum == 0, 1.0, row_sum)
     tl.store(
         rows_at(out, where, column), _share(a_values, a_weight * inverse) + _share(b_values, b_weight * inverse), mask
     )
     # Several warps read each log, and `lse` may be one of the inputs.
     tl.debug_barrier()
-    tl.store(pointer_at(lse, where), peak + tl.log2(total) / LOG2_BASE, is_row)
+    tl.store(pointer_at(lse, where), row_max + tl.log2(row_sum) / LOG2_BASE, is_row)
 
 
-def plan(call: MergeAttention, target: Target) -> Plan:
+def _plan(call: MergeAttention, target: Target, config: MergeConfig) -> Plan:
     tokens, heads, width = call.a.shape
     columns = next_power_of_2(width)
-    rows = max(1, TILE // columns)
+    rows = max(1, config.tile // columns)
     arguments = {
         **{name: axes_of(getattr(call, name)) for name in ("a", "b", "out")},
         **{name: loose_axes_of(getattr(call, name)) for name in ("a_lse", "b_lse", "lse")},
@@ -78,4 +78,7 @@ def plan(call: MergeAttention, target: Target) -> Plan:
         "ROWS": rows,
         "COLUMNS": columns,
     }
-    return [Launch(merge_attention_kernel, (ceil_div(tokens * heads, rows),), arguments, WARPS)]
+    return [Launch(merge_attention_kernel, (ceil_div(tokens * heads, rows),), arguments, config.num_warps)]
+
+
+PORTABLE = Variant(name="portable", configure=MERGE, plan=_plan)

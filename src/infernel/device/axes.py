@@ -13,7 +13,7 @@ from infernel.runtime.symbols import gcd
 class Axes(NamedTuple):
     pointer: Any
     strides: tuple[int, ...]
-    """All loose: see `runtime.strided`."""
+    """All loose: see `device.strided`."""
     unit: tl.constexpr
     """What the compiler may know of their alignment."""
     column_stride: tl.constexpr | int

@@ -1,52 +1,67 @@
-"""Online softmax, in base 2.
+"""Online softmax, as in FlashAttention, in base 2."""
 
-A state is `(peak, total, mixed)`: for each row the largest logit so far, the sum of `exp2(logit - peak)`, and the
-values summed with those weights.
-"""
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-# The peak of a row with no key yet. Unlike -inf, it can be subtracted from itself.
+# The max of a row with no key yet. Unlike -inf, it can be subtracted from itself.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 
 
-@triton.jit
-def empty_state(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    return tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+class SoftmaxState(NamedTuple):
+    row_max: tl.tensor
+    """The largest logit so far."""
+    row_sum: tl.tensor
+    """The sum of `exp2(logit - row_max)`."""
+    acc: tl.tensor
+    """The accumulator: the values, summed with those weights."""
 
 
 @triton.jit
-def absorb_keys(state: tl.tuple, scores: tl.tensor, gain: tl.tensor, values: tl.tensor) -> tl.tuple:
+def empty_state(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> SoftmaxState:
+    row_max, row_sum = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+    return SoftmaxState(row_max, row_sum, tl.zeros((ROWS, COLUMNS), tl.float32))
+
+
+@triton.jit
+def absorb_keys(state: SoftmaxState, scores: tl.tensor, gain: tl.tensor, values: tl.tensor) -> SoftmaxState:
     """Adds keys whose logits are `scores * gain`. A positive gain for each row folds into the exponent for free."""
-    peak, total, mixed = state
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * gain)
-    weights = tl.exp2(scores * gain[:, None] - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
-    return new_peak, total * decay + tl.sum(weights, 1), mixed
+    row_max, row_sum, acc = state
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * gain)
+    weights = tl.exp2(scores * gain[:, None] - new_max[:, None])
+    rescale = tl.exp2(row_max - new_max)
+    acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
+    return SoftmaxState(new_max, row_sum * rescale + tl.sum(weights, 1), acc)
 
 
 @triton.jit
 def absorb_parts(
-    state: tl.tuple, peaks: tl.tensor, totals: tl.tensor, parts: tl.tensor, UNIT: tl.constexpr
-) -> tl.tuple:
-    """Adds normalised results `[parts, rows, columns]`, whose peaks times UNIT are in base 2."""
-    peak, total, mixed = state
-    new_peak = tl.maximum(peak, tl.max(peaks, 0))
-    weights = totals * tl.exp2((peaks - new_peak[None, :]) * UNIT)
-    decay = tl.exp2((peak - new_peak) * UNIT)
-    return new_peak, total * decay + tl.sum(weights, 0), mixed * decay[:, None] + tl.sum(weights[:, :, None] * parts, 0)
+    state: SoftmaxState, maxes: tl.tensor, sums: tl.tensor, parts: tl.tensor, UNIT: tl.constexpr
+) -> SoftmaxState:
+    """Adds normalised results `[parts, rows, columns]`, whose row maxes times UNIT are in base 2."""
+    row_max, row_sum, acc = state
+    new_max = tl.maximum(row_max, tl.max(maxes, 0))
+    weights = sums * tl.exp2((maxes - new_max[None, :]) * UNIT)
+    rescale = tl.exp2((row_max - new_max) * UNIT)
+    row_sum = row_sum * rescale + tl.sum(weights, 0)
+    return SoftmaxState(new_max, row_sum, acc * rescale[:, None] + tl.sum(weights[:, :, None] * parts, 0))
 
 
 @triton.jit
-def normalised(state: tl.tuple) -> tl.tensor:
+def normalised(state: SoftmaxState) -> tl.tensor:
     """Zeros for a row with no key."""
-    _, total, mixed = state
-    return mixed * (1 / tl.where(total == 0, 1.0, total))[:, None]
+    _, row_sum, acc = state
+    return acc * (1 / tl.where(row_sum == 0, 1.0, row_sum))[:, None]
+
+
+@triton.jit
+def log_sum_exp(state: SoftmaxState) -> tl.tensor:
+    """In base e."""
+    return (state.row_max + tl.log2(state.row_sum)) * LN_2
 
 
 @triton.jit

@@ -55,7 +55,11 @@ class LightningAttention(Call):
     new_state: Tensor
     out: Tensor
 
+    variants = ('infernel.recurrent.lightning_kernel:PORTABLE',)
     writes = ("new_state", "out")
+
+    def is_empty(self) -> bool:
+        return not self.out.numel()
 
     def check(self) -> None:
         check_tensor("query", self.query, FLOATS, ["sequences", "heads", "key_size"])
@@ -72,11 +76,6 @@ class LightningAttention(Call):
         state = decay * self.state + self.key[..., None] * self.value[:, :, None]
         self.out.copy_((self.query.to(precision)[:, :, None] @ state)[:, :, 0])
         self.new_state.copy_(state)
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.recurrent.lightning_kernel import plan
-
-        return plan(self, target)
 
 
 _run = define_op("lightning_attention", LightningAttention)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from infernel.recurrent.tuning import LIGHTNING, LightningConfig
+from infernel.runtime.variants import Variant
 from infernel.device.axes import Axes, axes_of, loose_axes_of, pointer_at, rows_at
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Vector, load_at, vector_of
@@ -10,9 +12,6 @@ from infernel.recurrent.lightning import LightningAttention
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
 from infernel.runtime.target import Target
 
-MAX_COLUMNS = 64
-TILE = 8192
-WARPS = 8
 
 
 @triton.jit
@@ -53,9 +52,9 @@ def lightning_attention_kernel(
     tl.store(pointer_at(out, (sequence, head, column)), result, is_column)
 
 
-def plan(call: LightningAttention, target: Target) -> Plan:
+def _plan(call: LightningAttention, target: Target, config: LightningConfig) -> Plan:
     sequences, heads, key_size, value_size = call.state.shape
-    columns = min(next_power_of_2(value_size), MAX_COLUMNS)
+    columns = min(next_power_of_2(value_size), config.max_columns)
     arguments = {
         **{name: loose_axes_of(getattr(call, name)) for name in ("query", "key", "value", "out")},
         "state": axes_of(call.state),
@@ -64,7 +63,11 @@ def plan(call: LightningAttention, target: Target) -> Plan:
         "HEADS": heads,
         "KEY_SIZE": key_size,
         "VALUE_SIZE": value_size,
-        "ROWS": TILE // columns,
+        "ROWS": config.tile // columns,
         "COLUMNS": columns,
     }
-    return [Launch(lightning_attention_kernel, (sequences * heads * ceil_div(value_size, columns),), arguments, WARPS)]
+    programs = sequences * heads * ceil_div(value_size, columns)
+    return [Launch(lightning_attention_kernel, (programs,), arguments, config.num_warps)]
+
+
+PORTABLE = Variant(name="portable", configure=LIGHTNING, plan=_plan)

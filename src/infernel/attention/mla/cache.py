@@ -1,6 +1,6 @@
 """Writing and gathering an MLA cache: `[blocks, page_size, latent_size + rope_size]`, with the latent part first."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -120,7 +120,11 @@ class WriteMlaCache(Call):
     latent_scales: Tensor | None = None
     rope_scales: Tensor | None = None
 
+    variants = ('infernel.attention.mla.write_kernel:PORTABLE',)
     writes = ("cache", "slot_scales")
+
+    def is_empty(self) -> bool:
+        return not self.slots.shape[0]
 
     def check(self) -> None:
         check_tensor("latent", self.latent, (*FLOATS, torch.int8), ["tokens", "latent_size"])
@@ -151,10 +155,17 @@ class WriteMlaCache(Call):
             if self.slot_scales is not None and scales is not None:
                 self.slot_scales[..., part][where] = scales[stored]
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.attention.mla.cache_kernel import plan_write
 
-        return plan_write(self, None, target)
+@dataclass(kw_only=True)
+class WriteLastTokens(WriteMlaCache):
+    """A step for other ops. `slots` holds sequence lengths instead, and each token is the last of its sequence."""
+
+    block_table: Tensor
+
+    def reference(self, precision: torch.dtype) -> None:
+        sequence = torch.arange(self.slots.shape[0], device=self.slots.device)
+        slots = look_up(self.cache, self.block_table, sequence, self.slots - 1)
+        WriteMlaCache.reference(replace(self, slots=slots), precision)
 
 
 @dataclass
@@ -168,11 +179,15 @@ class GatherMlaCache(Call):
     slot_scales: Tensor | None
     latent_size: int | None
 
+    variants = ('infernel.attention.mla.gather_kernel:PORTABLE',)
     writes = ("out",)
 
     @property
     def decodes(self) -> bool:
         return self.out.dtype != self.cache.dtype
+
+    def is_empty(self) -> bool:
+        return not self.out.shape[0] or not self.block_table.shape[0]
 
     def check(self) -> None:
         check_cache(self.cache, None, "width")
@@ -209,11 +224,6 @@ class GatherMlaCache(Call):
             rows = decode_rows(rows, slots, self.cache_scale, self.slot_scales, self.latent_size).to(self.out.dtype)
         bits = torch.uint8 if rows.dtype in FP8 else rows.dtype
         self.out.view(bits)[row] = rows.view(bits)
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.attention.mla.cache_kernel import plan_gather
-
-        return plan_gather(self, target)
 
 
 _run_write = define_op("write_mla_cache", WriteMlaCache)

@@ -1,28 +1,25 @@
 """MLA with many heads on Hopper, in Gluon.
 
-A tile's result is too large for one warpgroup's registers. So one scores the keys and mixes the left half of the
-latents, and passes its weights to a second, which mixes the right half. A third gathers pages.
+A tile's accumulator is too large for one warpgroup's registers. So one consumer computes the softmax and the left
+half of the result, and hands its weights to a second, which computes the right half. A producer gathers pages.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from infernel.attention import jobs_device as job
-from infernel.attention.jobs_device import ROWS
-from infernel.attention.jobs_kernel import (
-    END,
-    FIELDS,
-    FIRST_PAIR,
-    FIRST_ROW,
-    LAST_PAIR,
-    SEQUENCE,
-    START,
-    plan_jobs,
-    row_strides,
-)
+from infernel.attention.mla.cache_device import pages_of
+from infernel.attention.mla.spec import spec_of
+from infernel.attention.mla.tuning import HOPPER_TUNING
+from infernel.attention import hopper_device as hopper
+from infernel.attention.hopper_device import WARPGROUP_M, Outputs, TileScheduler
+from infernel.attention.limits import MAX_KEYS
+from infernel.attention.persistent_kernel import END, FIELDS, FIRST_PAIR, FIRST_ROW, LAST_PAIR, SEQUENCE, START, TAG, misaligned, plan_persistent, row_strides
+from infernel.attention.scheduler_device import mean_queries
+from infernel.attention.tuning import HopperConfig
+from infernel.runtime.variants import Variant
 from infernel.attention.mla.op import MlaAttention
 from infernel.device.pdl import await_inputs
 from infernel.device.pipeline import (
@@ -41,18 +38,37 @@ from infernel.device.pipeline import (
 )
 from infernel.device.softmax import LOG2_E
 from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
+from infernel.runtime.target import Feature, Target
 
 HALF = gl.constexpr(256)
 """Of a latent's columns."""
-STAGES = gl.constexpr(2)
-# The scoring warpgroup has the rest of the SM's registers.
-MIX_REGISTERS, GATHER_REGISTERS = gl.constexpr(192), gl.constexpr(80)
+
+
+class LatentTiles(NamedTuple):
+    """Queries or keys."""
+
+    halves: gl.shared_memory_descriptor
+    """Two for each stage."""
+    rope: gl.shared_memory_descriptor
+
+
+class Handoff(NamedTuple):
+    """From the left consumer to the right. After a work tile's steps comes one more, with only the final factors."""
+
+    weights: gl.shared_memory_descriptor
+    factors: gl.shared_memory_descriptor
+    """What the accumulator's rows are rescaled by."""
+
+
+class SharedStorage(NamedTuple):
+    query: Pipeline
+    key: Pipeline
+    handoff: Pipeline
+    work_copies: gl.shared_memory_descriptor
 
 
 @gluon.jit
 def _copy_stage(pipeline: Pipeline, stage: gl.tensor, latents: gl.tensor, rope: gl.tensor, used: gl.tensor) -> None:
-    """Queries and keys alike are `(halves, rotary parts)`."""
     halves, rope_tiles = pipeline.tiles
     copy_rows(rope_tiles.index(stage), rope, used)
     for half in gl.static_range(2):
@@ -61,133 +77,130 @@ def _copy_stage(pipeline: Pipeline, stage: gl.tensor, latents: gl.tensor, rope: 
 
 
 @gluon.jit
-def _gather(
-    shared: gl.tuple,
-    sources: gl.tuple,
-    job_list: gl.tuple,
-    S: gl.constexpr,
+def _producer(
+    shared: SharedStorage,
+    inputs: gl.tuple,
+    scheduler: TileScheduler,
+    SPEC: gl.constexpr,
     PAGES: gl.constexpr,
     ROPE_PAGES: gl.constexpr,
     HEAD_STRIDES: gl.constexpr,
     ROPE_HEAD_STRIDE: gl.constexpr,
 ) -> None:
-    """Draws jobs until none is left, and fills the pipelines for them."""
-    queries, keys, _, notes = shared
-    query, query_stride, rope_query, rope_query_stride, cache, rope_cache, block_table, table_row_stride = sources
-    jobs, tickets, last_job = job_list
-    fields, drawn, count = job.first_job(jobs, last_job), 0, 0
-    while gl.load(fields + LAST_PAIR) > 0:
-        pages, end = block_table + gl.load(fields + SEQUENCE) * table_row_stride, gl.load(fields + END)
-        step, steps = job.count_steps(gl.load(fields + START), end, S)
-        block = job.load_blocks(pages, step, end, PAGES.page_size, S)
-        pair = gl.load(fields + FIRST_PAIR) + gl.arange(0, ROWS, gl.SliceLayout(1, LINES))
-        token, head = job.tokens_and_heads(gl.load(fields + FIRST_ROW), pair, 0, S)
-        rows = job.rows_at(query, token, head, query_stride, HEAD_STRIDES.query, 8)
-        rope_rows = job.rows_at(rope_query, token, head, rope_query_stride, ROPE_HEAD_STRIDE, 8)
-        is_row = pair < gl.load(fields + LAST_PAIR)
-        _copy_stage(queries, job.begin_job(queries, notes, drawn, fields), rows, rope_rows, is_row)
+    """Takes work tiles until none is left, and gathers their queries and pages into the pipelines."""
+    queries, keys, _, work_copies = shared
+    query, query_stride, rope_query, rope_query_stride, cache, rope_cache, block_table, table_row_stride = inputs
+    work, taken, count = hopper.first_work(scheduler), 0, 0
+    while gl.load(work + LAST_PAIR) > 0:
+        pages, end = block_table + gl.load(work + SEQUENCE) * table_row_stride, gl.load(work + END)
+        step, steps = hopper.count_steps(gl.load(work + START), end, SPEC)
+        block = hopper.load_blocks(pages, step, end, PAGES.page_size, SPEC)
+        pair = gl.load(work + FIRST_PAIR) + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, LINES))
+        token, head = hopper.tokens_and_heads(gl.load(work + FIRST_ROW), pair, 0, SPEC)
+        rows = hopper.rows_at(query, token, head, query_stride, HEAD_STRIDES.query, 8)
+        rope_rows = hopper.rows_at(rope_query, token, head, rope_query_stride, ROPE_HEAD_STRIDE, 8)
+        is_row = pair < gl.load(work + LAST_PAIR)
+        _copy_stage(queries, hopper.begin_work(queries, work_copies, taken, work), rows, rope_rows, is_row)
         for back in range(steps):
-            latents, used = job.cached_rows(cache, block, step - back, end, PAGES)
-            rope_keys, used = job.cached_rows(rope_cache + S.rope_offset, block, step - back, end, ROPE_PAGES)
+            latents, used = hopper.cached_rows(cache, block, step - back, end, PAGES)
+            rope_keys, used = hopper.cached_rows(rope_cache + SPEC.rope_offset, block, step - back, end, ROPE_PAGES)
             _copy_stage(keys, producer_acquire(keys, count + back), latents, rope_keys, used)
-            block = job.load_blocks(pages, gl.maximum(step - back - 1, 0), end, PAGES.page_size, S)
-        fields, drawn, count = job.next_job(jobs, tickets, last_job), drawn + 1, count + steps
-    job.end_jobs(queries, notes, drawn, fields)
+            block = hopper.load_blocks(pages, gl.maximum(step - back - 1, 0), end, PAGES.page_size, SPEC)
+        work, taken, count = hopper.next_work(scheduler), taken + 1, count + steps
+    hopper.producer_tail(queries, work_copies, taken, work)
 
 
 @gluon.jit
-def _step(state: gl.tuple, shared: gl.tuple, counts: gl.tuple, gain: gl.tensor, limit: gl.tensor) -> gl.tuple:
-    """`counts` numbers the key tile, and the message to the right half."""
-    queries, keys, messages, _ = shared
-    peak, total, mixed = state
-    stage = consumer_wait(keys, counts[0])
-    left, right, rope_keys = keys[0][0].index(2 * stage), keys[0][0].index(2 * stage + 1), keys[0][1].index(stage)
-    KEYS: gl.constexpr = left.shape[0]
-    unused = gl.zeros((ROWS, KEYS), gl.float32, mma_layout(KEYS))
-    scoring = warpgroup_mma(queries[0][1].index(0), rope_keys.permute((1, 0)), unused, use_acc=False, is_async=True)
-    scoring = warpgroup_mma(queries[0][0].index(0), left.permute((1, 0)), scoring, is_async=True)
-    scoring = warpgroup_mma(queries[0][0].index(1), right.permute((1, 0)), scoring, is_async=True)
-    weights, peak, total, decay = job.weigh(warpgroup_mma_wait(0, [scoring]), peak, total, gain, limit)
+def _step(state: gl.tuple, shared: SharedStorage, key_count: gl.tensor, handoff_count: gl.tensor, gain: gl.tensor, limit: gl.tensor) -> gl.tuple:
+    queries, keys, handoffs, _ = shared
+    row_max, row_sum, acc = state
+    stage = consumer_wait(keys, key_count)
+    left, right = keys.tiles.halves.index(2 * stage), keys.tiles.halves.index(2 * stage + 1)
+    rope_keys = keys.tiles.rope.index(stage)
+    BLOCK_N: gl.constexpr = left.shape[0]
+    unused = gl.zeros((WARPGROUP_M, BLOCK_N), gl.float32, mma_layout(BLOCK_N))
+    qk = warpgroup_mma(queries.tiles.rope.index(0), rope_keys.permute((1, 0)), unused, use_acc=False, is_async=True)
+    qk = warpgroup_mma(queries.tiles.halves.index(0), left.permute((1, 0)), qk, is_async=True)
+    qk = warpgroup_mma(queries.tiles.halves.index(1), right.permute((1, 0)), qk, is_async=True)
+    weights, row_max, row_sum, rescale = hopper.online_softmax(warpgroup_mma_wait(0, [qk]), row_max, row_sum, gain, limit)
     rounded = weights.to(left.dtype)
-    slot = producer_acquire(messages, counts[1])
-    messages[0][0].index(slot).store(rounded)
-    messages[0][1].index(slot).store(decay)
-    producer_commit(messages, slot)
-    operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, mixed.type.layout, 2), assert_trivial=True)
-    mixed = warpgroup_mma(operand, left, job.scale_rows(mixed, decay))
+    slot = producer_acquire(handoffs, handoff_count)
+    handoffs.tiles.weights.index(slot).store(rounded)
+    handoffs.tiles.factors.index(slot).store(rescale)
+    producer_commit(handoffs, slot)
+    operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
+    acc = warpgroup_mma(operand, left, hopper.scale_rows(acc, rescale))
     consumer_release(keys, stage)
-    return peak, total, mixed
+    return row_max, row_sum, acc
 
 
 @gluon.jit
-def _score_and_mix_left(
-    shared: gl.tuple,
+def _left_consumer(
+    shared: SharedStorage,
     gain: gl.tensor,
-    targets: gl.tuple,
+    outputs: Outputs,
     lse: gl.tensor,
-    S: gl.constexpr,
-    W: gl.constexpr,
+    SPEC: gl.constexpr,
+    SCHEDULE: gl.constexpr,
     HEAD_STRIDES: gl.constexpr,
 ) -> None:
-    """A message holds weights and the rows' decays. After each job's comes one more, with the final factors."""
-    queries, _, messages, notes = shared
-    out, out_stride, lse_stride, scratch = targets
-    drawn, count = 0, 0
-    stage = consumer_wait(queries, drawn)
-    while job.read(notes.index(stage), LAST_PAIR) > 0:
-        note = notes.index(stage)
-        steps, masked_steps, limit = job.plan_walk(note, 0, S)
-        peak, total = job.no_keys_yet(S)
-        state = peak, total, gl.zeros((ROWS, HALF), gl.float32, mma_layout(HALF))
+    queries, _, handoffs, work_copies = shared
+    taken, count = 0, 0
+    stage = consumer_wait(queries, taken)
+    while hopper.read(work_copies.index(stage), LAST_PAIR) > 0:
+        work = work_copies.index(stage)
+        steps, masked_steps, limit = hopper.plan_walk(work, 0, SPEC)
+        row_max, row_sum = hopper.no_keys_yet(SPEC)
+        state = row_max, row_sum, gl.zeros((WARPGROUP_M, HALF), gl.float32, mma_layout(HALF))
         for back in range(masked_steps):
-            state = _step(state, shared, (count + back, count + back + drawn), gain, limit + back * S.keys)
+            state = _step(state, shared, count + back, count + back + taken, gain, limit + back * SPEC.block_n)
         for back in range(masked_steps, steps):
-            state = _step(state, shared, (count + back, count + back + drawn), gain, None)
-        peak, total, mixed = state
-        factor, slot = job.inverse(total), producer_acquire(messages, count + steps + drawn)
-        messages[0][1].index(slot).store(factor)
-        producer_commit(messages, slot)
-        job.store_statistics(peak, total, note, lse, lse_stride, scratch, 0, S, W, HEAD_STRIDES)
-        result, staging = job.scale_rows(mixed, factor), queries[0][0].index(0)
-        job.store_result(result, note, staging, out, out_stride, scratch, 0, 0, S, W, HEAD_STRIDES)
+            state = _step(state, shared, count + back, count + back + taken, gain, None)
+        row_max, row_sum, acc = state
+        factor, slot = hopper.inverse(row_sum), producer_acquire(handoffs, count + steps + taken)
+        handoffs.tiles.factors.index(slot).store(factor)
+        producer_commit(handoffs, slot)
+        hopper.store_statistics(row_max, row_sum, work, lse, outputs, 0, SPEC, SCHEDULE, HEAD_STRIDES)
+        result, staging = hopper.scale_rows(acc, factor), queries.tiles.halves.index(0)
+        hopper.store_result(result, work, staging, outputs, 0, 0, SPEC, SCHEDULE, HEAD_STRIDES)
         consumer_release(queries, stage)
-        drawn, count = drawn + 1, count + steps
-        stage = consumer_wait(queries, drawn)
+        taken, count = taken + 1, count + steps
+        stage = consumer_wait(queries, taken)
 
 
 @gluon.jit
-def _mix_right(
-    shared: gl.tuple, targets: gl.tuple, S: gl.constexpr, W: gl.constexpr, HEAD_STRIDES: gl.constexpr
+def _right_consumer(
+    shared: SharedStorage, outputs: Outputs, SPEC: gl.constexpr, SCHEDULE: gl.constexpr, HEAD_STRIDES: gl.constexpr
 ) -> None:
-    queries, keys, messages, notes = shared
-    out, out_stride, _, scratch = targets
+    queries, keys, handoffs, work_copies = shared
     PER_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(HALF))
-    drawn, count = 0, 0
-    stage = consumer_wait(queries, drawn)
-    while job.read(notes.index(stage), LAST_PAIR) > 0:
-        note = notes.index(stage)
-        steps = job.count_steps(job.read(note, START), job.read(note, END), S)[1]
-        mixed = gl.zeros((ROWS, HALF), gl.float32, mma_layout(HALF))
+    taken, count = 0, 0
+    stage = consumer_wait(queries, taken)
+    while hopper.read(work_copies.index(stage), LAST_PAIR) > 0:
+        work = work_copies.index(stage)
+        steps = hopper.count_steps(hopper.read(work, START), hopper.read(work, END), SPEC)[1]
+        acc = gl.zeros((WARPGROUP_M, HALF), gl.float32, mma_layout(HALF))
         for tile in range(count, count + steps):
-            key_stage, slot = consumer_wait(keys, tile), consumer_wait(messages, tile + drawn)
-            operand = messages[0][0].index(slot).load(gl.DotOperandLayout(0, mma_layout(HALF), 2))
-            decay = messages[0][1].index(slot).load(PER_ROW)
-            mixed = warpgroup_mma(operand, keys[0][0].index(2 * key_stage + 1), job.scale_rows(mixed, decay))
+            key_stage, slot = consumer_wait(keys, tile), consumer_wait(handoffs, tile + taken)
+            operand = handoffs.tiles.weights.index(slot).load(gl.DotOperandLayout(0, mma_layout(HALF), 2))
+            rescale = handoffs.tiles.factors.index(slot).load(PER_ROW)
+            acc = warpgroup_mma(operand, keys.tiles.halves.index(2 * key_stage + 1), hopper.scale_rows(acc, rescale))
             consumer_release(keys, key_stage)
-            consumer_release(messages, slot)
-        last_slot = consumer_wait(messages, count + steps + drawn)
-        result, staging = job.scale_rows(mixed, messages[0][1].index(last_slot).load(PER_ROW)), queries[0][0].index(1)
-        job.store_result(result, note, staging, out, out_stride, scratch, 0, HALF, S, W, HEAD_STRIDES)
-        consumer_release(messages, last_slot)
+            consumer_release(handoffs, slot)
+        last_slot = consumer_wait(handoffs, count + steps + taken)
+        result = hopper.scale_rows(acc, handoffs.tiles.factors.index(last_slot).load(PER_ROW))
+        staging = queries.tiles.halves.index(1)
+        hopper.store_result(result, work, staging, outputs, 0, HALF, SPEC, SCHEDULE, HEAD_STRIDES)
+        consumer_release(handoffs, last_slot)
         consumer_release(queries, stage)
-        drawn, count = drawn + 1, count + steps
-        stage = consumer_wait(queries, drawn)
+        taken, count = taken + 1, count + steps
+        stage = consumer_wait(queries, taken)
 
 
 @gluon.jit(
-    do_not_specialize=["query_stride", "rope_query_stride", "out_stride", "lse_stride", "table_row_stride", "last_job"]
+    do_not_specialize=["query_stride", "rope_query_stride", "out_stride", "lse_stride", "table_row_stride", "last_tile"]
 )
-def wide_mla_kernel(
+def hopper_mla_kernel(
     query: gl.tensor,
     rope_query: gl.tensor,
     cache: gl.tensor,
@@ -196,57 +209,98 @@ def wide_mla_kernel(
     out: gl.tensor,
     lse: gl.tensor,
     scratch: gl.tensor,
-    jobs: gl.tensor,
-    tickets: gl.tensor,
+    work_tiles: gl.tensor,
+    tile_counter: gl.tensor,
     scale: gl.float32,
     query_stride: gl.int64,
     rope_query_stride: gl.int64,
     out_stride: gl.int64,
     lse_stride: gl.int64,
     table_row_stride: gl.int64,
-    last_job: gl.int32,
-    S: gl.constexpr,
-    W: gl.constexpr,
+    last_tile: gl.int32,
+    SPEC: gl.constexpr,
+    SCHEDULE: gl.constexpr,
+    CONFIG: gl.constexpr,
     PAGES: gl.constexpr,
     ROPE_PAGES: gl.constexpr,
     HEAD_STRIDES: gl.constexpr,
     ROPE_HEAD_STRIDE: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    """One program stays on its SM and does job after job: 64 (token, head) pairs over one split of the keys.
+    """A persistent program. Each of its work tiles is 64 (token, head) pairs over one split of the keys.
 
-    The tensor cores limit it, and they rest during the exponentials: shared memory has no room to score ahead.
+    The tensor cores limit it, and they rest during the exponentials: shared memory has no room to run QK ahead.
     """
     DTYPE: gl.constexpr = query.dtype.element_ty
-    queries = make_pipeline((make_tiles(DTYPE, (2, ROWS, HALF)), make_tiles(DTYPE, (1, ROWS, S.key_columns))), 1)
-    key_tiles = make_tiles(DTYPE, (2 * STAGES, S.keys, HALF)), make_tiles(DTYPE, (STAGES, S.keys, S.key_columns))
-    factors = make_vectors(gl.float32, (1, ROWS))
-    messages = make_pipeline((make_tiles(DTYPE, (1, ROWS, S.keys)), factors), 1, PRODUCERS=1, CONSUMERS=1)
-    shared = queries, make_pipeline(key_tiles, STAGES), messages, make_vectors(gl.int32, (1, FIELDS))
-    sources = query, query_stride, rope_query, rope_query_stride, cache, rope_cache, block_table, table_row_stride
-    targets, job_list = (out, out_stride, lse_stride, scratch), (jobs, tickets, last_job)
+    STAGES: gl.constexpr = CONFIG.num_stages
+    query_halves = make_tiles(DTYPE, (2, WARPGROUP_M, HALF))
+    queries = make_pipeline(LatentTiles(query_halves, make_tiles(DTYPE, (1, WARPGROUP_M, SPEC.key_columns))), 1)
+    key_halves = make_tiles(DTYPE, (2 * STAGES, SPEC.block_n, HALF))
+    key_tiles = LatentTiles(key_halves, make_tiles(DTYPE, (STAGES, SPEC.block_n, SPEC.key_columns)))
+    factors = make_vectors(gl.float32, (1, WARPGROUP_M))
+    weights = make_tiles(DTYPE, (1, WARPGROUP_M, SPEC.block_n))
+    handoffs = make_pipeline(Handoff(weights, factors), 1, PRODUCERS=1, CONSUMERS=1)
+    shared = SharedStorage(queries, make_pipeline(key_tiles, STAGES), handoffs, make_vectors(gl.int32, (1, FIELDS)))
+    inputs = query, query_stride, rope_query, rope_query_stride, cache, rope_cache, block_table, table_row_stride
+    outputs, scheduler = Outputs(out, out_stride, lse_stride, scratch), TileScheduler(work_tiles, tile_counter, last_tile)
     await_inputs(PDL)
     gl.warp_specialize(
         [
-            (_score_and_mix_left, (shared, scale * LOG2_E, targets, lse, S, W, HEAD_STRIDES)),
-            (_mix_right, (shared, targets, S, W, HEAD_STRIDES)),
-            (_gather, (shared, sources, job_list, S, PAGES, ROPE_PAGES, HEAD_STRIDES, ROPE_HEAD_STRIDE)),
+            (_left_consumer, (shared, scale * LOG2_E, outputs, lse, SPEC, SCHEDULE, HEAD_STRIDES)),
+            (_right_consumer, (shared, outputs, SPEC, SCHEDULE, HEAD_STRIDES)),
+            (_producer, (shared, inputs, scheduler, SPEC, PAGES, ROPE_PAGES, HEAD_STRIDES, ROPE_HEAD_STRIDE)),
         ],
         [4, 4],
-        [MIX_REGISTERS, GATHER_REGISTERS],
+        [CONFIG.consumer_registers, CONFIG.producer_registers],
     )
 
 
-def plan(call: MlaAttention, arguments: dict[str, Any], programs: int, target: Target) -> Plan:
-    """In place of a launch of the portable kernel with those arguments and that many programs."""
+def _declines(call: MlaAttention, target: Target) -> str | None:
+    if (call.query.shape[2], call.rope_query.shape[2]) != (512, 64):
+        return "query and rope_query lack DeepSeek's sizes, 512 and 64"
+    if call.softcap is not None:
+        return "it takes no softcap"
+    if not call.scale > 0:
+        return "scale is not positive"
+    return misaligned(query=call.query, rope_query=call.rope_query, cache=call.cache, rope_cache=call.rope_cache, out=call.out)
+
+
+def _defers(call: MlaAttention, target: Target) -> str | None:
+    min_rows = HOPPER_TUNING[target].min_rows
+    if mean_queries(call) * call.query.shape[1] < min_rows:
+        return f"query has fewer than {min_rows} (token, head) pairs for each sequence"
+    return None
+
+
+def _configure(call: MlaAttention, target: Target) -> HopperConfig:
+    return HOPPER_TUNING[target].config
+
+
+def _plan(call: MlaAttention, target: Target, config: HopperConfig) -> Plan:
     rope_query_stride, rope_head_stride = row_strides(call.rope_query, 8)
-    own = {
+    inputs = {
         "rope_query": call.rope_query,
         "rope_query_stride": rope_query_stride,
+        "cache": call.cache,
+        "rope_cache": call.rope_keys,
+        "scale": call.scale,
+        "block_table": call.block_table,
+        "table_row_stride": call.block_table.stride(0),
+        "capacity": min(call.capacity, MAX_KEYS),
+        "PAGES": pages_of(call.cache).layout,
+        "ROPE_PAGES": pages_of(call.rope_keys).layout,
         "ROPE_HEAD_STRIDE": rope_head_stride,
-        "cache": arguments["cache"].pointer,
-        "PAGES": arguments["cache"].layout,
-        "rope_cache": arguments["rope_cache"].pointer,
-        "ROPE_PAGES": arguments["rope_cache"].layout,
     }
-    return plan_jobs(wide_mla_kernel, arguments | own, call, programs, target)
+    spec = spec_of(call, WARPGROUP_M.value, config.block_n, target)
+    return plan_persistent(hopper_mla_kernel, inputs, call, spec, config, target)
+
+
+HOPPER = Variant(
+    name="hopper",
+    needs=Feature.WGMMA,
+    batch_invariant=False,
+    declines=_declines,
+    defers=_defers,
+    configure=_configure,
+    plan=_plan,
+)

@@ -7,9 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from infernel.attention.limits import MAX_ELEMENTS, UNBOUNDED, check_blocks, effective_softcap
 from infernel.attention.mla.cache import WriteMlaCache, check_cache, check_int8_scales, decode_rows, look_up, read_slots
-from infernel.attention.paged.op import UNBOUNDED, check_blocks, effective_softcap
-from infernel.attention.paged.reference import MAX_ELEMENTS
 from infernel.cache.bounds import attended_bounds
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
@@ -76,34 +75,6 @@ def mla_attention(
     return out
 
 
-def append_and_attend(
-    query: Tensor,
-    rope_query: Tensor,
-    cache: Tensor,
-    block_table: Tensor,
-    seq_lens: Tensor,
-    new_latent: Tensor,
-    new_rope_key: Tensor,
-    *,
-    scale: float,
-    out: Tensor,
-    cache_scale: Tensor | float = 1.0,
-    lse: Tensor | None = None,
-) -> Tensor:
-    """A decode step of `mla_attention`, after a small launch that stores each sequence's last token.
-
-    Args:
-        new_latent: `[sequences, latent_size]` in the query's dtype. It is skipped if the length is 0 or the block is
-            negative. The cache cannot be int8.
-        new_rope_key: `[sequences, rope_size]`, stored with it.
-    """
-    _run_appending(
-        *(query, rope_query, cache, block_table, seq_lens, None, scale, True, None, None),
-        *(cache_scale, None, None, out, lse, new_latent, new_rope_key),
-    )
-    return out
-
-
 @dataclass
 class MlaAttention(Call):
     query: Tensor
@@ -122,6 +93,7 @@ class MlaAttention(Call):
     out: Tensor
     lse: Tensor | None
 
+    variants: ClassVar[tuple[str, ...]] = ('infernel.attention.mla.hopper_kernel:HOPPER', 'infernel.attention.mla.portable_kernel:PORTABLE')
     writes: ClassVar[tuple[str, ...]] = ("out", "lse")
 
     def __post_init__(self) -> None:
@@ -133,8 +105,16 @@ class MlaAttention(Call):
         return self.block_table.shape[1] * self.cache.shape[1]
 
     @property
+    def rope_keys(self) -> Tensor:
+        """The cache that holds them."""
+        return self.cache if self.rope_cache is None else self.rope_cache
+
+    @property
     def lookahead(self) -> int:
         return 0 if self.causal else UNBOUNDED
+
+    def is_empty(self) -> bool:
+        return not all(self.query.shape[:2]) or not self.seq_lens.shape[0]
 
     def check(self) -> None:
         check_tensor("query", self.query, (*FLOATS, torch.int8), ["tokens", "heads", "latent_size"])
@@ -189,41 +169,5 @@ class MlaAttention(Call):
                 if self.lse is not None:
                     self.lse[chunk] = logits.logsumexp(-1)
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.attention.mla.portable_kernel import plan
-
-        return plan(self, target)
-
-
-@dataclass
-class AppendingMlaAttention(MlaAttention):
-    """An op of its own, so that a traced graph knows which calls leave the cache alone."""
-
-    new_latent: Tensor
-    new_rope_key: Tensor
-
-    writes = ("cache", "out", "lse")
-
-    def write(self, slots: Tensor) -> WriteMlaCache:
-        return WriteMlaCache(self.new_latent, self.new_rope_key, self.cache, slots, self.cache_scale)
-
-    def check(self) -> None:
-        super().check()
-        for name in "query_starts", "rope_cache", "slot_scales":
-            require(getattr(self, name) is None, name, "be None with new_latent", "a tensor")
-        check_tensor("new_latent", self.new_latent, self.query.dtype, self.query.shape[::2])
-        check_tensor("new_rope_key", self.new_rope_key, self.query.dtype, self.rope_query.shape[::2])
-
-    def reference(self, precision: torch.dtype) -> None:
-        sequence = torch.arange(self.seq_lens.shape[0], device=self.seq_lens.device)
-        self.write(look_up(self.cache, self.block_table, sequence, self.seq_lens - 1)).reference(precision)
-        super().reference(precision)
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.attention.mla.cache_kernel import plan_write
-
-        return plan_write(self.write(self.seq_lens), self.block_table, target) + super().plan(target)
-
 
 _run = define_op("mla_attention", MlaAttention)
-_run_appending = define_op("appending_mla_attention", AppendingMlaAttention)

@@ -59,12 +59,12 @@ def codes_of(caches: list[Tensor], sizes: list[int], target: Target) -> Codes | 
 
 @triton.jit
 def load_pairs(
-    pages: Pages, where: tl.tuple, FIRST: tl.constexpr, SIZE: tl.constexpr, COLUMNS: tl.constexpr, C: tl.constexpr
+    pages: Pages, where: tl.tuple, FIRST: tl.constexpr, SIZE: tl.constexpr, COLUMNS: tl.constexpr, CODES: tl.constexpr
 ) -> tl.tensor:
     """`[keys, COLUMNS / 2]`: the SIZE columns from FIRST on, and zeros past them and for unused keys."""
     block, slot, used = where
     pair = tl.arange(0, COLUMNS // 2)
-    if C.aligned:
+    if CODES.aligned:
         rows = (slot_pointers(pages, block, slot) + FIRST).to(tl.pointer_type(tl.uint16))
         return tl.load(rows[:, None] + pair[None, :], used[:, None] & (pair < SIZE // 2)[None, :], 0)
     else:
@@ -85,6 +85,6 @@ def _decode(pairs: tl.tensor, SHIFT: tl.constexpr, ASM: tl.constexpr, FP8: tl.co
 
 
 @triton.jit
-def split_pairs(pairs: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def split_pairs(pairs: tl.tensor, CODES: tl.constexpr) -> tl.tuple:
     """The even and the odd columns in fp16, which holds every code exactly."""
-    return _decode(pairs, 0, C.even_asm, C.fp8), _decode(pairs, 8, C.odd_asm, C.fp8)
+    return _decode(pairs, 0, CODES.even_asm, CODES.fp8), _decode(pairs, 8, CODES.odd_asm, CODES.fp8)

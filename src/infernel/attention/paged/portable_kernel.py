@@ -1,42 +1,30 @@
-"""The paged attention kernel."""
+"""The paged attention kernel for any GPU: FlashAttention 2 with flash-decoding's split-KV."""
 
-from typing import Any
+from dataclasses import replace
 
+import torch
 import triton
 import triton.language as tl
 
-from infernel.attention.paged.op import PagedAttention, split_scale
+from infernel.attention.paged.call import PagedCall, split_scale
+from infernel.attention.paged.mainloop_device import attend, inputs_of, spec_of
+from infernel.attention.paged.tuning import PORTABLE_TUNING, PagedConfig
+from infernel.attention.scheduler_device import keys_of_split, locate, mean_queries, prefetch_metadata, tile_extent
+from infernel.attention.split_kv_kernel import plan_split_kv, store_split
+from infernel.attention.tile_device import QueryRows
+from infernel.attention.tuning import MIN_DOT
+from infernel.cache.layout import by_slot, cache_shape
+from infernel.device.softmax import SoftmaxState
+from infernel.runtime.plan import Plan, next_power_of_2
+from infernel.runtime.variants import Variant
 from infernel.attention.paged.sparsity_device import count_visible_before, visible_blocks
-from infernel.attention.paged.tile_device import Spec, attend, specify
-from infernel.attention.paged.tiling import Tiling
-from infernel.attention.schedule_device import MAX_SEQUENCES, MAX_SPLITS, Schedule, locate, tile_extent
-from infernel.attention.splits_kernel import keys_of_split, merge_launch, store_split
-from infernel.device.axes import Axes, loose_axes_of, pointer_at, stride_of
 from infernel.device.paged_cache import Cache
+from infernel.device.axes import Axes, loose_axes_of, pointer_at, stride_of
 from infernel.device.pdl import await_inputs, prefetch
 from infernel.device.strided import Heads, Vector, heads_of, load_at, vector_of
 from infernel.runtime.checks import FP8
-from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Target
 from infernel.runtime.view import Scratch
-
-
-@triton.jit
-def prefetch_metadata(
-    seq_lens: Vector,
-    block_table: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
-    row_stride: tl.tensor,
-    columns: tl.tensor,
-    S: tl.constexpr,
-) -> None:
-    """Pulls lengths and block ids into L2 while the kernel before still runs. Keys cannot load until both have."""
-    sequence = first + tl.program_id(0) % count
-    column = tl.minimum(tl.program_id(0) // count * 16, columns - 1).to(tl.int64)
-    prefetch(seq_lens.pointer + sequence.to(tl.int64) * seq_lens.stride)
-    if block_table is not None:
-        prefetch(block_table + sequence * row_stride + column * S.table_stride)
 
 
 @triton.jit(do_not_specialize=["first", "count", "table_row_stride", "capacity", "max_queries"])
@@ -62,37 +50,37 @@ def paged_attention_kernel(
     value_scales: Axes,
     tree_mask: Axes,
     max_queries: tl.int32,
-    S: tl.constexpr,
-    W: tl.constexpr,
+    SPEC: tl.constexpr,
+    SCHEDULE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program attends a tile of (token, head) pairs that share a KV head over one split of the keys.
 
-    In decode the cache's bytes limit it; in prefill, the tensor cores and the exponentials between their products.
+    In decode the cache's bytes limit it; in prefill, the tensor cores and the exponentials between their GEMMs.
     """
     if PDL:
         prefetch_metadata(
-            seq_lens, block_table, first, count, table_row_stride, capacity // key_cache.geometry.page_size, S
+            seq_lens, block_table, first, count, table_row_stride, capacity // key_cache.geometry.page_size, SPEC
         )
     await_inputs(PDL)
-    item, group = tl.program_id(0) // S.groups, tl.program_id(0) % S.groups
-    sequence, tile, split, splits = locate(seq_lens, query_starts, first, count, item, S, W)
+    item, group = tl.program_id(0) // SPEC.groups, tl.program_id(0) % SPEC.groups
+    sequence, tile, split, splits = locate(seq_lens, query_starts, first, count, item, SPEC, SCHEDULE)
     if splits == 0:
         return
-    first_row, first_position, first_pair, last_pair = tile_extent(seq_lens, query_starts, sequence, tile, S)
-    pair = first_pair + tl.arange(0, S.rows)
+    first_row, first_position, first_pair, last_pair = tile_extent(seq_lens, query_starts, sequence, tile, SPEC)
+    pair = first_pair + tl.arange(0, SPEC.block_m)
     is_row = pair < last_pair
-    token, head = first_row + pair // S.group_size, group * S.group_size + pair % S.group_size
+    token, head = first_row + pair // SPEC.group_size, group * SPEC.group_size + pair % SPEC.group_size
 
-    earliest, latest = first_position + first_pair // S.group_size, first_position + (last_pair - 1) // S.group_size
+    earliest, latest = first_position + first_pair // SPEC.group_size, first_position + (last_pair - 1) // SPEC.group_size
     start, shared_start, origin = 0, 0, 0
     if key_starts is not None:
         origin = tl.maximum(load_at(key_starts, sequence, sequence >= 0).to(tl.int32), 0)
         capacity -= origin
-    if S.lookahead > 0:
+    if SPEC.lookahead > 0:
         capacity = tl.minimum(capacity, load_at(seq_lens, sequence, sequence >= 0).to(tl.int32))
-    end = tl.minimum(tl.maximum(latest + (1 + S.lookahead), 0), capacity)
-    shared_end = tl.maximum(earliest + (1 + S.lookahead), 0)
+    end = tl.minimum(tl.maximum(latest + (1 + SPEC.lookahead), 0), capacity)
+    shared_end = tl.maximum(earliest + (1 + SPEC.lookahead), 0)
     tree: tl.tuple = ()
     if tree_mask is not None:
         shared_end = tl.maximum(first_position, 0)
@@ -102,18 +90,18 @@ def paged_attention_kernel(
             stride_of(tree_mask, 1),
             first_position,
         )
-    if S.window is not None:
-        start, shared_start = tl.maximum(earliest + 1 - S.window, 0), latest + 1 - S.window
+    if SPEC.window is not None:
+        start, shared_start = tl.maximum(earliest + 1 - SPEC.window, 0), latest + 1 - SPEC.window
     blocks = ()
-    if S.pattern is not None:
-        blocks = visible_blocks(shared_end, group, S.pattern)
-        end = count_visible_before(end, blocks, S.pattern)
-    start, end = keys_of_split(start, end, split, splits, S)
+    if SPEC.pattern is not None:
+        blocks = visible_blocks(shared_end, group, SPEC.pattern)
+        end = count_visible_before(end, blocks, SPEC.pattern)
+    start, end = keys_of_split(start, end, split, splits, SPEC)
 
     pages = 0 if block_table is None else block_table + sequence * table_row_stride
     if key_scales is not None:
-        scale *= tl.load(pointer_at(key_scales, (sequence, group // S.groups_per_kv_head))).to(tl.float32)
-    rows = token, head, first_position + pair // S.group_size, is_row
+        scale *= tl.load(pointer_at(key_scales, (sequence, group // SPEC.groups_per_kv_head))).to(tl.float32)
+    rows = QueryRows(token, head, first_position + pair // SPEC.group_size, is_row)
     shared_start, shared_end = tl.maximum(shared_start, start), tl.minimum(shared_end, end)
     state = attend(
         query,
@@ -133,63 +121,63 @@ def paged_attention_kernel(
         blocks,
         tree,
         split == 0,
-        S,
+        SPEC,
     )
     if value_scales is not None:
-        value_scale = tl.load(pointer_at(value_scales, (sequence, group // S.groups_per_kv_head))).to(tl.float32)
-        state = state[0], state[1], state[2] * value_scale
-    store_split(out, lse, scratch, item, group, splits, rows, state, S, W)
+        value_scale = tl.load(pointer_at(value_scales, (sequence, group // SPEC.groups_per_kv_head))).to(tl.float32)
+        state = SoftmaxState(state.row_max, state.row_sum, state.acc * value_scale)
+    store_split(out, lse, scratch, item, group, splits, rows, state, SPEC, SCHEDULE)
 
 
-def divide_batch(call: Any, spec: Spec, tiling: Tiling, target: Target) -> list[tuple[dict[str, Any], int]]:
-    """For each run of sequences: what an attention kernel and its merge both take, and the former's programs."""
-    tokens, sequences = call.query.shape[0], call.seq_lens.shape[0]
-    slots = max(1, target.sm_count * tiling.programs_per_sm // spec.groups)
-    lanes = 1 if sequences == 1 else MAX_SEQUENCES
+def configure(call: PagedCall, target: Target) -> PagedConfig:
+    """The tuned config for this kind of call, shrunk to the target's shared memory."""
+    caches = call.key_cache, call.value_cache
+    key_columns, value_columns = (max(next_power_of_2(cache_shape(cache).head_size), MIN_DOT) for cache in caches)
+    is_transposed = cache_shape(call.key_cache).page_size > 1 and any(by_slot(cache).stride(1) == 1 for cache in caches)
+    config = _tuned_config(call, max(key_columns, value_columns), is_transposed, target)
+    # A mask along the contiguous dimension would break 16-byte loads into single elements. But with peeling,
+    # which loop a key meets depends on how the prompt was cut.
+    config = replace(config, peel_edges=(config.peel_edges or is_transposed) and not target.batch_invariant)
+    while config.block_n > MIN_DOT:
+        elements = config.num_stages * config.block_n * (key_columns + value_columns) + config.block_m * key_columns
+        if elements * call.query.itemsize + 2048 <= target.shared_memory:
+            break
+        config = replace(config, block_n=config.block_n // 2)
+    return config
+
+
+def _tuned_config(call: PagedCall, columns: int, is_transposed: bool, target: Target) -> PagedConfig:
+    tuning, is_fp8 = PORTABLE_TUNING[target], call.key_cache.dtype in FP8
+    if call.query.dtype == torch.float32:
+        return tuning.fp32
     if target.batch_invariant:
-        # A sequence's share of the slots depends on the others. With none to share, nothing is split or merged.
-        slots, lanes = 0, MAX_SEQUENCES
-    shared = {
-        "seq_lens": vector_of(call.seq_lens),
-        "query_starts": vector_of(call.query_starts),
-        "out": heads_of(call.out),
-        "lse": heads_of(call.lse),
-        "scratch": Scratch(slots * spec.groups * spec.rows * (spec.value_columns + 2)),
-        "S": spec,
-        "W": Schedule(lanes, slots, tiling.min_split, MAX_SPLITS),
-    }
-    per_launch = ceil_div(sequences, ceil_div(sequences, MAX_SEQUENCES))
-    runs = []
-    for first in range(0, sequences, per_launch):
-        count = min(per_launch, sequences - first)
-        if call.query_starts is None:
-            tiles = count * ceil_div(spec.group_size, spec.rows)
+        return tuning.medium
+    queries = mean_queries(call)
+    rows = queries * (call.query.shape[1] // call.head_groups)
+    if rows <= tuning.max_decode_rows:
+        most_keys = call.seq_lens.shape[0] * call.capacity * cache_shape(call.key_cache).heads
+        if most_keys <= target.sm_count * tuning.decode.block_n:
+            config = tuning.small_decode
         else:
-            tiles = (tokens * spec.group_size + count * (spec.rows - 1)) // spec.rows
-        runs.append((shared | {"first": first, "count": count}, (tiles + slots) * spec.groups))
-    return runs
+            config = tuning.fp8_decode if is_fp8 else tuning.decode
+        return config if rows <= config.block_m else replace(config, block_m=next_power_of_2(rows))
+    if rows <= tuning.medium.block_m or columns > 128:
+        return tuning.medium
+    if call.softcap is not None or call.alibi_slopes is not None or is_fp8 or is_transposed:
+        return tuning.general_prefill
+    return tuning.long_prefill if queries >= tuning.min_long_queries else tuning.prefill
 
 
-def plan(call: PagedAttention, target: Target) -> Plan:
-    if not call.query.shape[0] or not call.seq_lens.shape[0]:
-        return []
-    inputs, spec, tiling = specify(call, target)
+def _plan(call: PagedCall, target: Target, config: PagedConfig) -> Plan:
     is_scaled = call.key_cache.dtype in FP8
-    inputs |= {
+    inputs = inputs_of(call, target) | {
         "key_starts": vector_of(call.key_starts),
         "key_scales": loose_axes_of(split_scale(call.key_scale)[1] if is_scaled else None),
         "value_scales": loose_axes_of(split_scale(call.value_scale)[1] if is_scaled else None),
         "tree_mask": loose_axes_of(call.tree_mask),
         "max_queries": 0 if call.tree_mask is None else call.tree_mask.shape[1],
     }
-    launches: Plan = []
-    for shared, programs in divide_batch(call, spec, tiling, target):
-        if tiling.gluon:
-            from infernel.attention.paged import hopper_kernel
+    return plan_split_kv(paged_attention_kernel, inputs, call, spec_of(call, config), config, target)
 
-            launches += hopper_kernel.plan(call, shared | inputs, programs, tiling.stages, target)
-        else:
-            how = tiling.warps, tiling.stages, tiling.options
-            launches.append(Launch(paged_attention_kernel, (programs,), shared | inputs, *how))
-        launches.append(merge_launch(shared))
-    return launches
+
+PORTABLE = Variant(name="portable", configure=configure, plan=_plan)

@@ -9,14 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from infernel.attention.paged.op import BlockSparsity, PagedAttention, split_scale
+from infernel.attention.limits import MAX_ELEMENTS
+from infernel.attention.paged.call import BlockSparsity, PagedCall, split_scale
 from infernel.cache.layout import by_slot, cache_shape, is_by_head
 from infernel.quant.fp8 import decode_fp8
 from infernel.runtime.checks import FP8
 from infernel.runtime.plan import ceil_div
 
-# Sequences and queries are taken in groups, to keep the logits and the gathered keys near this many elements.
-MAX_ELEMENTS = 2**26
 # Sequences up to this long are padded to one length; longer ones share a group only within a factor of two.
 # With a window, queries are also scored this many at a time.
 SHORT = 256
@@ -49,12 +48,12 @@ class Scored(NamedTuple):
     """Where those `-inf` are, if there can be any."""
 
 
-def attend(call: PagedAttention, precision: torch.dtype) -> None:
+def attend(call: PagedCall, precision: torch.dtype) -> None:
     if call.query.shape[0]:
         (_attend_one_by_one if _is_small_decode(call) else _attend_in_groups)(call, precision)
 
 
-def _is_small_decode(call: PagedAttention) -> bool:
+def _is_small_decode(call: PagedCall) -> bool:
     """Whether each of a few sequences on a CPU has one query, which sees all of its keys, and no option applies."""
     starts, masks = (call.query_starts, call.key_starts), (call.window, call.sparsity, call.tree_mask)
     return (
@@ -67,7 +66,7 @@ def _is_small_decode(call: PagedAttention) -> bool:
     )
 
 
-def _attend_one_by_one(call: PagedAttention, precision: torch.dtype) -> None:
+def _attend_one_by_one(call: PagedCall, precision: torch.dtype) -> None:
     assert call.block_table is not None
     _, page_size, kv_heads, head_size = call.key_cache.shape
     _, heads, value_size = call.out.shape
@@ -80,7 +79,7 @@ def _attend_one_by_one(call: PagedAttention, precision: torch.dtype) -> None:
         call.out[sequence] = logits.softmax(-1).bmm(values.transpose(0, 1)).view(heads, value_size)
 
 
-def _attend_in_groups(call: PagedAttention, precision: torch.dtype) -> None:
+def _attend_in_groups(call: PagedCall, precision: torch.dtype) -> None:
     for rows, logits, values, hidden in score(call, precision):
         shape = logits.shape
         if call.sinks is not None:
@@ -93,11 +92,11 @@ def _attend_in_groups(call: PagedAttention, precision: torch.dtype) -> None:
             weights = weights[..., :-1]
         if hidden is not None:
             weights.masked_fill_(hidden, 0)  # The softmax of a query that sees nothing is NaN.
-        mixed = (weights.flatten(2, 3) @ values).view(*shape[:-1], -1).transpose(1, 2)
-        call.out[rows] = mixed.reshape(-1, *call.out.shape[1:]).to(call.out.dtype)
+        result = (weights.flatten(2, 3) @ values).view(*shape[:-1], -1).transpose(1, 2)
+        call.out[rows] = result.reshape(-1, *call.out.shape[1:]).to(call.out.dtype)
 
 
-def score(call: PagedAttention, precision: torch.dtype) -> Iterator[Scored]:
+def score(call: PagedCall, precision: torch.dtype) -> Iterator[Scored]:
     device, heads = call.query.device, call.query.shape[1]
     _, page_size, kv_heads, head_size = cache_shape(call.key_cache)
     for sequences, first_rows, lengths, skipped, queries in _groups(call):
@@ -148,7 +147,7 @@ def score(call: PagedAttention, precision: torch.dtype) -> Iterator[Scored]:
             yield Scored(rows, logits.masked_fill_(hidden, -torch.inf), values[:, :, seen], hidden)
 
 
-def _groups(call: PagedAttention) -> Iterator[Group]:
+def _groups(call: PagedCall) -> Iterator[Group]:
     lengths = call.seq_lens.tolist()
     starts = range(len(lengths) + 1) if call.query_starts is None else call.query_starts.tolist()
     groups = defaultdict(list)
@@ -163,7 +162,7 @@ def _groups(call: PagedAttention) -> Iterator[Group]:
             yield Group._make((*zip(*members[first : first + step], strict=True), queries))
 
 
-def _chunks(call: PagedAttention, lengths: tuple[int, ...], queries: int, count: int) -> Iterator[tuple[range, slice]]:
+def _chunks(call: PagedCall, lengths: tuple[int, ...], queries: int, count: int) -> Iterator[tuple[range, slice]]:
     """Runs of a group's queries, each with the part of the `count` keys that its windows cover."""
     step = queries if call.window is None else SHORT
     step = max(1, min(step, MAX_ELEMENTS // max(1, len(lengths) * call.query.shape[1] * count)))
@@ -188,7 +187,7 @@ def _in_tree(mask: Tensor, draft: Tensor) -> Tensor:
 
 
 def _places(
-    call: PagedAttention, members: slice | list[int], skipped: tuple[int, ...], unused: Tensor
+    call: PagedCall, members: slice | list[int], skipped: tuple[int, ...], unused: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The block and the slot of each key, and `unused` with the keys that lie past the blocks."""
     page_size = cache_shape(call.key_cache).page_size

@@ -16,25 +16,25 @@ class Pattern:
 
 
 @triton.jit
-def visible_blocks(length: tl.tensor, head: tl.tensor, P: tl.constexpr) -> tl.tuple:
+def visible_blocks(length: tl.tensor, head: tl.tensor, PATTERN: tl.constexpr) -> tl.tuple:
     """The first strided block, the number of those before the local blocks, and the first local block."""
-    first = (P.stride - (P.first_shift + head * P.head_step) % P.stride) % P.stride
-    first_local = tl.maximum(tl.cdiv(length, P.block_size) - P.local_blocks, 0)
-    return first, (first_local - first + P.stride - 1) // P.stride, first_local
+    first = (PATTERN.stride - (PATTERN.first_shift + head * PATTERN.head_step) % PATTERN.stride) % PATTERN.stride
+    first_local = tl.maximum(tl.cdiv(length, PATTERN.block_size) - PATTERN.local_blocks, 0)
+    return first, (first_local - first + PATTERN.stride - 1) // PATTERN.stride, first_local
 
 
 @triton.jit
-def count_visible_before(position: tl.tensor, blocks: tl.tuple, P: tl.constexpr) -> tl.tensor:
+def count_visible_before(position: tl.tensor, blocks: tl.tuple, PATTERN: tl.constexpr) -> tl.tensor:
     first, strided, first_local = blocks
-    block = position // P.block_size
-    whole = (block - first + P.stride - 1) // P.stride * P.block_size
-    partial = tl.where(block % P.stride == first, position % P.block_size, 0)
-    return tl.where(block < first_local, whole + partial, position + (strided - first_local) * P.block_size)
+    block = position // PATTERN.block_size
+    whole = (block - first + PATTERN.stride - 1) // PATTERN.stride * PATTERN.block_size
+    partial = tl.where(block % PATTERN.stride == first, position % PATTERN.block_size, 0)
+    return tl.where(block < first_local, whole + partial, position + (strided - first_local) * PATTERN.block_size)
 
 
 @triton.jit
-def position_of_visible(index: tl.tensor, blocks: tl.tuple, P: tl.constexpr) -> tl.tensor:
+def position_of_visible(index: tl.tensor, blocks: tl.tuple, PATTERN: tl.constexpr) -> tl.tensor:
     first, strided, first_local = blocks
-    rank = index // P.block_size
-    skipped = tl.where(rank < strided, first + rank * (P.stride - 1), first_local - strided)
-    return index + skipped * P.block_size
+    rank = index // PATTERN.block_size
+    skipped = tl.where(rank < strided, first + rank * (PATTERN.stride - 1), first_local - strided)
+    return index + skipped * PATTERN.block_size

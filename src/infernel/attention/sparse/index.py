@@ -51,7 +51,7 @@ def vertical_slash_index(
     """Covers MInference's vertical and slash lines with blocks and columns, and lists no key twice.
 
     A vertical is a key that every query sees. Slash `s` pairs query `i` with key `i + base - s`, where `base` is
-    `seq_len - query_len` if causal and `seq_len` if not. docs/attention-variants.md gives the exact rule.
+    `seq_len - query_len` if causal and `seq_len` if not. docs/attention.md gives the exact rule.
 
     Args:
         verticals: `[sequences, heads, max_verticals]`, distinct and ascending. It and the other index tensors are
@@ -119,11 +119,15 @@ class VerticalSlashIndex(Call):
     column_counts: Tensor
     columns: Tensor
 
+    variants = ('infernel.attention.sparse.index_kernel:PORTABLE',)
     writes = ("block_counts", "block_starts", "column_counts", "columns")
 
     @property
     def index(self) -> SparseIndex:
         return SparseIndex(self.block_counts, self.block_starts, self.column_counts, self.columns)
+
+    def is_empty(self) -> bool:
+        return not self.block_counts.numel()
 
     def check(self) -> None:
         check_tensor("verticals", self.verticals, INDICES, ["sequences", "heads", "max_verticals"])
@@ -182,11 +186,6 @@ class VerticalSlashIndex(Call):
             starts[..., index], is_block[..., index] = latest, jumps | follows | fills
             has_block |= is_live
         return starts, is_block
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.attention.sparse.index_kernel import plan
-
-        return plan(self, target)
 
 
 def _is_listed(lines: Tensor, counts: Tensor | None) -> Tensor:

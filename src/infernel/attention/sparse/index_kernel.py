@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from infernel.attention.sparse.tuning import INDEX, IndexConfig
+from infernel.runtime.variants import Variant
 from infernel.attention.sparse.index import VerticalSlashIndex
 from infernel.device.axes import Axes, loose_axes_of, pointer_at, stride_of
 from infernel.device.pdl import await_inputs
@@ -11,12 +13,6 @@ from infernel.device.strided import Vector, load_at, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Target
 
-# One row for each thread of a warp.
-ROWS = 32
-# Slashes that are loaded together, ahead of the steps that depend on each other.
-SLASH_GROUP = 16
-VERTICAL_TILE = 512
-VERTICAL_WARPS = 4
 # Stands for the start of the latest block before there is one.
 NO_BLOCK = tl.constexpr(-(2**30))
 
@@ -125,7 +121,7 @@ def list_verticals_kernel(
     tl.store(pointer_at(column_counts, where), count)
 
 
-def plan(call: VerticalSlashIndex, target: Target) -> Plan:
+def _plan(call: VerticalSlashIndex, target: Target, config: IndexConfig) -> Plan:
     sequences, heads, rows = call.block_counts.shape
     arguments = {
         **{name: loose_axes_of(getattr(call, name)) for name in ("verticals", "slashes", *call.writes)},
@@ -139,11 +135,14 @@ def plan(call: VerticalSlashIndex, target: Target) -> Plan:
         "max_verticals": call.verticals.shape[2],
         "CAUSAL": call.causal,
         "SIZE": call.block_size,
-        "ROWS": ROWS,
-        "GROUP": SLASH_GROUP,
-        "TILE": VERTICAL_TILE,
+        "ROWS": config.rows,
+        "GROUP": config.slash_group,
+        "TILE": config.vertical_tile,
     }
     return [
-        Launch(cover_slashes_kernel, (sequences * heads * ceil_div(rows, ROWS),), arguments, 1),
-        Launch(list_verticals_kernel, (sequences * heads * rows,), arguments, VERTICAL_WARPS),
+        Launch(cover_slashes_kernel, (sequences * heads * ceil_div(rows, config.rows),), arguments, 1),
+        Launch(list_verticals_kernel, (sequences * heads * rows,), arguments, config.vertical_warps),
     ]
+
+
+PORTABLE = Variant(name="portable", configure=INDEX, plan=_plan)

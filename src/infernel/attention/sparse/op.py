@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from infernel.attention.paged.op import MAX_HEAD_SIZE, effective_softcap
-from infernel.attention.paged.reference import MAX_ELEMENTS
+from infernel.attention.limits import MAX_ELEMENTS, MAX_HEAD_SIZE, effective_softcap
 from infernel.attention.sparse.index import BLOCK_SIZE, SparseIndex, check_index, require_index
 from infernel.runtime.bounds import Bound, Bounds, ascending
 from infernel.runtime.call import Call
@@ -85,6 +84,7 @@ class SparseAttention(Call):
     out: Tensor
     lse: Tensor | None
 
+    variants = ('infernel.attention.sparse.portable_kernel:PORTABLE',)
     writes = ("out", "lse")
     unbounded = ("block_starts", "columns")
 
@@ -98,6 +98,9 @@ class SparseAttention(Call):
     @property
     def logit_scale(self) -> float:
         return self.query.shape[-1] ** -0.5 if self.scale is None else self.scale
+
+    def is_empty(self) -> bool:
+        return not self.block_counts.numel()
 
     def check(self) -> None:
         is_packed = self.query_starts is not None
@@ -181,15 +184,10 @@ class SparseAttention(Call):
             logits -= slopes.to(precision).view(-1, 1, 1, 1) * distance.abs()
         hidden = ~is_listed[:, :, None] | ((distance < 0) & bool(self.causal))
         logits.masked_fill_(hidden, -torch.inf)
-        mixed = logits.softmax(-1).masked_fill_(hidden, 0) @ gathered[1]
-        self.out[own_queries][span] = mixed.flatten(1, 2).transpose(0, 1)[:count]
+        result = logits.softmax(-1).masked_fill_(hidden, 0) @ gathered[1]
+        self.out[own_queries][span] = result.flatten(1, 2).transpose(0, 1)[:count]
         if self.lse is not None:
             self.lse[own_queries][span] = logits.logsumexp(-1).flatten(1).T[:count]
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.attention.sparse.portable_kernel import plan
-
-        return plan(self, target)
 
 
 def _longest(counts: Tensor, lists: Tensor) -> int:

@@ -1,12 +1,16 @@
 """The sparse attention kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from infernel.attention.paged.tiling import MIN_DOT
+from infernel.attention.tuning import MIN_DOT
+from infernel.attention.sparse.tuning import FP32, SIXTEEN_BITS, SparseConfig
+from infernel.device.softmax import SoftmaxState, log_sum_exp
+from infernel.runtime.variants import Variant
 from infernel.attention.sparse.index import BLOCK_SIZE
 from infernel.attention.sparse.op import SparseAttention
 from infernel.device.axes import Axes, axes_of, loose_axes_of, pointer_at, rows_at, stride_of
@@ -17,20 +21,17 @@ from infernel.runtime.plan import Launch, Plan, next_power_of_2
 from infernel.runtime.target import Target
 
 BLOCK = tl.constexpr(BLOCK_SIZE)
-WARPS = 4
-STAGES = 3
 # Greater than any position, so no query sees it.
 NO_KEY = tl.constexpr(2**30)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SparseSpec:
     """What is compiled into the kernel."""
 
     heads: int
     group_size: int
-    keys: int
-    """Keys to a step."""
+    block_n: int
     steps_per_block: int
     key_size: int
     key_columns: int
@@ -40,6 +41,14 @@ class SparseSpec:
     softcap: float | None
     alibi: bool
     negative_scale: bool
+
+
+class KeyList(NamedTuple):
+    """One row's blocks or columns."""
+
+    pointer: tl.tensor
+    stride: tl.tensor
+    length: tl.tensor
 
 
 @triton.jit
@@ -61,15 +70,15 @@ def _indices(starts: Vector, place: tl.tensor, token: tl.tensor, head: tl.tensor
 
 
 @triton.jit
-def _load_listed(listed: tl.tuple, step: tl.tensor, IN_BLOCKS: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+def _load_listed(listed: KeyList, step: tl.tensor, IN_BLOCKS: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
     """The first key of a step through the blocks, or all keys of a step through the columns."""
     pointer, stride, count = listed
     if IN_BLOCKS:
-        block = step // S.steps_per_block
+        block = step // SPEC.steps_per_block
         start = tl.load(pointer + block * stride, block < count, NO_KEY)
-        return start.to(tl.int32) + step % S.steps_per_block * S.keys
+        return start.to(tl.int32) + step % SPEC.steps_per_block * SPEC.block_n
     else:
-        place = step * S.keys + tl.arange(0, S.keys)
+        place = step * SPEC.block_n + tl.arange(0, SPEC.block_n)
         return tl.load(pointer + place * stride, place < count, NO_KEY).to(tl.int32)
 
 
@@ -83,32 +92,32 @@ def _load_rows(
 
 
 @triton.jit
-def _sweep(
-    state: tl.tuple,
+def _mainloop(
+    state: SoftmaxState,
     queries: tl.tuple,
     keys: tl.tuple,
     values: tl.tuple,
-    listed: tl.tuple,
+    listed: KeyList,
     IN_BLOCKS: tl.constexpr,
-    S: tl.constexpr,
-) -> tl.tuple:
+    SPEC: tl.constexpr,
+) -> SoftmaxState:
     query, gain, slope, position, end = queries
     # As unsigned numbers, negative keys lie past every end.
-    row_end = tl.maximum(tl.minimum(position + 1, end), 0).to(tl.uint32)[:, None] if S.causal else end.to(tl.uint32)
+    row_end = tl.maximum(tl.minimum(position + 1, end), 0).to(tl.uint32)[:, None] if SPEC.causal else end.to(tl.uint32)
     # Fetched a step ahead by hand: left to the pipeliner, these would take half of its stages.
-    upcoming = _load_listed(listed, end * 0, IN_BLOCKS, S)
-    for step in range(listed[2] * S.steps_per_block if IN_BLOCKS else tl.cdiv(listed[2], S.keys)):
-        key = upcoming + tl.arange(0, S.keys) if IN_BLOCKS else upcoming
-        upcoming = _load_listed(listed, step + 1, IN_BLOCKS, S)
+    upcoming = _load_listed(listed, end * 0, IN_BLOCKS, SPEC)
+    for step in range(listed.length * SPEC.steps_per_block if IN_BLOCKS else tl.cdiv(listed.length, SPEC.block_n)):
+        key = upcoming + tl.arange(0, SPEC.block_n) if IN_BLOCKS else upcoming
+        upcoming = _load_listed(listed, step + 1, IN_BLOCKS, SPEC)
         used = key.to(tl.uint32) < end.to(tl.uint32)
-        key_rows = _load_rows(keys, key, used, S.key_size, S.key_columns)
-        value_rows = _load_rows(values, key, used, S.value_size, S.value_columns)
+        key_rows = _load_rows(keys, key, used, SPEC.key_size, SPEC.key_columns)
+        value_rows = _load_rows(values, key, used, SPEC.value_size, SPEC.value_columns)
         scores, unit = tl.dot(query, tl.trans(key_rows), input_precision="ieee"), gain
-        if S.softcap is not None or S.alibi:
+        if SPEC.softcap is not None or SPEC.alibi:
             scores, unit = scores * gain[:, None], tl.full((BLOCK,), 1.0, tl.float32)
-        if S.softcap is not None:
-            scores = capped(scores, S.softcap)
-        if S.alibi:
+        if SPEC.softcap is not None:
+            scores = capped(scores, SPEC.softcap)
+        if SPEC.alibi:
             scores -= slope * tl.abs(position[:, None] - key[None, :]).to(tl.float32)
         scores = tl.where(key.to(tl.uint32)[None, :] < row_end, scores, float("-inf"))
         state = absorb_keys(state, scores, unit, value_rows)
@@ -123,9 +132,9 @@ def _source(rows: Axes, starts: Vector, place: tl.tensor, head: tl.tensor, COLUM
 
 
 @triton.jit
-def _list(counts: Axes, lists: Axes, where: tl.tuple, most: tl.tensor) -> tl.tuple:
+def _list(counts: Axes, lists: Axes, where: tl.tuple, most: tl.tensor) -> KeyList:
     count = tl.minimum(tl.load(pointer_at(counts, where)).to(tl.int32), most)
-    return pointer_at(lists, where), stride_of(lists, 3), count
+    return KeyList(pointer_at(lists, where), stride_of(lists, 3), count)
 
 
 @triton.jit(do_not_specialize=["rows", "max_queries", "max_keys", "max_blocks", "max_columns"])
@@ -149,13 +158,13 @@ def sparse_attention_kernel(
     max_keys: tl.int32,
     max_blocks: tl.int32,
     max_columns: tl.int32,
-    S: tl.constexpr,
+    SPEC: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program attends 64 queries of one head. No other has the same keys, so the bandwidth of L2 limits it."""
     await_inputs(PDL)
     # Heads go one after another, so that their keys stay in L2. Later rows list more keys, so they start first.
-    sequence, head = tl.program_id(0) // rows // S.heads, tl.program_id(0) // rows % S.heads
+    sequence, head = tl.program_id(0) // rows // SPEC.heads, tl.program_id(0) // rows % SPEC.heads
     row = rows - 1 - tl.program_id(0) % rows
     query_place, queries = _span(query_starts, sequence, max_queries)
     if row * BLOCK >= queries:
@@ -163,56 +172,61 @@ def sparse_attention_kernel(
     key_place, end = _span(key_starts, sequence, max_keys)
     length = end if seq_lens is None else load_at(seq_lens, sequence, sequence >= 0).to(tl.int32)
     end = tl.minimum(end, length)
-    if S.causal:
+    if SPEC.causal:
         end = tl.minimum(end, (row + 1) * BLOCK + length - queries)
     token = row * BLOCK + tl.arange(0, BLOCK)
     where, is_row = _indices(query_starts, query_place, token, head), token < queries
-    column = tl.arange(0, S.key_columns)
-    tile = tl.load(rows_at(query, where, column), is_row[:, None] & (column < S.key_size)[None, :], 0.0)
-    if S.negative_scale:
+    column = tl.arange(0, SPEC.key_columns)
+    tile = tl.load(rows_at(query, where, column), is_row[:, None] & (column < SPEC.key_size)[None, :], 0.0)
+    if SPEC.negative_scale:
         tile = -tile
     gain = tl.maximum(tl.abs(tl.full((BLOCK,), scale, tl.float32)) * LOG2_E, 1e-37)
-    slope = tl.load(pointer_at(alibi_slopes, (sequence, head))).to(tl.float32) * LOG2_E if S.alibi else gain
+    slope = tl.load(pointer_at(alibi_slopes, (sequence, head))).to(tl.float32) * LOG2_E if SPEC.alibi else gain
     tile_facts = tile, gain, slope, token + length - queries, tl.maximum(end, 0)
-    keys = _source(key, key_starts, key_place, head // S.group_size, S.key_columns)
-    values = _source(value, key_starts, key_place, head // S.group_size, S.value_columns)
+    keys = _source(key, key_starts, key_place, head // SPEC.group_size, SPEC.key_columns)
+    values = _source(value, key_starts, key_place, head // SPEC.group_size, SPEC.value_columns)
     blocks = _list(block_counts, block_starts, (sequence, head, row), max_blocks)
     singles = _list(column_counts, columns, (sequence, head, row), max_columns)
 
-    state = _sweep(empty_state(BLOCK, S.value_columns), tile_facts, keys, values, blocks, True, S)
-    state = _sweep(state, tile_facts, keys, values, singles, False, S)
-    column = tl.arange(0, S.value_columns)
-    tl.store(rows_at(out, where, column), normalised(state), is_row[:, None] & (column < S.value_size)[None, :])
+    state = _mainloop(empty_state(BLOCK, SPEC.value_columns), tile_facts, keys, values, blocks, True, SPEC)
+    state = _mainloop(state, tile_facts, keys, values, singles, False, SPEC)
+    column = tl.arange(0, SPEC.value_columns)
+    tl.store(rows_at(out, where, column), normalised(state), is_row[:, None] & (column < SPEC.value_size)[None, :])
     if lse is not None:
-        tl.store(pointer_at(lse, where), (state[0] + tl.log2(state[1])) * LN_2, is_row)
+        tl.store(pointer_at(lse, where), log_sum_exp(state), is_row)
 
 
-def choose_step(columns: tuple[int, int], dtype: torch.dtype, target: Target) -> tuple[int, int]:
-    """The keys of a step and the stages, shrunk until they fit the shared memory."""
-    keys, stages = (MIN_DOT, 2) if dtype == torch.float32 else (BLOCK_SIZE, STAGES)
-    while (stages * keys * sum(columns) + BLOCK_SIZE * columns[0]) * dtype.itemsize + 4096 > target.shared_memory:
-        if keys == MIN_DOT:
-            return keys, 1
-        keys //= 2
-    return keys, stages
+def _padded_sizes(call: SparseAttention) -> list[int]:
+    return [max(next_power_of_2(tensor.shape[-1]), MIN_DOT) for tensor in (call.key, call.value)]
 
 
-def plan(call: SparseAttention, target: Target) -> Plan:
+def _configure(call: SparseAttention, target: Target) -> SparseConfig:
+    """The tuned config, shrunk to the target's shared memory."""
+    config = (FP32 if call.query.dtype == torch.float32 else SIXTEEN_BITS)[target]
+    key_columns, value_columns = _padded_sizes(call)
+    while True:
+        elements = config.num_stages * config.block_n * (key_columns + value_columns) + BLOCK_SIZE * key_columns
+        if elements * call.query.itemsize + 4096 <= target.shared_memory:
+            return config
+        if config.block_n == MIN_DOT:
+            return replace(config, num_stages=1)
+        config = replace(config, block_n=config.block_n // 2)
+
+
+def _plan(call: SparseAttention, target: Target, config: SparseConfig) -> Plan:
     sequences, heads, rows = call.block_counts.shape
-    key_size, value_size = call.key.shape[-1], call.value.shape[-1]
-    key_columns, value_columns = (max(next_power_of_2(size), MIN_DOT) for size in (key_size, value_size))
-    keys, stages = choose_step((key_columns, value_columns), call.query.dtype, target)
+    key_columns, value_columns = _padded_sizes(call)
     slopes = loose_axes_of(call.alibi_slopes)
     if slopes and len(slopes.strides) == 1:
         slopes = slopes._replace(strides=(0, *slopes.strides))
     spec = SparseSpec(
         heads=heads,
         group_size=heads // call.key.shape[-2],
-        keys=keys,
-        steps_per_block=BLOCK_SIZE // keys,
-        key_size=key_size,
+        block_n=config.block_n,
+        steps_per_block=BLOCK_SIZE // config.block_n,
+        key_size=call.key.shape[-1],
         key_columns=key_columns,
-        value_size=value_size,
+        value_size=call.value.shape[-1],
         value_columns=value_columns,
         causal=call.causal,
         softcap=call.softcap,
@@ -230,7 +244,9 @@ def plan(call: SparseAttention, target: Target) -> Plan:
         "max_keys": call.key.shape[-3],
         "max_blocks": call.block_starts.shape[3],
         "max_columns": call.columns.shape[3],
-        "S": spec,
+        "SPEC": spec,
     }
-    warps = 2 * WARPS if call.query.dtype == torch.float32 else WARPS
-    return [Launch(sparse_attention_kernel, (sequences * heads * rows,), arguments, warps, stages)]
+    return [Launch(sparse_attention_kernel, (sequences * heads * rows,), arguments, config.num_warps, config.num_stages)]
+
+
+PORTABLE = Variant(name="portable", configure=_configure, plan=_plan)

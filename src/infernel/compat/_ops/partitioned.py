@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from infernel.attention.paged.op import BlockSparsity, PagedAttention, listed_sparsity, split_scale
+from infernel.attention.paged.call import BlockSparsity, PagedCall, listed_sparsity, split_scale
+from infernel.attention.paged.op import PagedAttention
 from infernel.attention.paged.reference import score
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
@@ -69,13 +70,17 @@ class PartitionedAttention(Call):
     key_scale: Tensor | float
     value_scale: Tensor | float
 
+    variants = ('infernel.compat._ops.partitioned_kernel:PORTABLE',)
     writes = ("max_logits", "exp_sums", "partial_out", "out")
 
     def whole(self) -> PagedAttention:
-        shared = {name: value for name, value in vars(self).items() if name in PagedAttention.__annotations__}
+        shared = {name: value for name, value in vars(self).items() if name in PagedCall.__annotations__}
         return PagedAttention(
             **shared, query_starts=None, window=None, softcap=None, sqrt_alibi=False, sinks=None, lse=None
         )
+
+    def is_empty(self) -> bool:
+        return not self.query.shape[0]
 
     def check(self) -> None:
         for name in "key_scale", "value_scale":
@@ -102,22 +107,17 @@ class PartitionedAttention(Call):
             padding = count * PARTITION_SIZE - values.shape[2]
             logits = F.pad(logits[:, :, 0], (0, padding), value=-torch.inf).unflatten(-1, (count, PARTITION_SIZE))
             values = F.pad(values, (0, 0, 0, padding)).unflatten(2, (count, PARTITION_SIZE))
-            peaks = logits.amax(-1).clamp(min=lowest)
-            weights = (logits - peaks[..., None]).exp()
+            maxes = logits.amax(-1).clamp(min=lowest)
+            weights = (logits - maxes[..., None]).exp()
             sums = weights.sum(-1)
             parts = torch.einsum("shgpk,shpkd->shgpd", weights, values) / sums.clamp(min=1)[..., None]
-            shares = sums * (peaks - peaks.amax(-1, keepdim=True)).exp()
+            shares = sums * (maxes - maxes.amax(-1, keepdim=True)).exp()
             merged = (shares[..., None] * parts).sum(-2) / shares.sum(-1, keepdim=True).clamp(min=1)
             self.out[rows] = merged.flatten(1, 2).to(self.out.dtype)
             starts = torch.arange(count, device=rows.device) * PARTITION_SIZE
             member, partition = (starts < self.seq_lens[rows, None]).nonzero(as_tuple=True)
-            for target, result in (self.max_logits, peaks), (self.exp_sums, sums), (self.partial_out, parts):
+            for target, result in (self.max_logits, maxes), (self.exp_sums, sums), (self.partial_out, parts):
                 target[rows[member], :, partition] = result.flatten(1, 2)[member, :, partition].to(target.dtype)
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.compat._ops.partitioned_kernel import plan
-
-        return plan(self, target)
 
 
 _run = define_op("partitioned_attention", PartitionedAttention)
