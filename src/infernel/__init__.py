@@ -4,7 +4,8 @@ from infernel.activation.gated import gated_activation
 from infernel.attention.merge import merge_attention
 from infernel.attention.mla.cache import gather_mla_cache, write_mla_cache
 from infernel.attention.mla.op import mla_attention
-from infernel.attention.paged.op import BlockSparsity, paged_attention
+from infernel.attention.paged.call import BlockSparsity
+from infernel.attention.paged.op import paged_attention
 from infernel.attention.sparse.index import SparseIndex, vertical_slash_index
 from infernel.attention.sparse.op import sparse_attention
 from infernel.cache.copy import copy_blocks
@@ -13,6 +14,7 @@ from infernel.cache.step import advance_step
 from infernel.cache.write import write_cache
 from infernel.comm.communicator import Communicator
 from infernel.comm.peers import CommunicationError
+from infernel.compat._ops import appending_mla as _appending_mla  # noqa: F401, as it registers a released op.
 from infernel.compat._ops import local_scatter as _local_scatter  # noqa: F401, as it registers a released op.
 from infernel.gemm.nvfp4 import nvfp4_matmul
 from infernel.gemm.qserve import qserve_matmul

@@ -1,13 +1,15 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from catalogue_cases import assert_op_matches
+from catalogue_cases import H100, assert_op_matches, launches_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 from infernel import paged_attention, use_backend
+from infernel.runtime.backend import overriding
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import paged_batch
 
@@ -87,11 +89,15 @@ def assert_kernel_matches(device, dtype, *arguments, **options):
     assert_op_matches("paged_attention", lambda inputs: paged_batch(inputs, *arguments, **options), dtype, device)
 
 
-def test_a_batch_of_several_launches(kernel_device, monkeypatch):
-    monkeypatch.setattr("infernel.attention.paged.portable_kernel.MAX_SEQUENCES", 4)
+def test_a_batch_of_several_launches(kernel_device):
+    backend = overriding("paged_attention", max_sequences=4)
     lengths, queries = [3, 600, 0, 40, 17, 700, 2, 90, 300], [3, 1, 0, 9, 1, 2, 2, 0, 1]
-    assert_kernel_matches(kernel_device, torch.float16, lengths, heads=(2, 1), size=16)
-    assert_kernel_matches(kernel_device, torch.float16, lengths, queries, heads=(2, 1), size=16)
+    for counts in None, queries:
+        make = partial(paged_batch, lengths=lengths, queries=counts, heads=(2, 1), size=16)
+        with use_backend(backend):
+            launches = launches_of(partial(paged_attention, **make(Inputs("meta", torch.float16))), H100)
+        assert [launch.arguments["first"] for launch in launches] == [0, 0, 3, 3, 6, 6]
+        assert_op_matches("paged_attention", make, torch.float16, kernel_device, backend)
 
 
 @pytest.mark.parametrize("window", [None, 37])

@@ -57,7 +57,7 @@ def product_of_views(inputs):
 
 
 BY_KERNEL = {
-    "prefill_kernel": {
+    "hopper_attention_kernel": {
         "ragged prefill": ("paged_attention", BF16, prefill(*RAGGED)),
         "ragged prefill, head size 64": ("paged_attention", FP16, prefill(*RAGGED, heads=(28, 4), size=64)),
         "ragged prefill, head size 256": ("paged_attention", BF16, prefill(*RAGGED, heads=(16, 8), size=256)),
@@ -65,7 +65,7 @@ BY_KERNEL = {
         "a split chunk, head size 256": ("paged_attention", FP16, prefill([9000], [90], heads=(2, 1), size=256)),
         "300 short prompts": ("paged_attention", BF16, prefill([50] * 300, [40] * 300)),
     },
-    "wide_mla_kernel": {
+    "hopper_mla_kernel": {
         "many sequences": ("mla_attention", BF16, partial(mla_batch, lengths=[500, 0, 33] * 50, heads=128)),
         "a split sequence": ("mla_attention", FP16, partial(mla_batch, lengths=[9000, 1, 64], heads=32)),
         "queries": ("mla_attention", BF16, partial(mla_batch, lengths=[400, 2, 150], queries=[4, 4, 90], page_size=5)),

@@ -9,7 +9,16 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from infernel.attention.persistent_kernel import END, FIELDS, FIRST_PAIR, FIRST_POSITION, FIRST_ROW, LAST_PAIR, START, TAG
+from infernel.attention.persistent_kernel import (
+    END,
+    FIELDS,
+    FIRST_PAIR,
+    FIRST_POSITION,
+    FIRST_ROW,
+    LAST_PAIR,
+    START,
+    TAG,
+)
 from infernel.attention.split_kv_kernel import scratch_pointers
 from infernel.device.pipeline import (
     LINES,
@@ -85,7 +94,9 @@ def count_steps(start: gl.tensor, end: gl.tensor, SPEC: gl.constexpr) -> gl.tupl
 
 @gluon.jit
 def tokens_and_heads(first_row: gl.tensor, pair: gl.tensor, group: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
-    return (first_row + pair // SPEC.group_size).to(gl.int64), (group * SPEC.group_size + pair % SPEC.group_size).to(gl.int64)
+    return (first_row + pair // SPEC.group_size).to(gl.int64), (group * SPEC.group_size + pair % SPEC.group_size).to(
+        gl.int64
+    )
 
 
 @gluon.jit
@@ -120,12 +131,16 @@ def load_blocks(
 
 
 @gluon.jit
-def cached_rows(cache: gl.tensor, block: gl.tensor, step: gl.tensor, end: gl.tensor, GEOMETRY: gl.constexpr) -> gl.tuple:
+def cached_rows(
+    cache: gl.tensor, block: gl.tensor, step: gl.tensor, end: gl.tensor, GEOMETRY: gl.constexpr
+) -> gl.tuple:
     """A pointer to each of a step's rows, and whether to read it: past `end` it may hold NaN, which survives a 0."""
     BLOCK_N: gl.constexpr = block.shape[0]
     key = gl.arange(0, BLOCK_N, block.type.layout)
     slot = (key if BLOCK_N % GEOMETRY.page_size == 0 else step * BLOCK_N + key) % GEOMETRY.page_size
-    return cache + block.to(gl.int64) * GEOMETRY.block_stride + slot.to(gl.int64) * GEOMETRY.slot_stride, key < end - step * BLOCK_N
+    return cache + block.to(gl.int64) * GEOMETRY.block_stride + slot.to(
+        gl.int64
+    ) * GEOMETRY.slot_stride, key < end - step * BLOCK_N
 
 
 @gluon.jit
@@ -148,7 +163,9 @@ def no_keys_yet(SPEC: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def online_softmax(scores: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, gain: gl.tensor, limit: gl.tensor) -> gl.tuple:
+def online_softmax(
+    scores: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, gain: gl.tensor, limit: gl.tensor
+) -> gl.tuple:
     """The weights, row max, row sum and rescale factor. `limit`, unless None, is each row's last visible column."""
     if limit is not None:
         column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
@@ -187,12 +204,18 @@ def store_statistics(
     pair = read(work, FIRST_PAIR) + row
     is_row = pair < read(work, LAST_PAIR)
     if read(work, TAG) % 2 == 1:
-        maxes, sums, _ = scratch_pointers(outputs.scratch, number // SPEC.groups, number % SPEC.groups, row, SPEC, SCHEDULE)
+        maxes, sums, _ = scratch_pointers(
+            outputs.scratch, number // SPEC.groups, number % SPEC.groups, row, SPEC, SCHEDULE
+        )
         gl.store(maxes, row_max, is_row)
         gl.store(sums, row_sum, is_row)
     elif lse is not None:
         token, head = tokens_and_heads(read(work, FIRST_ROW), pair, number % SPEC.groups, SPEC)
-        gl.store(rows_at(lse, token, head, outputs.lse_stride, HEAD_STRIDES.lse, 1), (row_max + gl.log2(row_sum)) * LN_2, is_row)
+        gl.store(
+            rows_at(lse, token, head, outputs.lse_stride, HEAD_STRIDES.lse, 1),
+            (row_max + gl.log2(row_sum)) * LN_2,
+            is_row,
+        )
 
 
 @gluon.jit
@@ -211,7 +234,9 @@ def store_result(
     number, first_pair, last_pair = read(work, TAG) // 2, read(work, FIRST_PAIR), read(work, LAST_PAIR)
     if read(work, TAG) % 2 == 1:
         row = FIRST_M + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, result.type.layout))
-        _, _, parts = scratch_pointers(outputs.scratch, number // SPEC.groups, number % SPEC.groups, row, SPEC, SCHEDULE)
+        _, _, parts = scratch_pointers(
+            outputs.scratch, number // SPEC.groups, number % SPEC.groups, row, SPEC, SCHEDULE
+        )
         columns = FIRST_COLUMN + gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))
         gl.store(parts[:, None] + columns[None, :], result, (first_pair + row < last_pair)[:, None])
     else:

@@ -9,8 +9,6 @@ from torch import Tensor
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 def merge_attention(
@@ -59,7 +57,7 @@ class MergeAttention(Call):
     out: Tensor
     lse: Tensor
 
-    variants = ('infernel.attention.merge_kernel:PORTABLE',)
+    variants = ("infernel.attention.merge_kernel:PORTABLE",)
     writes = ("out", "lse")
 
     def is_empty(self) -> bool:

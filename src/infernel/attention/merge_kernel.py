@@ -5,15 +5,14 @@ import math
 import triton
 import triton.language as tl
 
-from infernel.attention.tuning import MERGE, MergeConfig
-from infernel.runtime.variants import Variant
 from infernel.attention.merge import MergeAttention
+from infernel.attention.tuning import MERGE, MergeConfig
 from infernel.device.axes import Axes, axes_of, loose_axes_of, pointer_at, rows_at
 from infernel.device.pdl import await_inputs
 from infernel.device.softmax import LOWEST
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
 from infernel.runtime.target import Target
-
+from infernel.runtime.variants import Variant
 
 
 @triton.jit

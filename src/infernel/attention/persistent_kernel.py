@@ -12,9 +12,9 @@ from infernel.attention.scheduler_device import Batch, divide_batch, keys_of_spl
 from infernel.attention.split_kv_kernel import merge_launch
 from infernel.attention.tile_device import Spec
 from infernel.attention.tuning import HopperConfig
-from infernel.runtime.plan import Launch, Plan, in_aligned_rows
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Vector, follows_tokens, load_at
+from infernel.runtime.plan import Launch, Plan, in_aligned_rows
 from infernel.runtime.target import Target
 from infernel.runtime.view import Scratch
 
@@ -62,7 +62,9 @@ def list_work_tiles_kernel(
     first_row, first_position, first_pair, last_pair = tile_extent(seq_lens, query_starts, sequence, tile, SPEC)
     if SPEC.lookahead > 0:
         capacity = tl.minimum(capacity, load_at(seq_lens, sequence, sequence >= 0).to(tl.int32))
-    end = tl.minimum(tl.maximum(first_position + (last_pair - 1) // SPEC.group_size + (1 + SPEC.lookahead), 0), capacity)
+    end = tl.minimum(
+        tl.maximum(first_position + (last_pair - 1) // SPEC.group_size + (1 + SPEC.lookahead), 0), capacity
+    )
     start, end = keys_of_split(0, end, split, tl.maximum(splits, 1), SPEC)
     group = tl.arange(0, triton.next_power_of_2(SPEC.groups))
     work = item * SPEC.groups + group

@@ -159,7 +159,9 @@ def tile_extent(
 
 
 @triton.jit
-def keys_of_split(start: tl.tensor, end: tl.tensor, split: tl.tensor, splits: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+def keys_of_split(
+    start: tl.tensor, end: tl.tensor, split: tl.tensor, splits: tl.tensor, SPEC: tl.constexpr
+) -> tl.tuple:
     """A split's share of the keys from `start` to `end`, cut between steps."""
     first_step = start // SPEC.block_n
     steps = tl.maximum(tl.cdiv(end, SPEC.block_n) - first_step, 0)

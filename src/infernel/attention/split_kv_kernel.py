@@ -1,4 +1,4 @@
-"""Split-KV, as in flash-decoding: where the splits of a tile's keys leave their parts, and the kernel that merges them."""
+"""Split-KV, as in flash-decoding: where a tile's splits leave their parts, and the kernel that merges them."""
 
 from typing import Any, NamedTuple
 
@@ -34,7 +34,9 @@ def store_result(
 ) -> None:
     column = first_column + tl.arange(0, state.acc.shape[1])
     tl.store(
-        head_pointers(out, token, head, column), normalised(state), is_row[:, None] & (column < SPEC.value_size)[None, :]
+        head_pointers(out, token, head, column),
+        normalised(state),
+        is_row[:, None] & (column < SPEC.value_size)[None, :],
     )
     if lse is not None:
         logs = log_sum_exp(state)
@@ -132,7 +134,13 @@ def _merge_line(
 
 @triton.jit
 def _store_merged(
-    out: Heads, lse: Heads, tile: tl.tuple, row: tl.tensor, state: SoftmaxState, first_column: tl.tensor, SPEC: tl.constexpr
+    out: Heads,
+    lse: Heads,
+    tile: tl.tuple,
+    row: tl.tensor,
+    state: SoftmaxState,
+    first_column: tl.tensor,
+    SPEC: tl.constexpr,
 ) -> None:
     first_row, first_pair, last_pair, group = tile
     pair = first_pair + row
@@ -179,7 +187,9 @@ def merge_splits_kernel(
     else:
         for lead in range(split * CONFIG.rows_at_once, rows, splits * CONFIG.rows_at_once):
             some = lead + tl.arange(0, CONFIG.rows_at_once)
-            state = _merge_rows(scratch, parts, some, some < rows, origin + tl.arange(0, COLUMNS), SPEC, SCHEDULE, CONFIG)
+            state = _merge_rows(
+                scratch, parts, some, some < rows, origin + tl.arange(0, COLUMNS), SPEC, SCHEDULE, CONFIG
+            )
             _store_merged(out, lse, extent, some, state, origin, SPEC)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from infernel.attention.paged.op import MAX_HEAD_SIZE
+from infernel.attention.limits import MAX_HEAD_SIZE
 from infernel.models.errors import ModelError, refusing
 from infernel.models.files import find_file, read_json
 from infernel.moe.pairs import MAX_EXPERTS

@@ -8,8 +8,6 @@ from torch import Tensor
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 def lightning_attention(
@@ -55,7 +53,7 @@ class LightningAttention(Call):
     new_state: Tensor
     out: Tensor
 
-    variants = ('infernel.recurrent.lightning_kernel:PORTABLE',)
+    variants = ("infernel.recurrent.lightning_kernel:PORTABLE",)
     writes = ("new_state", "out")
 
     def is_empty(self) -> bool:

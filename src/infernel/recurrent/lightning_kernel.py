@@ -3,15 +3,14 @@
 import triton
 import triton.language as tl
 
-from infernel.recurrent.tuning import LIGHTNING, LightningConfig
-from infernel.runtime.variants import Variant
 from infernel.device.axes import Axes, axes_of, loose_axes_of, pointer_at, rows_at
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Vector, load_at, vector_of
 from infernel.recurrent.lightning import LightningAttention
+from infernel.recurrent.tuning import LIGHTNING, LightningConfig
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
 from infernel.runtime.target import Target
-
+from infernel.runtime.variants import Variant
 
 
 @triton.jit

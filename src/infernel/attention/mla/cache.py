@@ -11,8 +11,6 @@ from infernel.runtime.bounds import Bound, Bounds, ascending
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, FP8, INDICES, check_scale, check_tensor, require
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 def write_mla_cache(
@@ -120,7 +118,7 @@ class WriteMlaCache(Call):
     latent_scales: Tensor | None = None
     rope_scales: Tensor | None = None
 
-    variants = ('infernel.attention.mla.write_kernel:PORTABLE',)
+    variants = ("infernel.attention.mla.write_kernel:PORTABLE",)
     writes = ("cache", "slot_scales")
 
     def is_empty(self) -> bool:
@@ -179,7 +177,7 @@ class GatherMlaCache(Call):
     slot_scales: Tensor | None
     latent_size: int | None
 
-    variants = ('infernel.attention.mla.gather_kernel:PORTABLE',)
+    variants = ("infernel.attention.mla.gather_kernel:PORTABLE",)
     writes = ("out",)
 
     @property

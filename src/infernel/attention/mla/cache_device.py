@@ -47,7 +47,12 @@ def page_pointers(pages: Pages, block: tl.tensor, slot: tl.tensor, column: tl.te
 
 @triton.jit
 def find_block(
-    block_table: Axes, sequence: tl.tensor, position: tl.tensor, wanted: tl.tensor, limits: tl.tuple, LAYOUT: tl.constexpr
+    block_table: Axes,
+    sequence: tl.tensor,
+    position: tl.tensor,
+    wanted: tl.tensor,
+    limits: tl.tuple,
+    LAYOUT: tl.constexpr,
 ) -> tl.tuple:
     """Each position's block, and whether that lies inside both the table's columns and the cache's blocks."""
     columns, blocks = limits

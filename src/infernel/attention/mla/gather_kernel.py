@@ -4,34 +4,27 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from infernel.attention.mla.cache import WriteLastTokens
-from infernel.attention.mla.cache_device import find_block
-from infernel.attention.mla.tuning import GATHER, WRITE, CopyConfig
-from infernel.runtime.variants import Variant
-from infernel.attention.mla.cache import GatherMlaCache, WriteMlaCache
-from infernel.attention.mla.cache_device import Pages, page_pointers, pages_of, slot_pointers
-from infernel.device.slots import load_slots
+from infernel.attention.mla.cache import GatherMlaCache
+from infernel.attention.mla.cache_device import Pages, find_block, pages_of, slot_pointers
+from infernel.attention.mla.tuning import GATHER, CopyConfig
 from infernel.device.axes import Axes, loose_axes_of, pointer_at, stride_of
-from infernel.device.fp8 import encode_fp8, fp8_format, from_fp8
+from infernel.device.fp8 import fp8_format, from_fp8
 from infernel.device.pdl import await_inputs
 from infernel.device.scalars import read_scalar, scalar_argument
 from infernel.device.search import last_at_most
 from infernel.device.strided import (
-    Rows,
     Vector,
     load_at,
     matrix_strides,
     offsets_along,
-    row_pointers,
-    rows_of,
     vector_of,
 )
 from infernel.runtime.checks import WORDS
 from infernel.runtime.plan import Launch, Plan, Reinterpreted, ceil_div, clamp, next_power_of_2
 from infernel.runtime.symbols import gcd
 from infernel.runtime.target import Target
+from infernel.runtime.variants import Variant
 
 
 class Matrix(NamedTuple):
@@ -115,7 +108,11 @@ def _plan(call: GatherMlaCache, target: Target, config: CopyConfig) -> Plan:
         "PIECES": pieces,
         "COLUMNS": columns,
     }
-    return [Launch(gather_mla_cache_kernel, (ceil_div(rows * ceil_div(width, columns), pieces),), arguments, config.num_warps)]
+    return [
+        Launch(
+            gather_mla_cache_kernel, (ceil_div(rows * ceil_div(width, columns), pieces),), arguments, config.num_warps
+        )
+    ]
 
 
 PORTABLE = Variant(name="portable", configure=GATHER, plan=_plan)

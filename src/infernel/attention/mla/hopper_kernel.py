@@ -4,23 +4,33 @@ A tile's accumulator is too large for one warpgroup's registers. So one consumer
 half of the result, and hands its weights to a second, which computes the right half. A producer gathers pages.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from infernel.attention.mla.cache_device import pages_of
-from infernel.attention.mla.spec import spec_of
-from infernel.attention.mla.tuning import HOPPER_TUNING
 from infernel.attention import hopper_device as hopper
 from infernel.attention.hopper_device import WARPGROUP_M, Outputs, TileScheduler
 from infernel.attention.limits import MAX_KEYS
-from infernel.attention.persistent_kernel import END, FIELDS, FIRST_PAIR, FIRST_ROW, LAST_PAIR, SEQUENCE, START, TAG, misaligned, plan_persistent, row_strides
+from infernel.attention.mla.cache_device import pages_of
+from infernel.attention.mla.op import MlaAttention
+from infernel.attention.mla.spec import spec_of
+from infernel.attention.mla.tuning import HOPPER_TUNING
+from infernel.attention.persistent_kernel import (
+    END,
+    FIELDS,
+    FIRST_PAIR,
+    FIRST_ROW,
+    LAST_PAIR,
+    SEQUENCE,
+    START,
+    misaligned,
+    plan_persistent,
+    row_strides,
+)
 from infernel.attention.scheduler_device import mean_queries
 from infernel.attention.tuning import HopperConfig
-from infernel.runtime.variants import Variant
-from infernel.attention.mla.op import MlaAttention
 from infernel.device.pdl import await_inputs
 from infernel.device.pipeline import (
     LINES,
@@ -39,6 +49,7 @@ from infernel.device.pipeline import (
 from infernel.device.softmax import LOG2_E
 from infernel.runtime.plan import Plan
 from infernel.runtime.target import Feature, Target
+from infernel.runtime.variants import Variant
 
 HALF = gl.constexpr(256)
 """Of a latent's columns."""
@@ -111,7 +122,14 @@ def _producer(
 
 
 @gluon.jit
-def _step(state: gl.tuple, shared: SharedStorage, key_count: gl.tensor, handoff_count: gl.tensor, gain: gl.tensor, limit: gl.tensor) -> gl.tuple:
+def _step(
+    state: gl.tuple,
+    shared: SharedStorage,
+    key_count: gl.tensor,
+    handoff_count: gl.tensor,
+    gain: gl.tensor,
+    limit: gl.tensor,
+) -> gl.tuple:
     queries, keys, handoffs, _ = shared
     row_max, row_sum, acc = state
     stage = consumer_wait(keys, key_count)
@@ -122,7 +140,9 @@ def _step(state: gl.tuple, shared: SharedStorage, key_count: gl.tensor, handoff_
     qk = warpgroup_mma(queries.tiles.rope.index(0), rope_keys.permute((1, 0)), unused, use_acc=False, is_async=True)
     qk = warpgroup_mma(queries.tiles.halves.index(0), left.permute((1, 0)), qk, is_async=True)
     qk = warpgroup_mma(queries.tiles.halves.index(1), right.permute((1, 0)), qk, is_async=True)
-    weights, row_max, row_sum, rescale = hopper.online_softmax(warpgroup_mma_wait(0, [qk]), row_max, row_sum, gain, limit)
+    weights, row_max, row_sum, rescale = hopper.online_softmax(
+        warpgroup_mma_wait(0, [qk]), row_max, row_sum, gain, limit
+    )
     rounded = weights.to(left.dtype)
     slot = producer_acquire(handoffs, handoff_count)
     handoffs.tiles.weights.index(slot).store(rounded)
@@ -242,7 +262,10 @@ def hopper_mla_kernel(
     handoffs = make_pipeline(Handoff(weights, factors), 1, PRODUCERS=1, CONSUMERS=1)
     shared = SharedStorage(queries, make_pipeline(key_tiles, STAGES), handoffs, make_vectors(gl.int32, (1, FIELDS)))
     inputs = query, query_stride, rope_query, rope_query_stride, cache, rope_cache, block_table, table_row_stride
-    outputs, scheduler = Outputs(out, out_stride, lse_stride, scratch), TileScheduler(work_tiles, tile_counter, last_tile)
+    outputs, scheduler = (
+        Outputs(out, out_stride, lse_stride, scratch),
+        TileScheduler(work_tiles, tile_counter, last_tile),
+    )
     await_inputs(PDL)
     gl.warp_specialize(
         [
@@ -262,7 +285,9 @@ def _declines(call: MlaAttention, target: Target) -> str | None:
         return "it takes no softcap"
     if not call.scale > 0:
         return "scale is not positive"
-    return misaligned(query=call.query, rope_query=call.rope_query, cache=call.cache, rope_cache=call.rope_cache, out=call.out)
+    return misaligned(
+        query=call.query, rope_query=call.rope_query, cache=call.cache, rope_cache=call.rope_cache, out=call.out
+    )
 
 
 def _defers(call: MlaAttention, target: Target) -> str | None:

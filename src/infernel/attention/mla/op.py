@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from infernel.attention.limits import MAX_ELEMENTS, UNBOUNDED, check_blocks, effective_softcap
-from infernel.attention.mla.cache import WriteMlaCache, check_cache, check_int8_scales, decode_rows, look_up, read_slots
+from infernel.attention.mla.cache import check_cache, check_int8_scales, decode_rows, look_up, read_slots
 from infernel.cache.bounds import attended_bounds
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, FP8, INDICES, check_scale, check_tensor, require, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 MAX_LATENT_SIZE = 512
 MAX_ROPE_SIZE = 128
@@ -93,7 +91,10 @@ class MlaAttention(Call):
     out: Tensor
     lse: Tensor | None
 
-    variants: ClassVar[tuple[str, ...]] = ('infernel.attention.mla.hopper_kernel:HOPPER', 'infernel.attention.mla.portable_kernel:PORTABLE')
+    variants: ClassVar[tuple[str, ...]] = (
+        "infernel.attention.mla.hopper_kernel:HOPPER",
+        "infernel.attention.mla.portable_kernel:PORTABLE",
+    )
     writes: ClassVar[tuple[str, ...]] = ("out", "lse")
 
     def __post_init__(self) -> None:

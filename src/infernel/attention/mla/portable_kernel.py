@@ -7,24 +7,23 @@ import triton
 import triton.language as tl
 
 from infernel.attention.limits import MAX_KEYS
+from infernel.attention.mla.cache_device import Pages, page_pointers, pages_of
+from infernel.attention.mla.op import MlaAttention
+from infernel.attention.mla.pairs_device import load_pairs, split_pairs
 from infernel.attention.mla.spec import spec_of
 from infernel.attention.mla.tuning import PORTABLE_TUNING
 from infernel.attention.scheduler_device import keys_of_split, locate, mean_queries, prefetch_metadata, tile_extent
 from infernel.attention.split_kv_kernel import plan_split_kv, store_split
 from infernel.attention.tile_device import QueryRows, fp16_factors, load_block_ids, locate_keys
 from infernel.attention.tuning import MIN_DOT, PortableConfig
-from infernel.device.softmax import SoftmaxState
-from infernel.runtime.variants import Variant
-from infernel.attention.mla.cache_device import Pages, page_pointers, pages_of
-from infernel.attention.mla.op import MlaAttention
-from infernel.attention.mla.pairs_device import Codes, codes_of, load_pairs, split_pairs
 from infernel.device.axes import Axes, loose_axes_of, pointer_at, stride_of
 from infernel.device.pdl import await_inputs
 from infernel.device.scalars import read_scalar, scalar_argument
-from infernel.device.softmax import LOG2_E, absorb_keys, capped, empty_state
+from infernel.device.softmax import LOG2_E, SoftmaxState, absorb_keys, capped, empty_state
 from infernel.device.strided import Heads, Vector, head_pointers, heads_of, load_at
-from infernel.runtime.plan import Launch, Plan, next_power_of_2
+from infernel.runtime.plan import Plan, next_power_of_2
 from infernel.runtime.target import Target
+from infernel.runtime.variants import Variant
 
 
 @triton.jit
@@ -53,7 +52,9 @@ def _cap_and_mask(logits: tl.tensor, limits: tl.tuple, step: tl.tensor, SPEC: tl
     # The branch also hides from Triton that one GEMM feeds the next. It would lay all warps along the rows,
     # and with 64 rows its two warpgroups would compute the same logits.
     if (step + 1) * SPEC.block_n > shared_end:
-        logits = tl.where(tl.arange(0, SPEC.block_n)[None, :] <= (last_key - step * SPEC.block_n)[:, None], logits, float("-inf"))
+        logits = tl.where(
+            tl.arange(0, SPEC.block_n)[None, :] <= (last_key - step * SPEC.block_n)[:, None], logits, float("-inf")
+        )
     return logits
 
 
@@ -132,7 +133,10 @@ def _attend_codes(
         next_ids = load_block_ids(pages, start, end, step + 1, PAGE_SIZE, SPEC)
         latents = load_pairs(cache, where, 0, SPEC.value_size, SPEC.value_columns, SPEC.codes)
         rope_keys = load_pairs(rope_cache, where, SPEC.rope_offset, SPEC.rope_size, SPEC.key_columns, SPEC.codes)
-        scores, rope_scores = _score_pairs(halves, latents, SPEC.codes), _score_pairs(rope_halves, rope_keys, SPEC.codes)
+        scores, rope_scores = (
+            _score_pairs(halves, latents, SPEC.codes),
+            _score_pairs(rope_halves, rope_keys, SPEC.codes),
+        )
         if slot_scales is not None:
             block, _slot, used = where
             pointers = pointer_at(slot_scales, (block, slot))
@@ -182,7 +186,9 @@ def mla_attention_kernel(
     With few heads the cache's bytes limit it; with 128, the tensor cores.
     """
     if PDL:
-        prefetch_metadata(seq_lens, block_table, first, count, table_row_stride, capacity // cache.layout.page_size, SPEC)
+        prefetch_metadata(
+            seq_lens, block_table, first, count, table_row_stride, capacity // cache.layout.page_size, SPEC
+        )
     await_inputs(PDL)
     item = tl.program_id(0)
     sequence, tile, split, splits = locate(seq_lens, query_starts, first, count, item, SPEC, SCHEDULE)

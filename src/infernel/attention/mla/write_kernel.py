@@ -1,37 +1,27 @@
 """The kernel that writes an MLA cache."""
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from infernel.attention.mla.cache import WriteLastTokens
-from infernel.attention.mla.cache_device import find_block
-from infernel.attention.mla.tuning import GATHER, WRITE, CopyConfig
-from infernel.runtime.variants import Variant
-from infernel.attention.mla.cache import GatherMlaCache, WriteMlaCache
-from infernel.attention.mla.cache_device import Pages, page_pointers, pages_of, slot_pointers
-from infernel.device.slots import load_slots
+from infernel.attention.mla.cache import WriteLastTokens, WriteMlaCache
+from infernel.attention.mla.cache_device import Pages, find_block, page_pointers, pages_of
+from infernel.attention.mla.tuning import WRITE, CopyConfig
 from infernel.device.axes import Axes, loose_axes_of, pointer_at, stride_of
-from infernel.device.fp8 import encode_fp8, fp8_format, from_fp8
+from infernel.device.fp8 import encode_fp8, fp8_format
 from infernel.device.pdl import await_inputs
 from infernel.device.scalars import read_scalar, scalar_argument
-from infernel.device.search import last_at_most
+from infernel.device.slots import load_slots
 from infernel.device.strided import (
     Rows,
     Vector,
     load_at,
-    matrix_strides,
-    offsets_along,
     row_pointers,
     rows_of,
     vector_of,
 )
-from infernel.runtime.checks import WORDS
-from infernel.runtime.plan import Launch, Plan, Reinterpreted, ceil_div, clamp, next_power_of_2
-from infernel.runtime.symbols import gcd
+from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
 from infernel.runtime.target import Target
+from infernel.runtime.variants import Variant
 
 
 @triton.jit(do_not_specialize=["tokens", "table_columns", "blocks"])

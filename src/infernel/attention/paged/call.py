@@ -12,11 +12,7 @@ from infernel.cache.bounds import attended_bounds
 from infernel.cache.layout import cache_shape, check_caches
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
-from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require, require_tensor
-from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
-
+from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
 
 
 class BlockSparsity(NamedTuple):
@@ -148,4 +144,3 @@ class PagedCall(Call):
         return attended_bounds(
             self.seq_lens, self.query_starts, self.query.shape[0], *table, self.key_starts, self.window
         )
-

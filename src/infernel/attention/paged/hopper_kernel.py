@@ -1,23 +1,32 @@
 """Prefill on Hopper, in Gluon: FlashAttention 3's ping-pong of two consumer warpgroups, with a producer of pages."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from infernel.attention.paged.call import PagedCall
-from infernel.attention.paged.tuning import HOPPER_TUNING
-from infernel.attention.tile_device import Spec
-from infernel.device.paged_cache import geometry_of
 from infernel.attention import hopper_device as hopper
 from infernel.attention.hopper_device import WARPGROUP_M, Outputs, TileScheduler
 from infernel.attention.limits import MAX_KEYS
-from infernel.attention.persistent_kernel import END, FIELDS, FIRST_PAIR, FIRST_ROW, LAST_PAIR, SEQUENCE, START, TAG, misaligned, plan_persistent, row_strides
+from infernel.attention.paged.call import PagedCall
+from infernel.attention.paged.tuning import HOPPER_TUNING
+from infernel.attention.persistent_kernel import (
+    END,
+    FIELDS,
+    FIRST_PAIR,
+    FIRST_ROW,
+    LAST_PAIR,
+    SEQUENCE,
+    START,
+    TAG,
+    misaligned,
+    plan_persistent,
+)
 from infernel.attention.scheduler_device import mean_queries
+from infernel.attention.tile_device import Spec
 from infernel.attention.tuning import HopperConfig
-from infernel.runtime.variants import Variant
+from infernel.device.paged_cache import geometry_of
 from infernel.device.pdl import await_inputs
 from infernel.device.pipeline import (
     LINES,
@@ -37,6 +46,7 @@ from infernel.device.pipeline import (
 from infernel.device.softmax import LOG2_E
 from infernel.runtime.plan import Plan
 from infernel.runtime.target import Feature, Target
+from infernel.runtime.variants import Variant
 
 
 class SharedStorage(NamedTuple):
@@ -239,7 +249,10 @@ def hopper_attention_kernel(
     keys = make_pipeline(make_tiles(DTYPE, (CONFIG.num_stages, SPEC.block_n, SPEC.key_columns)), CONFIG.num_stages)
     values = make_pipeline(make_tiles(DTYPE, (CONFIG.num_stages, SPEC.block_n, SPEC.value_columns)), CONFIG.num_stages)
     shared = SharedStorage(queries, keys, values, make_vectors(gl.int32, (QUERY_STAGES, FIELDS)))
-    outputs, scheduler = Outputs(out, out_stride, lse_stride, scratch), TileScheduler(work_tiles, tile_counter, last_tile)
+    outputs, scheduler = (
+        Outputs(out, out_stride, lse_stride, scratch),
+        TileScheduler(work_tiles, tile_counter, last_tile),
+    )
     inputs = query, query_stride, key_cache, value_cache, block_table, table_row_stride
     await_inputs(PDL)
     gl.warp_specialize(

@@ -13,8 +13,8 @@ from infernel.attention.paged.tuning import PagedConfig
 from infernel.attention.tile_device import QueryRows, Spec, fp16_factors, load_block_ids, locate_keys, look_up_pages
 from infernel.attention.tuning import MIN_DOT
 from infernel.cache.layout import cache_shape
-from infernel.device.paged_cache import Cache, cache_of, cache_pointers, cache_scale, load_chunked
 from infernel.device.fp8 import from_fp8
+from infernel.device.paged_cache import Cache, cache_of, cache_pointers, cache_scale, load_chunked
 from infernel.device.softmax import LOG2_E, LOWEST, SoftmaxState, absorb_keys, capped, empty_state
 from infernel.device.strided import Heads, Vector, head_pointers, heads_of, load_at, vector_of
 from infernel.runtime.plan import next_power_of_2
@@ -101,7 +101,9 @@ def _load_query(
     GEOMETRY: tl.constexpr = key_cache.geometry
     token, head, _, is_row = rows
     column = tl.arange(0, SPEC.key_columns)
-    query = tl.load(head_pointers(queries, token, head, column), is_row[:, None] & (column < GEOMETRY.head_size)[None, :], 0.0)
+    query = tl.load(
+        head_pointers(queries, token, head, column), is_row[:, None] & (column < GEOMETRY.head_size)[None, :], 0.0
+    )
     scale = tl.full((), scale, tl.float32) * LOG2_E
     if GEOMETRY.fp8 is not None:
         scale *= cache_scale(key_cache, kv_head)
@@ -166,7 +168,9 @@ def _in_tree(tree: tl.tuple, step: tl.tensor, end: tl.tensor, SPEC: tl.constexpr
     offset = tl.arange(0, SPEC.block_n)[None, :]
     words = tl.zeros((SPEC.block_m, SPEC.block_n), tl.int32)
     for first in range(
-        step * SPEC.block_n + tl.maximum(first_new - step * SPEC.block_n, 0) // 32 * 32, tl.minimum(end, (step + 1) * SPEC.block_n), 32
+        step * SPEC.block_n + tl.maximum(first_new - step * SPEC.block_n, 0) // 32 * 32,
+        tl.minimum(end, (step + 1) * SPEC.block_n),
+        32,
     ):
         word, last = tl.zeros((SPEC.block_m,), tl.int32), tl.minimum(first + 32, end)
         for key in tl.range(tl.maximum(first, first_new), last, num_stages=1, loop_unroll_factor=4):
@@ -275,7 +279,9 @@ def attend(
         last_whole = tl.maximum(shared_end // SPEC.block_n, first_step)
         state = _mainloop(state, key_cache, value_cache, queries, keys, tree, first_step, last_whole, False, SPEC)
         first_step = last_whole
-    row_max, row_sum, acc = _mainloop(state, key_cache, value_cache, queries, keys, tree, first_step, last_step, True, SPEC)
+    row_max, row_sum, acc = _mainloop(
+        state, key_cache, value_cache, queries, keys, tree, first_step, last_step, True, SPEC
+    )
     if value_cache.geometry.fp8 is not None:
         acc *= cache_scale(value_cache, kv_head)
     return SoftmaxState(row_max, row_sum, acc)

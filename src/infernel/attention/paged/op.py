@@ -1,23 +1,15 @@
 """Paged attention, for decode, prefill and any mix of the two."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from infernel.attention.paged.call import BlockSparsity, PagedCall, listed_sparsity
 from infernel.attention.paged.reference import attend
-from infernel.cache.bounds import attended_bounds
-from infernel.cache.layout import cache_shape, check_caches
-from infernel.runtime.bounds import Bounds
-from infernel.runtime.call import Call
-from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require, require_tensor
+from infernel.cache.layout import cache_shape
+from infernel.runtime.checks import require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
-
 
 
 def paged_attention(

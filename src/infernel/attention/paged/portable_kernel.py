@@ -8,23 +8,22 @@ import triton.language as tl
 
 from infernel.attention.paged.call import PagedCall, split_scale
 from infernel.attention.paged.mainloop_device import attend, inputs_of, spec_of
+from infernel.attention.paged.sparsity_device import count_visible_before, visible_blocks
 from infernel.attention.paged.tuning import PORTABLE_TUNING, PagedConfig
 from infernel.attention.scheduler_device import keys_of_split, locate, mean_queries, prefetch_metadata, tile_extent
 from infernel.attention.split_kv_kernel import plan_split_kv, store_split
 from infernel.attention.tile_device import QueryRows
 from infernel.attention.tuning import MIN_DOT
 from infernel.cache.layout import by_slot, cache_shape
-from infernel.device.softmax import SoftmaxState
-from infernel.runtime.plan import Plan, next_power_of_2
-from infernel.runtime.variants import Variant
-from infernel.attention.paged.sparsity_device import count_visible_before, visible_blocks
-from infernel.device.paged_cache import Cache
 from infernel.device.axes import Axes, loose_axes_of, pointer_at, stride_of
-from infernel.device.pdl import await_inputs, prefetch
-from infernel.device.strided import Heads, Vector, heads_of, load_at, vector_of
+from infernel.device.paged_cache import Cache
+from infernel.device.pdl import await_inputs
+from infernel.device.softmax import SoftmaxState
+from infernel.device.strided import Heads, Vector, load_at, vector_of
 from infernel.runtime.checks import FP8
+from infernel.runtime.plan import Plan, next_power_of_2
 from infernel.runtime.target import Target
-from infernel.runtime.view import Scratch
+from infernel.runtime.variants import Variant
 
 
 @triton.jit(do_not_specialize=["first", "count", "table_row_stride", "capacity", "max_queries"])
@@ -72,7 +71,10 @@ def paged_attention_kernel(
     is_row = pair < last_pair
     token, head = first_row + pair // SPEC.group_size, group * SPEC.group_size + pair % SPEC.group_size
 
-    earliest, latest = first_position + first_pair // SPEC.group_size, first_position + (last_pair - 1) // SPEC.group_size
+    earliest, latest = (
+        first_position + first_pair // SPEC.group_size,
+        first_position + (last_pair - 1) // SPEC.group_size,
+    )
     start, shared_start, origin = 0, 0, 0
     if key_starts is not None:
         origin = tl.maximum(load_at(key_starts, sequence, sequence >= 0).to(tl.int32), 0)

@@ -22,7 +22,7 @@ class PortableTuning:
     fp8_decode: PagedConfig
     max_decode_rows: int
     medium: PagedConfig
-    """For up to its `block_m` pairs, heads wider than 128 and batch-invariant mode. Chosen only to fit the registers."""
+    """For up to its `block_m` pairs, heads wider than 128 and batch-invariant mode. Sized by the registers."""
     prefill: PagedConfig
     """Its register limit leaves no room for more than the plain softmax."""
     long_prefill: PagedConfig
@@ -33,7 +33,9 @@ class PortableTuning:
     fp32: PagedConfig
 
 
-_PREFILL = PagedConfig(block_m=128, block_n=64, num_warps=8, num_stages=2, programs_per_sm=2, min_split=512, peel_edges=True)
+_PREFILL = PagedConfig(
+    block_m=128, block_n=64, num_warps=8, num_stages=2, programs_per_sm=2, min_split=512, peel_edges=True
+)
 _ANY_GPU = PortableTuning(
     decode=PagedConfig(block_m=16, block_n=128, num_warps=4, num_stages=3, min_split=128),
     small_decode=PagedConfig(block_m=16, block_n=64, num_warps=4, num_stages=2, min_split=64),

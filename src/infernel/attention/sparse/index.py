@@ -11,8 +11,7 @@ from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_integer, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan, ceil_div
-from infernel.runtime.target import Target
+from infernel.runtime.plan import ceil_div
 
 # Queries to a row of the lists, and keys to a block. It is part of the format.
 BLOCK_SIZE = 64
@@ -119,7 +118,7 @@ class VerticalSlashIndex(Call):
     column_counts: Tensor
     columns: Tensor
 
-    variants = ('infernel.attention.sparse.index_kernel:PORTABLE',)
+    variants = ("infernel.attention.sparse.index_kernel:PORTABLE",)
     writes = ("block_counts", "block_starts", "column_counts", "columns")
 
     @property

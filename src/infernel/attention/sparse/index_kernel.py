@@ -3,15 +3,15 @@
 import triton
 import triton.language as tl
 
-from infernel.attention.sparse.tuning import INDEX, IndexConfig
-from infernel.runtime.variants import Variant
 from infernel.attention.sparse.index import VerticalSlashIndex
+from infernel.attention.sparse.tuning import INDEX, IndexConfig
 from infernel.device.axes import Axes, loose_axes_of, pointer_at, stride_of
 from infernel.device.pdl import await_inputs
 from infernel.device.search import last_at_most
 from infernel.device.strided import Vector, load_at, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Target
+from infernel.runtime.variants import Variant
 
 # Stands for the start of the latest block before there is one.
 NO_BLOCK = tl.constexpr(-(2**30))

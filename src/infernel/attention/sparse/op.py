@@ -14,8 +14,7 @@ from infernel.runtime.bounds import Bound, Bounds, ascending
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan, ceil_div
-from infernel.runtime.target import Target
+from infernel.runtime.plan import ceil_div
 
 
 def sparse_attention(
@@ -84,7 +83,7 @@ class SparseAttention(Call):
     out: Tensor
     lse: Tensor | None
 
-    variants = ('infernel.attention.sparse.portable_kernel:PORTABLE',)
+    variants = ("infernel.attention.sparse.portable_kernel:PORTABLE",)
     writes = ("out", "lse")
     unbounded = ("block_starts", "columns")
 

@@ -7,18 +7,25 @@ import torch
 import triton
 import triton.language as tl
 
-from infernel.attention.tuning import MIN_DOT
-from infernel.attention.sparse.tuning import FP32, SIXTEEN_BITS, SparseConfig
-from infernel.device.softmax import SoftmaxState, log_sum_exp
-from infernel.runtime.variants import Variant
 from infernel.attention.sparse.index import BLOCK_SIZE
 from infernel.attention.sparse.op import SparseAttention
+from infernel.attention.sparse.tuning import FP32, SIXTEEN_BITS, SparseConfig
+from infernel.attention.tuning import MIN_DOT
 from infernel.device.axes import Axes, axes_of, loose_axes_of, pointer_at, rows_at, stride_of
 from infernel.device.pdl import await_inputs
-from infernel.device.softmax import LN_2, LOG2_E, absorb_keys, capped, empty_state, normalised
+from infernel.device.softmax import (
+    LOG2_E,
+    SoftmaxState,
+    absorb_keys,
+    capped,
+    empty_state,
+    log_sum_exp,
+    normalised,
+)
 from infernel.device.strided import Vector, load_at, vector_of
 from infernel.runtime.plan import Launch, Plan, next_power_of_2
 from infernel.runtime.target import Target
+from infernel.runtime.variants import Variant
 
 BLOCK = tl.constexpr(BLOCK_SIZE)
 # Greater than any position, so no query sees it.
@@ -246,7 +253,9 @@ def _plan(call: SparseAttention, target: Target, config: SparseConfig) -> Plan:
         "max_columns": call.columns.shape[3],
         "SPEC": spec,
     }
-    return [Launch(sparse_attention_kernel, (sequences * heads * rows,), arguments, config.num_warps, config.num_stages)]
+    return [
+        Launch(sparse_attention_kernel, (sequences * heads * rows,), arguments, config.num_warps, config.num_stages)
+    ]
 
 
 PORTABLE = Variant(name="portable", configure=_configure, plan=_plan)

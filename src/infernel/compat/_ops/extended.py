@@ -12,6 +12,7 @@ from torch import Tensor
 from infernel.attention.mla import op as mla
 from infernel.attention.sparse.index import BLOCK_SIZE, SparseIndex, allocate_index, require_index, run_index
 from infernel.cache.write import run_write
+from infernel.compat._ops.appending_mla import append_and_attend
 from infernel.quant.absmax import E4M3, RANGES, allocate, run_quantize
 from infernel.rope.rotary import CosSinTable, run_rope, run_rope_and_write, split_table
 from infernel.runtime.checks import require, require_tensor
@@ -120,7 +121,7 @@ def mla_attention(
     """With ixformer's write of the token being decoded: see `append_and_attend`."""
     batch = query, rope_query, cache, block_table, seq_lens
     if new_latent is not None and new_rope_key is not None:
-        return mla.append_and_attend(*batch, new_latent, new_rope_key, **options)
+        return append_and_attend(*batch, new_latent, new_rope_key, **options)
     require(new_latent is new_rope_key, "new_rope_key", "come with new_latent", "only one of them")
     return mla.mla_attention(*batch, **options)
 

@@ -13,8 +13,7 @@ from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import check_tensor, require
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan, ceil_div
-from infernel.runtime.target import Target
+from infernel.runtime.plan import ceil_div
 
 PARTITION_SIZE = 512
 
@@ -70,7 +69,7 @@ class PartitionedAttention(Call):
     key_scale: Tensor | float
     value_scale: Tensor | float
 
-    variants = ('infernel.compat._ops.partitioned_kernel:PORTABLE',)
+    variants = ("infernel.compat._ops.partitioned_kernel:PORTABLE",)
     writes = ("max_logits", "exp_sums", "partial_out", "out")
 
     def whole(self) -> PagedAttention:

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from infernel.attention.paged.portable_kernel import configure
-from infernel.attention.paged.tuning import PagedConfig
-from infernel.attention.tile_device import QueryRows
-from infernel.runtime.variants import Table, Variant
-from infernel.attention.paged.sparsity_device import count_visible_before, visible_blocks
 from infernel.attention.paged.mainloop_device import attend, inputs_of, spec_of
+from infernel.attention.paged.portable_kernel import configure
+from infernel.attention.paged.sparsity_device import count_visible_before, visible_blocks
+from infernel.attention.paged.tuning import PagedConfig
 from infernel.attention.split_kv_kernel import store_result
-from infernel.device.paged_cache import Cache
+from infernel.attention.tile_device import QueryRows
 from infernel.compat._ops.partitioned import PARTITION_SIZE, PartitionedAttention
+from infernel.device.paged_cache import Cache
 from infernel.device.pdl import await_inputs
 from infernel.device.softmax import LN_2, LOG2_E, LOWEST, absorb_parts, empty_state, normalised
 from infernel.device.strided import Heads, Vector, heads_of, load_at, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Target
+from infernel.runtime.variants import Table, Variant
 
 PARTITION = tl.constexpr(PARTITION_SIZE)
 
@@ -123,7 +123,9 @@ def merge_partitions_kernel(
         partition = first + tl.arange(0, PARTS)[:, None]
         index, mask = tl.program_id(0).to(tl.int64) * partitions + partition, partition < used
         parts = tl.load(
-            partial_out + index[:, :, None] * SPEC.value_size + column, mask[:, :, None] & (column < SPEC.value_size), 0.0
+            partial_out + index[:, :, None] * SPEC.value_size + column,
+            mask[:, :, None] & (column < SPEC.value_size),
+            0.0,
         )
         maxes, sums = tl.load(max_logits + index, mask, LOWEST), tl.load(exp_sums + index, mask, 0.0)
         state = absorb_parts(state, maxes, sums, parts.to(tl.float32), LOG2_E)

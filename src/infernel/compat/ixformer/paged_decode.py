@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 import infernel
-from infernel.attention.paged.op import UNBOUNDED
+from infernel.attention.limits import UNBOUNDED
 from infernel.compat import _vllm
 from infernel.compat._names import own_names
 from infernel.compat.ixformer import _layouts

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from infernel import apply_rope, paged_attention, write_cache
+from infernel.attention.limits import UNBOUNDED
 from infernel.attention.mla.op import mla_attention
-from infernel.attention.paged.op import UNBOUNDED
 from infernel.runtime.checks import FLOATS, FP8, INDICES, check_tensor, require, require_tensor
 
 __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache", "is_fa3_supported"]
