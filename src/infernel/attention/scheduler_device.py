@@ -54,6 +54,8 @@ def divide_batch(
 ) -> Iterator[tuple[dict[str, Any], int]]:
     """For each launch: what an attention kernel and its merge both take, and the most work tiles that it can have."""
     tokens, sequences = call.query.shape[0], call.seq_lens.shape[0]
+    # No usual layout has a token stride that follows the count. Fixing these saves a third of a replay's steps.
+    int(call.query.stride(0)), int(call.out.stride(0))
     if target.batch_invariant:
         # A sequence's share of the slots depends on the others. With none to share, nothing is split or merged.
         slots, lanes = 0, config.max_sequences

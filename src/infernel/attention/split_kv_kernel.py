@@ -1,6 +1,6 @@
 """Split-KV, as in flash-decoding: where a tile's splits leave their parts, and the kernel that merges them."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -13,12 +13,6 @@ from infernel.device.softmax import LOWEST, SoftmaxState, absorb_parts, empty_st
 from infernel.device.strided import Heads, Vector, head_pointers
 from infernel.runtime.plan import Launch, Plan, clamp, next_power_of_2
 from infernel.runtime.target import Target
-
-
-class _Part(NamedTuple):
-    row_max: tl.tensor
-    row_sum: tl.tensor
-    result: tl.tensor
 
 
 @triton.jit
@@ -102,13 +96,15 @@ def _merge_rows(
             maxes, sums, results = scratch_pointers(scratch, first_item + first + part, group, row, SPEC, SCHEDULE)
             mask = is_row & (first + part < count)
             result = tl.load(results[:, None] + column[None, :], mask[:, None], 0.0)
-            parts += (_Part(tl.load(maxes, mask, LOWEST), tl.load(sums, mask, 0.0), result),)
-            new_max = tl.maximum(new_max, parts[part].row_max)
+            part_max = tl.load(maxes, mask, LOWEST)
+            parts += ((part_max, tl.load(sums, mask, 0.0), result),)
+            new_max = tl.maximum(new_max, part_max)
         rescale = tl.exp2(row_max - new_max)
         row_max, row_sum, acc = new_max, row_sum * rescale, acc * rescale[:, None]
         for part in tl.static_range(CONFIG.splits_at_once):
-            weight = parts[part].row_sum * tl.exp2(parts[part].row_max - row_max)
-            row_sum, acc = row_sum + weight, acc + weight[:, None] * parts[part].result
+            part_max, part_sum, result = parts[part]
+            weight = part_sum * tl.exp2(part_max - row_max)
+            row_sum, acc = row_sum + weight, acc + weight[:, None] * result
     return SoftmaxState(row_max, row_sum, acc)
 
 
