@@ -150,7 +150,7 @@ def test_a_graph_follows_new_lengths():
         ({"sinks": torch.zeros(2)}, "sinks"),
         ({"window": 0}, "window"),
         ({"softcap": -1.0}, "softcap"),
-        ({"key_scale": torch.ones(2)}, "key_scale"),
+        ({"key_scale": torch.ones(3)}, "key_scale"),
         ({"block_table": torch.zeros(2, 3, dtype=torch.int32, device="meta")}, "block_table"),
         ({"out": torch.zeros(1, 8, 64).expand(2, -1, -1)}, "out"),
     ],
