@@ -5,12 +5,12 @@ import torch
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
-
-from infernel import use_backend  # noqa: E402
-from infernel.device.operands import Window, consecutive, dense_operand  # noqa: E402
 from infernel.device.packed_operands import gptq_operand  # noqa: E402
 from infernel.gemm.loop_device import multiply  # noqa: E402
 from infernel.gemm.tiling import Tiling  # noqa: E402
+
+from infernel import use_backend  # noqa: E402
+from infernel.device.operands import Window, consecutive, dense_operand  # noqa: E402
 from infernel.gemm.weight_only import gptq_matmul  # noqa: E402
 from infernel.runtime.constants import as_constant  # noqa: E402
 from infernel.runtime.target import INTERPRETER, describe_gpu  # noqa: E402

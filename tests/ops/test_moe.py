@@ -11,7 +11,6 @@ from plain_moe import plain_moe, row_errors
 
 import infernel
 from infernel import fused_moe, grouped_matmul, packing, route_tokens, sort_by_expert
-from infernel.gemm.tiling import preferred_tiling
 from infernel.runtime.backend import kernel_target, override
 from infernel.runtime.target import INTERPRETER, target_for
 from infernel.testing.compare import check_sample

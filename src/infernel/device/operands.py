@@ -1,8 +1,8 @@
-"""Reads tiles of a stored matrix. Here are what all formats share, and the dense one.
+"""Reads tiles of a GEMM's operands. Here are what all formats share, and the dense one.
 
-A format has a tuple of kernel arguments and a *loader*, `load(arguments, window, start, STEP)`. That returns the
-window's rows over columns `start` to `start + STEP`, decoded and ready for `tl.dot`. Rows are tokens or output
-features, and columns run along K however the format is stored. Past K the values are finite, and zero if dense.
+A format has a tuple of kernel arguments and a *loader*, `load(arguments, window, start, BLOCK_K)`. That returns the
+window's rows over columns `start` to `start + BLOCK_K`, decoded and ready for `tl.dot`. Rows run along M or N, and
+columns along K, however the format is stored. Past K the values are finite, and zero if dense.
 """
 
 from dataclasses import dataclass
@@ -18,6 +18,9 @@ from infernel.device.pdl import prefetch
 from infernel.device.strided import offsets_along, stride_argument
 from infernel.runtime.target import Target
 from infernel.runtime.view import Scratch
+
+# The longest run of columns that is worth knowing to share a scale.
+MAX_SPAN = 1024
 
 
 class Window(NamedTuple):
@@ -43,20 +46,22 @@ class Operand:
     """A matrix as a plan sees it."""
 
     load: Any
-    arguments: tuple[Any, ...]
+    arguments: Any
+    """The format's named tuple."""
     rows: int
-    depth: int
+    k: int
     dtype: torch.dtype
     """What its loader returns."""
     stored_bits: int
     per_element: bool = False
     """Its loader makes an access for each element, so large tiles would not fit the registers."""
-    by_feature: bool = True
+    k_major: bool = True
+    """Whether each row is stored in one piece, as all are but GPTQ's and AWQ's."""
 
 
 @dataclass(frozen=True)
 class DenseLayout:
-    depth: int
+    k: int
     row_stride: int
     emulated_fp8: Fp8Format | None = None
     order_stride: int = 0
@@ -65,7 +70,7 @@ class DenseLayout:
 class Dense(NamedTuple):
     pointer: Any
     matrix_stride: int
-    """It follows the token count, so it is not compiled in."""
+    """It follows M, so it is not compiled in."""
     order: Any
     """The stored column for each column, or None."""
     column_stride: tl.constexpr | int
@@ -73,31 +78,38 @@ class Dense(NamedTuple):
 
 
 def strides_of(tensor: Tensor, *, transposed: bool = False) -> Strides:
-    matrix, row, column = (0, *tensor.stride())[-3:]
+    """Of a weight. They are compiled in, so they are fixed here, and nothing that follows from them is replayed."""
+    matrix, row, column = map(int, (0, *tensor.stride())[-3:])
     return Strides(matrix, column, row) if transposed else Strides(matrix, row, column)
 
 
 def dense_operand(tensor: Tensor, target: Target, order: Tensor | None = None, *, is_weight: bool = False) -> Operand:
     """`[rows, K]` or a stack of them. fp8 that the GPU has no units for is widened to fp16, which is exact."""
-    strides, (rows, depth) = strides_of(tensor), tensor.shape[-2:]
+    matrix_stride, row_stride, column_stride = (0, *tensor.stride())[-3:]
+    rows, k = int(tensor.shape[-2]) if is_weight else tensor.shape[-2], int(tensor.shape[-1])
     stored = fp8_format(tensor.dtype, target)
     fp8 = None if stored and stored.in_hardware else stored
-    layout = DenseLayout(depth, strides.row, fp8, 0 if order is None else order.stride(0))
-    column_stride = tl.constexpr(strides.column) if is_weight else stride_argument(strides.column, strides.row)
-    arguments = Dense(fp8_as_bytes(tensor) if fp8 else tensor, strides.matrix, order, column_stride, layout)
+    layout = DenseLayout(k, int(row_stride), fp8, 0 if order is None else order.stride(0))
+    column = tl.constexpr(column_stride) if is_weight else stride_argument(column_stride, row_stride)
+    arguments = Dense(fp8_as_bytes(tensor) if fp8 else tensor, matrix_stride, order, column, layout)
     dtype = torch.float16 if fp8 else tensor.dtype
-    return Operand(load_dense, arguments, rows, depth, dtype, 8 * tensor.itemsize, order is not None)
+    return Operand(load_dense, arguments, rows, k, dtype, 8 * tensor.itemsize, per_element=order is not None)
 
 
-def scratch_operand(rows: int, depth: int, dtype: torch.dtype) -> Operand:
-    arguments = Dense(Scratch(rows * depth, dtype), 0, None, tl.constexpr(1), DenseLayout(depth, depth))
-    return Operand(load_dense, arguments, rows, depth, dtype, 8 * dtype.itemsize)
+def scratch_operand(rows: int, k: int, dtype: torch.dtype) -> Operand:
+    arguments = Dense(Scratch(rows * k, dtype), 0, None, tl.constexpr(1), DenseLayout(k, k))
+    return Operand(load_dense, arguments, rows, k, dtype, 8 * dtype.itemsize)
 
 
 @triton.jit
 def consecutive(matrix: tl.tensor, first: tl.tensor, row_count: tl.tensor, ROWS: tl.constexpr) -> Window:
     rows = first + tl.arange(0, ROWS)
     return Window(matrix, rows, rows < row_count, first)
+
+
+@triton.jit
+def with_rows(window: Window, rows: tl.tensor) -> Window:
+    return Window(window.matrix, rows, window.is_row, window.first)
 
 
 @triton.jit
@@ -138,17 +150,17 @@ def dense_pointers(dense: Dense, window: Window, column: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def load_dense(dense: Dense, window: Window, start: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+def load_dense(dense: Dense, window: Window, start: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
     LAYOUT: tl.constexpr = dense.layout
-    column = tl.arange(0, STEP)
+    column = tl.arange(0, BLOCK_K)
     mask = window.is_row[:, None]
-    if LAYOUT.depth % STEP != 0:
-        mask &= (start + column < LAYOUT.depth)[None, :]
+    if LAYOUT.k % BLOCK_K != 0:
+        mask &= (start + column < LAYOUT.k)[None, :]
     if dense.order is None:
         pointers = dense_pointers(dense, window, column) + offsets_along(start, dense.column_stride)
     else:
-        stored = tl.load(dense.order + (start + column) * LAYOUT.order_stride, start + column < LAYOUT.depth, 0)
-        mask &= ((stored >= 0) & (stored < LAYOUT.depth))[None, :]
+        stored = tl.load(dense.order + (start + column) * LAYOUT.order_stride, start + column < LAYOUT.k, 0)
+        mask &= ((stored >= 0) & (stored < LAYOUT.k))[None, :]
         pointers = dense_pointers(dense, window, stored)
     tile = tl.load(pointers, mask, 0.0)
     return tile if LAYOUT.emulated_fp8 is None else from_fp8(tile, LAYOUT.emulated_fp8)
@@ -158,7 +170,7 @@ def load_dense(dense: Dense, window: Window, start: tl.tensor, STEP: tl.constexp
 def prefetch_dense(dense: Dense, window: Window, start: tl.tensor, LINES: tl.constexpr) -> None:
     """Brings LINES times 128 bytes of each row into L2, from column `start`."""
     PER_LINE: tl.constexpr = 1024 // dense.pointer.dtype.element_ty.primitive_bitwidth
-    column = tl.minimum(start + tl.arange(0, LINES) * PER_LINE, dense.layout.depth - 1)
+    column = tl.minimum(start + tl.arange(0, LINES) * PER_LINE, dense.layout.k - 1)
     rows = tl.where(window.is_row, window.rows, window.first)
     prefetch(dense_pointers(dense, Window(window.matrix, rows, window.is_row, window.first), column))
 
@@ -167,3 +179,10 @@ def prefetch_dense(dense: Dense, window: Window, start: tl.tensor, LINES: tl.con
 def split_halves(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The two 16-bit numbers in each word, along a new last axis. They stay in one register, so it costs nothing."""
     return tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def split_bytes(words: tl.tensor) -> tl.tensor:
+    """int8, in memory order along two new last axes."""
+    even = tl.join(words.to(tl.int8), (words >> 16).to(tl.int8))
+    return tl.join(even, tl.join((words >> 8).to(tl.int8), (words >> 24).to(tl.int8)))

@@ -1,1 +1,1 @@
-"""Matrix products of quantized operands."""
+"""GEMMs of 16-bit and quantized operands: `out[M, N] = x[M, K] @ weight[N, K].T`."""

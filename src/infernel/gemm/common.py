@@ -1,4 +1,4 @@
-"""What the products' public functions, checks and PyTorch implementations share."""
+"""What the GEMMs' public functions, checks and PyTorch implementations share."""
 
 from collections.abc import Collection
 
@@ -28,7 +28,7 @@ def partners_of(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     return mixable if dtype in mixable else (dtype,)
 
 
-def check_depth(x: Tensor) -> None:
+def check_k(x: Tensor) -> None:
     require(x.shape[-1], "x", "have at least one column", 0)
 
 
@@ -42,15 +42,15 @@ def check_vector(
         require(fits, name, f"be a vector of {size} elements{', or of one' if single else ''}", list(vector.shape))
 
 
-def product(x: Tensor, weight: Tensor, precision: torch.dtype) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, precision: torch.dtype) -> Tensor:
     """`x @ weight.mT`. The sums of integers are exact, as they are in double precision."""
     wide = precision if x.is_floating_point() else torch.float64
     return (x.to(wide) @ weight.to(wide).mT).to(precision)
 
 
-def scaled(total: Tensor, x_scale: Tensor, weight_scale: Tensor) -> Tensor:
-    return total * weight_scale.reshape(-1) * x_scale.flatten()[:, None]
+def scaled(acc: Tensor, x_scale: Tensor, weight_scale: Tensor) -> Tensor:
+    return acc * weight_scale.reshape(-1) * x_scale.flatten()[:, None]
 
 
-def with_bias(total: Tensor, bias: Tensor | None) -> Tensor:
-    return total if bias is None else total + bias.flatten()
+def with_bias(acc: Tensor, bias: Tensor | None) -> Tensor:
+    return acc if bias is None else acc + bias.flatten()

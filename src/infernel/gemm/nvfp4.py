@@ -1,17 +1,15 @@
-"""The product of NVFP4 operands."""
+"""The GEMM of NVFP4 operands."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from infernel.gemm.common import check_depth, check_vector, product, result_for, with_bias
+from infernel.gemm.common import check_k, check_vector, matmul, result_for, with_bias
 from infernel.quant.nvfp4 import check_nvfp4, decode_nvfp4
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 def nvfp4_matmul(
@@ -56,11 +54,17 @@ class Nvfp4Matmul(Call):
     bias: Tensor | None
     out: Tensor
 
+    variants = (
+        "infernel.gemm.sm90_nvfp4_small_m_kernel:HOPPER_SMALL_M",
+        "infernel.gemm.sm90_gemm_kernel:HOPPER",
+        "infernel.gemm.portable_kernel:DECODED",
+        "infernel.gemm.portable_kernel:PORTABLE",
+    )
     writes = ("out",)
 
     def check(self) -> None:
         check_nvfp4("x", self.x, "x_scales", self.x_scales)
-        check_depth(self.x)
+        check_k(self.x)
         check_tensor("weight", self.weight, torch.uint8, ["N", self.x.shape[1]])
         check_nvfp4("weight", self.weight, "weight_scales", self.weight_scales)
         check_vector("alpha", self.alpha, 1)
@@ -68,13 +72,11 @@ class Nvfp4Matmul(Call):
         check_tensor("out", self.out, FLOATS, [self.x.shape[0], self.weight.shape[0]])
 
     def reference(self, precision: torch.dtype) -> None:
-        total = product(decode_nvfp4(self.x, self.x_scales), decode_nvfp4(self.weight, self.weight_scales), precision)
-        self.out.copy_(with_bias(total * self.alpha.flatten(), self.bias))
+        acc = matmul(decode_nvfp4(self.x, self.x_scales), decode_nvfp4(self.weight, self.weight_scales), precision)
+        self.out.copy_(with_bias(acc * self.alpha.flatten(), self.bias))
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.gemm.products_kernel import plan_nvfp4
-
-        return plan_nvfp4(self, target)
+    def is_empty(self) -> bool:
+        return 0 in self.out.shape
 
 
 _run = define_op("nvfp4_matmul", Nvfp4Matmul)

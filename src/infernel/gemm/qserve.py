@@ -1,20 +1,18 @@
-"""The product of int8 activations and 4-bit weights in QServe's format."""
+"""The W4A8 GEMM: int8 activations and 4-bit weights in QServe's format."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from infernel.gemm.common import check_depth, check_vector, product, result_for, scaled
-from infernel.gemm.scaled import check_integer_depth
+from infernel.gemm.common import check_k, check_vector, matmul, result_for, scaled
+from infernel.gemm.scaled import check_integer_k
 from infernel.quant.groups import check_groups
 from infernel.quant.packing import BYTES, QSERVE_TILE, check_tiled, unpack_qserve, unpack_qserve_groups
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require
 from infernel.runtime.formats import group_size_of
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 def qserve_matmul(
@@ -69,56 +67,59 @@ class QserveMatmul(Call):
     out: Tensor
     group_size: int | None = None
 
+    variants = (
+        "infernel.gemm.sm90_gemm_kernel:HOPPER",
+        "infernel.gemm.portable_kernel:DECODED",
+        "infernel.gemm.portable_kernel:PORTABLE",
+    )
     writes = ("out",)
 
     def check(self) -> None:
         check_tensor("x", self.x, torch.int8, ["M", "K"])
-        check_depth(self.x)
-        check_integer_depth(self.x)
-        tokens, depth = self.x.shape
-        require(depth % QSERVE_TILE == 0, "x", f"have a multiple of {QSERVE_TILE} columns", depth)
-        check_tensor("weight", self.weight, BYTES, ["N", depth // 2])
-        features = self.weight.shape[0]
-        require(features % QSERVE_TILE == 0, "weight", f"have a multiple of {QSERVE_TILE} rows", features)
+        check_k(self.x)
+        check_integer_k(self.x)
+        m, k = self.x.shape
+        require(k % QSERVE_TILE == 0, "x", f"have a multiple of {QSERVE_TILE} columns", k)
+        check_tensor("weight", self.weight, BYTES, ["N", k // 2])
+        n = self.weight.shape[0]
+        require(n % QSERVE_TILE == 0, "weight", f"have a multiple of {QSERVE_TILE} rows", n)
         check_tiled("weight", self.weight)
-        check_vector("x_scale", self.x_scale, tokens, single=True)
-        check_vector("weight_scale", self.weight_scale, features, single=True)
-        check_vector("x_sum", self.x_sum, tokens)
-        check_vector("weight_offset", self.weight_offset, features)
+        check_vector("x_scale", self.x_scale, m, single=True)
+        check_vector("weight_scale", self.weight_scale, n, single=True)
+        check_vector("x_sum", self.x_sum, m)
+        check_vector("weight_offset", self.weight_offset, n)
         for first, second in ("x_sum", "weight_offset"), ("group_scales", "group_zeros"):
             together = (getattr(self, first) is None) == (getattr(self, second) is None)
             require(together, f"{first} and {second}", "be given together", "only one")
         if self.group_scales is not None and self.group_zeros is not None:
-            check_tensor("group_scales", self.group_scales, BYTES, ["groups", features])
-            check_groups("group_scales", self.group_scales.shape[0], depth, self.group_size)
-            size = group_size_of(self.group_scales.shape[0], depth, self.group_size)
+            check_tensor("group_scales", self.group_scales, BYTES, ["groups", n])
+            check_groups("group_scales", self.group_scales.shape[0], k, self.group_size)
+            size = group_size_of(self.group_scales.shape[0], k, self.group_size)
             require(size % QSERVE_TILE == 0, "group_scales", f"have groups of a multiple of {QSERVE_TILE}", size)
             check_tensor("group_zeros", self.group_zeros, BYTES, self.group_scales.shape)
             check_tiled("group_scales", self.group_scales)
             check_tiled("group_zeros", self.group_zeros)
         else:
             require(self.group_size in (None, -1), "group_size", "be None or -1 without group_scales", self.group_size)
-        check_tensor("out", self.out, FLOATS, [tokens, features])
+        check_tensor("out", self.out, FLOATS, [m, n])
 
     def reference(self, precision: torch.dtype) -> None:
         weight = unpack_qserve(self.weight)
         if self.group_scales is not None and self.group_zeros is not None:
-            depth = weight.shape[1]
-            size = group_size_of(self.group_scales.shape[0], depth, self.group_size)
+            k = weight.shape[1]
+            size = group_size_of(self.group_scales.shape[0], k, self.group_size)
             scales, zeros = (
-                unpack_qserve_groups(values).view(torch.uint8).T.repeat_interleave(size, 1)[:, :depth]
+                unpack_qserve_groups(values).view(torch.uint8).T.repeat_interleave(size, 1)[:, :k]
                 for values in (self.group_scales, self.group_zeros)
             )
             weight = weight * scales + zeros
-        total = scaled(product(self.x, weight.view(torch.int8), precision), self.x_scale, self.weight_scale)
+        acc = scaled(matmul(self.x, weight.view(torch.int8), precision), self.x_scale, self.weight_scale)
         if self.x_sum is not None and self.weight_offset is not None:
-            total -= self.x_sum.to(precision).flatten().outer(self.weight_offset.to(precision).flatten())
-        self.out.copy_(total)
+            acc -= self.x_sum.to(precision).flatten().outer(self.weight_offset.to(precision).flatten())
+        self.out.copy_(acc)
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.gemm.products_kernel import plan_qserve
-
-        return plan_qserve(self, target)
+    def is_empty(self) -> bool:
+        return 0 in self.out.shape
 
 
 _run = define_op("qserve_matmul", QserveMatmul)

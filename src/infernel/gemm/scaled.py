@@ -1,20 +1,19 @@
-"""Products of 8-bit and 16-bit operands."""
+"""GEMMs of 8-bit and 16-bit operands."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from infernel.gemm.common import check_depth, check_vector, partners_of, product, result_for, scaled, with_bias
+from infernel.gemm.common import check_k, check_vector, matmul, partners_of, result_for, scaled, with_bias
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, FP8, check_tensor, require
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan, ceil_div
-from infernel.runtime.target import Target
+from infernel.runtime.plan import ceil_div
 
 BLOCK = 128
 # From here on a sum of int8 products could overflow 32 bits.
-MAX_INTEGER_DEPTH = 2**17
+MAX_INTEGER_K = 2**17
 
 
 def scaled_matmul(
@@ -34,7 +33,7 @@ def scaled_matmul(
     int8 sums are exact. fp8 sums are in fp32, but Hopper's tensor cores keep only about 14 bits of it.
 
     Args:
-        x: `[M, K]` or `[batch, M, K]`, in int8 or fp8. Or fp16 or bf16, for a batch-invariant product.
+        x: `[M, K]` or `[batch, M, K]`, in int8 or fp8. Or fp16 or bf16, for a batch-invariant GEMM.
         weight: `[N, K]` or `[batch, N, K]`, in the dtype of `x`. e4m3fn and e5m2 may be mixed.
         x_scale: M elements, or one, or None. Like the next two it is a float tensor, and is shared by a batch.
         weight_scale: N elements, or one, or None.
@@ -75,8 +74,8 @@ def block_scaled_matmul(
     return out
 
 
-def check_integer_depth(x: Tensor) -> None:
-    require(x.shape[-1] < MAX_INTEGER_DEPTH, "x", f"have fewer than {MAX_INTEGER_DEPTH} columns", x.shape[-1])
+def check_integer_k(x: Tensor) -> None:
+    require(x.shape[-1] < MAX_INTEGER_K, "x", f"have fewer than {MAX_INTEGER_K} columns", x.shape[-1])
 
 
 @dataclass
@@ -88,31 +87,33 @@ class ScaledMatmul(Call):
     bias: Tensor | None
     out: Tensor
 
+    variants = (
+        "infernel.gemm.sm90_gemm_kernel:HOPPER",
+        "infernel.gemm.portable_kernel:PORTABLE",
+    )
     writes = ("out",)
 
     def check(self) -> None:
         check_tensor("x", self.x, (torch.int8, *FP8, torch.bfloat16, torch.float16))
         require(self.x.ndim in (2, 3), "x", "have shape [M, K] or [batch, M, K]", list(self.x.shape))
-        check_depth(self.x)
-        *batch, tokens, depth = self.x.shape
-        check_tensor("weight", self.weight, partners_of(self.x.dtype), [*batch, "N", depth])
+        check_k(self.x)
+        *batch, m, k = self.x.shape
+        check_tensor("weight", self.weight, partners_of(self.x.dtype), [*batch, "N", k])
         if self.x.dtype == torch.int8:
-            check_integer_depth(self.x)
-        features = self.weight.shape[-2]
-        check_vector("x_scale", self.x_scale, tokens, single=True)
-        check_vector("weight_scale", self.weight_scale, features, single=True)
-        check_vector("bias", self.bias, features)
-        check_tensor("out", self.out, FLOATS, [*batch, tokens, features])
+            check_integer_k(self.x)
+        n = self.weight.shape[-2]
+        check_vector("x_scale", self.x_scale, m, single=True)
+        check_vector("weight_scale", self.weight_scale, n, single=True)
+        check_vector("bias", self.bias, n)
+        check_tensor("out", self.out, FLOATS, [*batch, m, n])
 
     def reference(self, precision: torch.dtype) -> None:
-        total = product(self.x, self.weight, precision)
-        scales = (total.new_ones(1) if scale is None else scale for scale in (self.x_scale, self.weight_scale))
-        self.out.copy_(with_bias(scaled(total, *scales), self.bias))
+        acc = matmul(self.x, self.weight, precision)
+        scales = (acc.new_ones(1) if scale is None else scale for scale in (self.x_scale, self.weight_scale))
+        self.out.copy_(with_bias(scaled(acc, *scales), self.bias))
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.gemm.products_kernel import plan_scaled
-
-        return plan_scaled(self, target)
+    def is_empty(self) -> bool:
+        return 0 in self.out.shape
 
 
 @dataclass
@@ -124,30 +125,32 @@ class BlockScaledMatmul(Call):
     bias: Tensor | None
     out: Tensor
 
+    variants = (
+        "infernel.gemm.sm90_gemm_kernel:HOPPER",
+        "infernel.gemm.portable_kernel:PORTABLE",
+    )
     writes = ("out",)
 
     def check(self) -> None:
         check_tensor("x", self.x, FP8, ["M", "K"])
-        check_depth(self.x)
-        tokens, depth = self.x.shape
-        check_tensor("weight", self.weight, partners_of(self.x.dtype), ["N", depth])
-        features, blocks = self.weight.shape[0], ceil_div(depth, BLOCK)
-        check_tensor("x_scales", self.x_scales, torch.float32, [tokens, blocks])
-        check_tensor("weight_scales", self.weight_scales, torch.float32, [ceil_div(features, BLOCK), blocks])
-        check_vector("bias", self.bias, features)
-        check_tensor("out", self.out, FLOATS, [tokens, features])
+        check_k(self.x)
+        m, k = self.x.shape
+        check_tensor("weight", self.weight, partners_of(self.x.dtype), ["N", k])
+        n, blocks = self.weight.shape[0], ceil_div(k, BLOCK)
+        check_tensor("x_scales", self.x_scales, torch.float32, [m, blocks])
+        check_tensor("weight_scales", self.weight_scales, torch.float32, [ceil_div(n, BLOCK), blocks])
+        check_vector("bias", self.bias, n)
+        check_tensor("out", self.out, FLOATS, [m, n])
 
     def reference(self, precision: torch.dtype) -> None:
-        features, depth = self.weight.shape
-        x_scales = self.x_scales.repeat_interleave(BLOCK, 1)[:, :depth]
-        weight_scales = self.weight_scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:features, :depth]
-        total = product(self.x.to(precision) * x_scales, self.weight.to(precision) * weight_scales, precision)
-        self.out.copy_(with_bias(total, self.bias))
+        n, k = self.weight.shape
+        x_scales = self.x_scales.repeat_interleave(BLOCK, 1)[:, :k]
+        weight_scales = self.weight_scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:n, :k]
+        acc = matmul(self.x.to(precision) * x_scales, self.weight.to(precision) * weight_scales, precision)
+        self.out.copy_(with_bias(acc, self.bias))
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.gemm.products_kernel import plan_block_scaled
-
-        return plan_block_scaled(self, target)
+    def is_empty(self) -> bool:
+        return 0 in self.out.shape
 
 
 _run_scaled = define_op("scaled_matmul", ScaledMatmul)

@@ -1,11 +1,11 @@
-"""Products of 16-bit activations and weights in GPTQ's or AWQ's format."""
+"""Weight-only GEMMs, such as W4A16: 16-bit activations, and weights in GPTQ's or AWQ's format."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from infernel.gemm.common import check_vector, product, with_bias
+from infernel.gemm.common import check_vector, matmul, with_bias
 from infernel.quant.awq import check_awq
 from infernel.quant.groups import check_groups, decode_groups
 from infernel.quant.packing import check_bits, unpack_awq, unpack_gptq
@@ -13,8 +13,6 @@ from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import INDICES, check_tensor, require, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -96,11 +94,11 @@ def _result_for(x: Tensor, scales: Tensor, out: Tensor | None) -> Tensor:
     return x.new_empty((*x.shape[:-1], *scales.shape[-1:]))
 
 
-def _check_activations(x: Tensor, depth: int, scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    check_tensor("x", x, HALVES, ["M", depth])
+def _check_activations(x: Tensor, k: int, scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    check_tensor("x", x, HALVES, ["M", k])
     check_tensor("scales", scales, x.dtype)
     check_vector("bias", bias, scales.shape[1])
-    check_tensor("out", out, x.dtype, [len(x), scales.shape[1]])
+    check_tensor("out", out, x.dtype, [x.shape[0], scales.shape[1]])
 
 
 @dataclass
@@ -118,6 +116,13 @@ class GptqMatmul(Call):
     zero_offset: int
     group_size: int | None = None
 
+    variants = (
+        "infernel.gemm.sm90_w4a16_small_m_kernel:HOPPER_SMALL_M",
+        "infernel.gemm.sm90_w4a16_kernel:HOPPER_W4A16",
+        "infernel.gemm.sm90_gemm_kernel:HOPPER",
+        "infernel.gemm.portable_kernel:DECODED",
+        "infernel.gemm.portable_kernel:PORTABLE",
+    )
     writes = ("out",)
     unbounded = ("weight", "zeros")
 
@@ -125,18 +130,18 @@ class GptqMatmul(Call):
         check_bits(self.bits)
         require(self.zero_offset in (0, 1), "zero_offset", "be 0 or 1", self.zero_offset)
         check_tensor("weight", self.weight, torch.int32, ["K * bits / 32", "N"])
-        (words, features), shape = self.weight.shape, list(self.weight.shape)
-        depth = words * 32 // self.bits
+        (words, n), shape = self.weight.shape, list(self.weight.shape)
+        k = words * 32 // self.bits
         require(words and words * 32 % self.bits == 0, "weight", f"hold whole {self.bits}-bit codes along K", shape)
-        require(features * self.bits % 32 == 0, "weight", "have an N whose zero points fill whole words", shape)
-        check_tensor("scales", self.scales, HALVES, ["groups", features])
+        require(n * self.bits % 32 == 0, "weight", "have an N whose zero points fill whole words", shape)
+        check_tensor("scales", self.scales, HALVES, ["groups", n])
         require(self.scales.shape[0], "scales", "have at least one group", 0)
         if self.groups is None:
-            check_groups("scales", self.scales.shape[0], depth, self.group_size)
-        check_tensor("zeros", self.zeros, torch.int32, [self.scales.shape[0], features * self.bits // 32])
-        check_tensor("permutation", self.permutation, INDICES, [depth])
-        check_tensor("groups", self.groups, INDICES, [depth])
-        _check_activations(self.x, depth, self.scales, self.bias, self.out)
+            check_groups("scales", self.scales.shape[0], k, self.group_size)
+        check_tensor("zeros", self.zeros, torch.int32, [self.scales.shape[0], n * self.bits // 32])
+        check_tensor("permutation", self.permutation, INDICES, [k])
+        check_tensor("groups", self.groups, INDICES, [k])
+        _check_activations(self.x, k, self.scales, self.bias, self.out)
 
     def bounds(self) -> Bounds:
         yield Bound("permutation", self.permutation, 0, self.x.shape[1] - 1, "a column of x")
@@ -150,12 +155,10 @@ class GptqMatmul(Call):
         if self.permutation is not None:
             x = _take(x.T, self.permutation).T
         weight = decode_groups(unpack_gptq(self.weight, self.bits, shuffled=self.shuffled), zeros, scales, group_size)
-        self.out.copy_(with_bias(product(x, weight.T, precision), self.bias))
+        self.out.copy_(with_bias(matmul(x, weight.T, precision), self.bias))
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.gemm.products_kernel import plan_gptq
-
-        return plan_gptq(self, target)
+    def is_empty(self) -> bool:
+        return 0 in self.out.shape
 
 
 def _take(rows: Tensor, index: Tensor) -> Tensor:
@@ -174,6 +177,11 @@ class AwqMatmul(Call):
     out: Tensor
     group_size: int | None = None
 
+    variants = (
+        "infernel.gemm.sm90_gemm_kernel:HOPPER",
+        "infernel.gemm.portable_kernel:DECODED",
+        "infernel.gemm.portable_kernel:PORTABLE",
+    )
     writes = ("out",)
     unbounded = ("weight", "zeros")
 
@@ -183,12 +191,10 @@ class AwqMatmul(Call):
 
     def reference(self, precision: torch.dtype) -> None:
         weight = decode_groups(unpack_awq(self.weight), unpack_awq(self.zeros), self.scales, self.group_size)
-        self.out.copy_(with_bias(product(self.x, weight.T, precision), self.bias))
+        self.out.copy_(with_bias(matmul(self.x, weight.T, precision), self.bias))
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.gemm.products_kernel import plan_awq
-
-        return plan_awq(self, target)
+    def is_empty(self) -> bool:
+        return 0 in self.out.shape
 
 
 _run_gptq = define_op("gptq_matmul", GptqMatmul)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from infernel.activation.gated import ACTIVATIONS
-from infernel.gemm.scaled import BLOCK, MAX_INTEGER_DEPTH
-from infernel.moe import tiling
+from infernel.gemm.heuristics import MIN_BLOCK_M
+from infernel.gemm.scaled import BLOCK, MAX_INTEGER_K
+from infernel.moe.heuristics import MAX_BLOCK_M
 from infernel.moe.narrow import NarrowRows
 from infernel.moe.pair_matmul import PairMatmul
 from infernel.moe.pairs import check_first_expert, id_bound
@@ -101,18 +102,18 @@ class FusedMoe(Call):
         for name, matrices in ("gate_up", gate_up), ("down", down):
             matrices.check(name)
             check_tensor("x", self.x, FLOATS if matrices.is_eight_bit else matrices.activation_dtypes())
-            sides = [matrices.features // (2 if matrices is gate_up else 1), matrices.depth]
+            sides = [matrices.n // (2 if matrices is gate_up else 1), matrices.k]
             fits = not matrices.has_block_scales or not any(side % BLOCK for side in sides)
             require(fits, name, f"have an H and an I that are multiples of {BLOCK}, with block scales", sides)
-            fits = matrices.values.dtype != torch.int8 or matrices.depth < MAX_INTEGER_DEPTH
-            require(fits, name, f"have fewer than {MAX_INTEGER_DEPTH} columns", matrices.depth)
-        check_tensor("x", self.x, None, ["tokens", gate_up.depth])
-        require(gate_up.features % 2 == 0, "gate_up", "have an even number of features", gate_up.features)
-        wanted = [self.gate_up.shape[0], gate_up.depth, gate_up.features // 2]
-        got = [self.down.shape[0], down.features, down.depth]
+            fits = matrices.values.dtype != torch.int8 or matrices.k < MAX_INTEGER_K
+            require(fits, name, f"have fewer than {MAX_INTEGER_K} columns", matrices.k)
+        check_tensor("x", self.x, None, ["tokens", gate_up.k])
+        require(gate_up.n % 2 == 0, "gate_up", "have an even N", gate_up.n)
+        wanted = [self.gate_up.shape[0], gate_up.k, gate_up.n // 2]
+        got = [self.down.shape[0], down.n, down.k]
         require(got == wanted, "down", f"have the experts, H and I of gate_up, {wanted}", got)
         check_tensor("ids", self.ids, INDICES, [self.x.shape[0], "top_k"])
-        check_slot_count(self.ids.numel(), self.gate_up.shape[0], tiling.MAX_HEIGHT)
+        check_slot_count(self.ids.numel(), self.gate_up.shape[0], MAX_BLOCK_M)
         check_tensor("weights", self.weights, FLOATS, self.ids.shape)
         check_tensor("out", self.out, self.x.dtype, self.x.shape)
         check_choice("activation", self.activation, ACTIVATIONS)
@@ -128,7 +129,7 @@ class FusedMoe(Call):
         pairs, block_experts, total = (allocate((size,), torch.int32) for size in (blocks * block_size, blocks, 1))
         outputs = pairs, None, None, block_experts, total, None, None, None
         yield SortByExpert(self.ids, *outputs, experts, block_size, self.first_expert, -1, False, False, 0, 0)
-        # Either product can pass fp16's range while the layer's result does not.
+        # Either GEMM can pass fp16's range while the layer's result does not.
         x, dtype = self.x, torch.float32 if self.x.dtype == torch.float16 else self.x.dtype
         for matrices, activation in zip(self.matrices(), (self.activation, ""), strict=True):
             x_scales = None
@@ -140,7 +141,7 @@ class FusedMoe(Call):
                     narrowing := NarrowRows(x, allocate(x.shape, self.x.dtype), allocate((x.shape[0],), torch.float32))
                 )
                 x, x_scales = narrowing.out, narrowing.scales
-            result = allocate((*self.ids.shape, matrices.features // (2 if activation else 1)), dtype)
+            result = allocate((*self.ids.shape, matrices.n // (2 if activation else 1)), dtype)
             operands = x, matrices.values, x_scales, matrices.scales, matrices.zeros
             yield PairMatmul(
                 *operands, result, None, pairs, block_experts, total, block_size, activation, self.group_size
@@ -149,7 +150,7 @@ class FusedMoe(Call):
         yield CombineRows(x, None, self.weights, self.ids, self.out, self.first_expert or 0, experts)
 
     def reference(self, precision: torch.dtype) -> None:
-        for step in self.steps(lambda shape, dtype: self.x.new_empty(shape, dtype=dtype), tiling.MIN_HEIGHT):
+        for step in self.steps(lambda shape, dtype: self.x.new_empty(shape, dtype=dtype), MIN_BLOCK_M):
             step.reference(precision)
 
     def is_empty(self) -> bool:
@@ -158,7 +159,7 @@ class FusedMoe(Call):
 
 def _quantizing(x: Tensor, matrices: ExpertWeights, allocate: Allocate) -> Quantize:
     dtype = matrices.values.dtype if matrices.values.dtype in RANGES else E4M3
-    group_size, groups = (BLOCK, matrices.depth // BLOCK) if matrices.has_block_scales else (None, 1)
+    group_size, groups = (BLOCK, matrices.k // BLOCK) if matrices.has_block_scales else (None, 1)
     codes, scales = allocate(x.shape, dtype), allocate((x.shape[0], groups), torch.float32)
     return Quantize(x, codes, scales, group_size, False, 0.0, *RANGES[dtype], False)
 

@@ -1,4 +1,4 @@
-"""The product of rows that are sorted by expert, each with its expert's matrix."""
+"""The grouped GEMM: rows that are sorted by expert, each times its expert's matrix."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -13,8 +13,6 @@ from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 def grouped_matmul(
@@ -29,7 +27,7 @@ def grouped_matmul(
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Multiplies each expert's rows by its matrix, as the dense product of that format does, and rounds once.
+    """Multiplies each expert's rows by its matrix, as the dense GEMM of that format does, and rounds once.
 
         out[offsets[e] : offsets[e + 1]] = x[offsets[e] : offsets[e + 1]] @ weight[e].T
 
@@ -83,12 +81,21 @@ class ExpertMatmul(Call):
         """`x_scales` with a row for each row that it scales."""
         return self.x_scales if self.x_scales is None or self.weights().has_block_scales else self.x_scales.flatten()
 
+    def is_empty(self) -> bool:
+        return 0 in self.out.shape
+
 
 @dataclass
 class GroupedMatmul(ExpertMatmul):
     offsets: Tensor
     counts: Tensor | None
     group_size: int | None = None
+
+    variants = (
+        "infernel.moe.sm90_grouped_plan:HOPPER",
+        "infernel.moe.grouped_kernel:LARGE_TILES",
+        "infernel.moe.grouped_kernel:PORTABLE",
+    )
 
     def weights(self) -> ExpertWeights:
         return ExpertWeights(self.weight, self.weight_scales, self.weight_zeros, self.group_size)
@@ -98,7 +105,7 @@ class GroupedMatmul(ExpertMatmul):
         weights.check("weight")
         weights.check_activations(self.x, self.x_scales)
         check_segments(self.offsets, self.counts, self.weight.shape[0], self.x.shape[0])
-        check_tensor("out", self.out, FLOATS, [self.x.shape[0], weights.features])
+        check_tensor("out", self.out, FLOATS, [self.x.shape[0], weights.n])
 
     def bounds(self) -> Bounds:
         return segment_bounds(self.offsets, self.counts, self.x.shape[0])
@@ -107,11 +114,6 @@ class GroupedMatmul(ExpertMatmul):
         weights, scales = self.weights(), self.scale_rows()
         for expert, rows in segments(self.offsets, self.counts, self.x.shape[0]):
             self.out[rows] = weights.times(expert, self.x[rows], None if scales is None else scales[rows], precision)
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.moe.grouped_kernel import plan_grouped
-
-        return plan_grouped(self, target)
 
 
 run_grouped = define_op("grouped_matmul", GroupedMatmul)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from infernel.gemm.common import check_depth, result_for
+from infernel.gemm.common import check_k, result_for
 from infernel.gemm.nvfp4 import Nvfp4Matmul
 from infernel.moe.pairs import check_expert_count
 from infernel.moe.rows import row_bound, take_rows
@@ -19,8 +19,7 @@ from infernel.runtime.bounds import Bounds, ascending
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan, ceil_div
-from infernel.runtime.target import Target
+from infernel.runtime.plan import ceil_div
 
 
 def grouped_quantize_nvfp4(
@@ -88,7 +87,7 @@ def _check_scales(name: str, scales: Tensor, scale_offsets: Tensor | None, shape
     check_tensor(name, scales, E4M3, ["rows", shape[1]])
     check_tiled(name, scales)
     if scale_offsets is None:
-        require(len(scales) >= shape[0], name, f"have at least {shape[0]} rows", len(scales))
+        require(scales.shape[0] >= shape[0], name, f"have at least {shape[0]} rows", scales.shape[0])
 
 
 def _scaled_segments(
@@ -118,12 +117,13 @@ class GroupedQuantizeNvfp4(Call):
     out: Tensor
     scales: Tensor
 
+    variants = ("infernel.moe.nvfp4_kernel:QUANTIZE",)
     writes = ("out", "scales")
 
     def check(self) -> None:
         check_tensor("x", self.x, FLOATS, ["M", "K"])
         check_tensor("index", self.index, INDICES, ["M"])
-        rows, width = len(self.x if self.index is None else self.index), self.x.shape[1]
+        rows, width = (self.x if self.index is None else self.index).shape[0], self.x.shape[1]
         require(width % BLOCK == 0, "x", f"have a multiple of {BLOCK} columns", width)
         check_tensor("global_scales", self.global_scales, FLOATS, ["experts"])
         check_expert_count("global_scales", experts := self.global_scales.shape[0])
@@ -145,10 +145,8 @@ class GroupedQuantizeNvfp4(Call):
             is_real = swizzle_scales(torch.ones_like(x[rows, ::BLOCK]).to(E4M3)).view(torch.uint8) != 0
             tiles.view(torch.uint8)[is_real] = scales.view(torch.uint8)[is_real]
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.moe.nvfp4_kernel import plan_quantize
-
-        return plan_quantize(self, target)
+    def is_empty(self) -> bool:
+        return 0 in self.out.shape
 
 
 @dataclass
@@ -163,23 +161,27 @@ class GroupedNvfp4Matmul(Call):
     scale_offsets: Tensor | None
     out: Tensor
 
+    variants = (
+        "infernel.moe.nvfp4_kernel:LARGE_TILES",
+        "infernel.moe.nvfp4_kernel:PORTABLE",
+    )
     writes = ("out",)
 
     def check(self) -> None:
         check_tensor("x", self.x, torch.uint8, ["M", "K / 2"])
-        check_depth(self.x)
-        rows, depth = self.x.shape[0], 2 * self.x.shape[1]
-        require(depth % BLOCK == 0, "x", f"hold a multiple of {BLOCK} codes in a row", depth)
-        check_tensor("weight", self.weight, torch.uint8, ["experts", "N", depth // 2])
-        experts, features, _ = self.weight.shape
+        check_k(self.x)
+        rows, k = self.x.shape[0], 2 * self.x.shape[1]
+        require(k % BLOCK == 0, "x", f"hold a multiple of {BLOCK} codes in a row", k)
+        check_tensor("weight", self.weight, torch.uint8, ["experts", "N", k // 2])
+        experts, n, _ = self.weight.shape
         check_expert_count("weight", experts)
-        _check_scales("x_scales", self.x_scales, self.scale_offsets, scales_shape(rows, experts, depth))
-        check_tensor("weight_scales", self.weight_scales, E4M3, [experts, *swizzled_shape(features, depth // BLOCK)])
+        _check_scales("x_scales", self.x_scales, self.scale_offsets, scales_shape(rows, experts, k))
+        check_tensor("weight_scales", self.weight_scales, E4M3, [experts, *swizzled_shape(n, k // BLOCK)])
         check_tiled("weight_scales", self.weight_scales)
         check_tensor("alphas", self.alphas, FLOATS, [experts])
         check_segments(self.offsets, self.counts, experts, rows)
         check_starts("scale_offsets", self.scale_offsets, experts)
-        check_tensor("out", self.out, FLOATS, [rows, features])
+        check_tensor("out", self.out, FLOATS, [rows, n])
 
     def bounds(self) -> Bounds:
         yield from segment_bounds(self.offsets, self.counts, self.x.shape[0])
@@ -194,10 +196,8 @@ class GroupedNvfp4Matmul(Call):
             operands = self.x[rows], self.weight[expert], tiles, self.weight_scales[expert]
             Nvfp4Matmul(*operands, self.alphas[expert], None, self.out[rows]).reference(precision)
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.moe.nvfp4_kernel import plan_matmul
-
-        return plan_matmul(self, target)
+    def is_empty(self) -> bool:
+        return 0 in self.out.shape
 
 
 run_quantize = define_op("grouped_quantize_nvfp4", GroupedQuantizeNvfp4)

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from infernel.device.fp8 import fp8_as_bytes, fp8_format
 from infernel.device.nvfp4 import encode_nvfp4, scale_word_offsets
+from infernel.device.nvfp4_operands import NVFP4_GAIN, Nvfp4, load_nvfp4_rows, nvfp4_operand
 from infernel.device.operands import Dense, Window, dense_pointers, scratch_operand
-from infernel.device.packed_operands import NVFP4_GAIN, Nvfp4, load_nvfp4_rows, nvfp4_operand
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Rows, Vector, load_at, row_pointers, rows_of, vector_of
-from infernel.moe.grouped_kernel import Product, launch, scales_of
+from infernel.moe.grouped_kernel import grouped_variants
+from infernel.moe.lowering import GroupedGemm, GroupedOptions, scales_of
 from infernel.moe.nvfp4 import GroupedNvfp4Matmul, GroupedQuantizeNvfp4
-from infernel.moe.tiles_device import SCALE_ROWS, Segments, Tiles, locate, segment_tiles
+from infernel.moe.scheduler_device import SCALE_ROWS, Segments, Tiles, locate, segment_tiles
+from infernel.moe.tuning import NVFP4_ROWS, Nvfp4RowsConfig
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Target
-
-ROWS = 16
-COLUMNS = 256
+from infernel.runtime.variants import Variant
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def _find(
 
 
 @triton.jit(do_not_specialize=["row_count", "scale_tiles", "source_count"])
-def quantize_kernel(
+def grouped_nvfp4_quantize_kernel(
     x: Rows,
     index: Vector,
     global_scales: Vector,
@@ -79,7 +79,7 @@ def quantize_kernel(
 
 
 @triton.jit(do_not_specialize=["row_count", "scale_tiles"])
-def decode_kernel(
+def grouped_nvfp4_decode_kernel(
     x: Nvfp4,
     segments: Segments,
     scale_offsets: Vector,
@@ -102,21 +102,27 @@ def decode_kernel(
 
 
 def _launch(
-    kernel: Any, tiles: Tiles, width: int, scale_offsets: Tensor | None, scales: Tensor, arguments: dict[str, Any]
+    kernel: Any,
+    tiles: Tiles,
+    width: int,
+    scale_offsets: Tensor | None,
+    scales: Tensor,
+    arguments: dict[str, Any],
+    config: Nvfp4RowsConfig,
 ) -> Launch:
     shared = {
         "segments": tiles.arguments,
         "scale_offsets": vector_of(scale_offsets),
         "row_count": tiles.row_count,
-        "scale_tiles": len(scales) // SCALE_ROWS.value,
+        "scale_tiles": scales.shape[0] // SCALE_ROWS.value,
         "WIDTH": width,
-        "ROWS": ROWS,
-        "COLUMNS": COLUMNS,
+        "ROWS": config.rows,
+        "COLUMNS": config.columns,
     }
-    return Launch(kernel, (tiles.most(ROWS) * ceil_div(width, COLUMNS),), shared | arguments)
+    return Launch(kernel, (tiles.most(config.rows) * ceil_div(width, config.columns),), shared | arguments)
 
 
-def plan_quantize(call: GroupedQuantizeNvfp4, target: Target) -> Plan:
+def _plan_quantize(call: GroupedQuantizeNvfp4, target: Target, config: Nvfp4RowsConfig) -> Plan:
     tiles = segment_tiles(call.offsets, None, call.out.shape[0], call.global_scales.shape[0])
     arguments = {
         "x": rows_of(call.x),
@@ -127,17 +133,31 @@ def plan_quantize(call: GroupedQuantizeNvfp4, target: Target) -> Plan:
         "source_count": call.x.shape[0],
         "FP8": fp8_format(call.scales.dtype, target),
     }
-    return [_launch(quantize_kernel, tiles, call.x.shape[1], call.scale_offsets, call.scales, arguments)]
-
-
-def plan_matmul(call: GroupedNvfp4Matmul, target: Target) -> Plan:
-    tiles = segment_tiles(call.offsets, call.counts, call.x.shape[0], call.weight.shape[0])
-    x, weight = nvfp4_operand(call.x, call.x_scales, target), nvfp4_operand(call.weight, call.weight_scales, target)
-    # Every tile of features reads all of x, so x is decoded just once.
-    decoded = scratch_operand(x.rows, x.depth, torch.float16)
-    arguments = {"x": x.arguments, "out": decoded.arguments}
-    operands = decoded, weight, None, scales_of(None, call.alphas)
     return [
-        _launch(decode_kernel, tiles, x.depth, call.scale_offsets, call.x_scales, arguments),
-        launch(operands, tiles, Product(weight.rows, integer=False, gain=NVFP4_GAIN), call.out, target),
+        _launch(
+            grouped_nvfp4_quantize_kernel, tiles, call.x.shape[1], call.scale_offsets, call.scales, arguments, config
+        )
     ]
+
+
+def _lower(call: GroupedNvfp4Matmul, target: Target) -> GroupedGemm:
+    """Every tile along N reads all of x, so x is decoded just once."""
+    tiles = segment_tiles(call.offsets, call.counts, call.x.shape[0], call.weight.shape[0])
+    x = nvfp4_operand(call.x, call.x_scales, target)
+    weight = nvfp4_operand(call.weight, call.weight_scales, target, is_weight=True)
+    decoded = scratch_operand(x.rows, x.k, torch.float16)
+    arguments, config = {"x": x.arguments, "out": decoded.arguments}, NVFP4_ROWS[target]
+    decoding = _launch(grouped_nvfp4_decode_kernel, tiles, x.k, call.scale_offsets, call.x_scales, arguments, config)
+    return GroupedGemm(
+        x=decoded,
+        weight=weight,
+        scales=scales_of(None, call.alphas),
+        tiles=tiles,
+        options=GroupedOptions(width=weight.rows, integer=False, gain=NVFP4_GAIN),
+        out=call.out,
+        prologue=(decoding,),
+    )
+
+
+QUANTIZE = Variant(name="portable", configure=NVFP4_ROWS, plan=_plan_quantize)
+LARGE_TILES, PORTABLE = grouped_variants(_lower)

@@ -1,4 +1,4 @@
-"""The experts' product on rows that stay in the order of their pairs. Blocks of sorted pairs say which are whose."""
+"""The experts' GEMM on rows that stay in the order of their pairs. Blocks of sorted pairs say which are whose."""
 
 from dataclasses import dataclass
 
@@ -11,8 +11,6 @@ from infernel.moe.weights import ExpertWeights
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 @dataclass
@@ -30,8 +28,13 @@ class PairMatmul(ExpertMatmul):
     """The number of slots in use. What the others hold does not matter."""
     block_size: int
     activation: str
-    """Unless empty, makes the result `activation(gate) * up`, of the product's two halves before they are rounded."""
+    """Unless empty, makes the result `activation(gate) * up`, of the GEMM's two halves before they are rounded."""
     group_size: int | None = None
+
+    variants = (
+        "infernel.moe.grouped_kernel:LARGE_TILES",
+        "infernel.moe.grouped_kernel:PORTABLE",
+    )
 
     def weights(self) -> ExpertWeights:
         return ExpertWeights(self.weight, self.weight_scales, self.weight_zeros, self.group_size)
@@ -42,13 +45,19 @@ class PairMatmul(ExpertMatmul):
     def block_count(self) -> int:
         return min(self.block_experts.shape[0], self.pairs.shape[0] // self.block_size)
 
+    def scale_count(self) -> int:
+        """The rows that `x_scales` has, or would have."""
+        if self.x_scales is None:
+            return self.x.shape[0]
+        return self.x_scales.shape[0] if self.weights().has_block_scales else self.x_scales.numel()
+
     def pairs_per_row(self, row_count: int) -> int:
         return 1 if row_count == self.pair_count() else self.out.shape[1]
 
     def check(self) -> None:
         weights = self.weights()
         weights.check("weight")
-        check_tensor("out", self.out, FLOATS, ["tokens", "top_k", weights.features // (2 if self.activation else 1)])
+        check_tensor("out", self.out, FLOATS, ["tokens", "top_k", weights.n // (2 if self.activation else 1)])
         tokens, pairs = self.out.shape[0], self.pair_count()
         per_token = self.x_scales is not None and self.x_scales.numel() == tokens
         weights.check_activations(self.x, self.x_scales, tokens if per_token else pairs)
@@ -79,19 +88,14 @@ class PairMatmul(ExpertMatmul):
                 self.out[place] = 0
                 continue
             x = self.x[own // self.pairs_per_row(self.x.shape[0])]
-            x_scales = None if scales is None else scales[own // self.pairs_per_row(len(scales))]
-            total = weights.times(expert, x, x_scales, precision)
+            x_scales = None if scales is None else scales[own // self.pairs_per_row(self.scale_count())]
+            acc = weights.times(expert, x, x_scales, precision)
             if self.activation:
-                gate, up = total.tensor_split(2, 1)
-                total = ACTIVATIONS[self.activation](gate) * up
+                gate, up = acc.tensor_split(2, 1)
+                acc = ACTIVATIONS[self.activation](gate) * up
             if self.pair_weights is not None:
-                total *= self.pair_weights[place][:, None]
-            self.out[place] = total.to(self.out.dtype)
-
-    def plan(self, target: Target) -> Plan:
-        from infernel.moe.grouped_kernel import plan_pairs
-
-        return plan_pairs(self, target)
+                acc *= self.pair_weights[place][:, None]
+            self.out[place] = acc.to(self.out.dtype)
 
 
 run_pair_matmul = define_op("pair_matmul", PairMatmul)

@@ -1,12 +1,12 @@
-"""The formats of the experts' stacked weights, and the product with one of them in PyTorch."""
+"""The formats of the experts' stacked weights, and the GEMM with one of them in PyTorch."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from infernel.gemm.common import check_vector, partners_of, product, scaled
-from infernel.gemm.scaled import BLOCK, BlockScaledMatmul, check_integer_depth
+from infernel.gemm.common import check_vector, matmul, partners_of, scaled
+from infernel.gemm.scaled import BLOCK, BlockScaledMatmul, check_integer_k
 from infernel.gemm.weight_only import HALVES, GptqMatmul
 from infernel.moe.pairs import check_expert_count
 from infernel.quant.groups import check_groups
@@ -37,15 +37,15 @@ class ExpertWeights:
     def has_block_scales(self) -> bool:
         """`quantize` gives a scale for each row the shape `[experts, N, 1]`, which blocks never have."""
         scales = self.scales
-        is_stack = scales is not None and scales.ndim == 3 and scales.shape[1:] != (self.features, 1)
+        is_stack = scales is not None and scales.ndim == 3 and scales.shape[1:] != (self.n, 1)
         return self.values.dtype in FP8 and is_stack
 
     @property
-    def features(self) -> int:
+    def n(self) -> int:
         return self.values.shape[2 if self.is_packed else 1]
 
     @property
-    def depth(self) -> int:
+    def k(self) -> int:
         return 8 * self.values.shape[1] if self.is_packed else self.values.shape[2]
 
     def check(self, name: str) -> None:
@@ -54,24 +54,24 @@ class ExpertWeights:
         check_tensor(name, values, (*FLOATS, *EIGHT_BIT, torch.int32))
         check_tensor(name, values, None, ["experts", "K / 8", "N"] if self.is_packed else ["experts", "N", "K"])
         check_expert_count(name, len(values))
-        require(self.depth, name, "have a K of at least 1", list(values.shape))
+        require(self.k, name, "have a K of at least 1", list(values.shape))
         _check_presence(scales_name, self.scales, values.dtype not in FLOATS, values.dtype)
         _check_presence(zeros_name, self.zeros, self.is_packed, values.dtype)
         fits = self.is_packed or self.group_size is None
         require(fits, "group_size", f"be None for weights of {values.dtype}", self.group_size)
         if self.scales is None:
             return
-        experts, features = len(values), self.features
+        experts, n = len(values), self.n
         if self.is_packed:
-            require(features % 8 == 0, name, "have an N that is a multiple of 8", features)
-            check_tensor(scales_name, self.scales, HALVES, [experts, "groups", features])
-            check_groups(scales_name, self.scales.shape[1], self.depth, self.group_size)
-            check_tensor(zeros_name, self.zeros, torch.int32, [experts, self.scales.shape[1], features // 8])
+            require(n % 8 == 0, name, "have an N that is a multiple of 8", n)
+            check_tensor(scales_name, self.scales, HALVES, [experts, "groups", n])
+            check_groups(scales_name, self.scales.shape[1], self.k, self.group_size)
+            check_tensor(zeros_name, self.zeros, torch.int32, [experts, self.scales.shape[1], n // 8])
         elif self.has_block_scales:
-            blocks = ceil_div(features, BLOCK), ceil_div(self.depth, BLOCK)
+            blocks = ceil_div(n, BLOCK), ceil_div(self.k, BLOCK)
             check_tensor(scales_name, self.scales, torch.float32, [experts, *blocks])
         else:
-            check_tensor(scales_name, self.scales, FLOATS, [experts, features, 1][: max(self.scales.ndim, 2)])
+            check_tensor(scales_name, self.scales, FLOATS, [experts, n, 1][: max(self.scales.ndim, 2)])
 
     def activation_dtypes(self) -> tuple[torch.dtype, ...]:
         """Those that it can be multiplied with."""
@@ -80,14 +80,14 @@ class ExpertWeights:
         return partners_of(self.values.dtype)
 
     def check_activations(self, x: Tensor, x_scales: Tensor | None, scale_count: int | None = None) -> None:
-        check_tensor("x", x, self.activation_dtypes(), ["M", self.depth])
+        check_tensor("x", x, self.activation_dtypes(), ["M", self.k])
         if x.dtype == torch.int8:
-            check_integer_depth(x)
+            check_integer_k(x)
         _check_presence("x_scales", x_scales, self.is_eight_bit, self.values.dtype)
         if self.has_block_scales:
-            check_tensor("x_scales", x_scales, torch.float32, [len(x), ceil_div(self.depth, BLOCK)])
+            check_tensor("x_scales", x_scales, torch.float32, [x.shape[0], ceil_div(self.k, BLOCK)])
         else:
-            check_vector("x_scales", x_scales, len(x) if scale_count is None else scale_count)
+            check_vector("x_scales", x_scales, x.shape[0] if scale_count is None else scale_count)
 
     def times(self, expert: int, x: Tensor, x_scales: Tensor | None, precision: torch.dtype) -> Tensor:
         """`x @ weight[expert].T`, in `precision`."""
@@ -95,17 +95,17 @@ class ExpertWeights:
         if x_scales is not None and not self.is_eight_bit:
             return self.times(expert, x, None, precision) * x_scales[:, None]
         if self.scales is None:
-            return product(x, weight, precision)
-        scales, total = self.scales[expert], x.new_empty(len(x), self.features, dtype=precision)
+            return matmul(x, weight, precision)
+        scales, acc = self.scales[expert], x.new_empty(len(x), self.n, dtype=precision)
         if self.zeros is not None:
             operands = x, weight, scales, self.zeros[expert], None, None, None
-            GptqMatmul(*operands, total, 4, True, 0, self.group_size).reference(precision)
-            return total
+            GptqMatmul(*operands, acc, 4, True, 0, self.group_size).reference(precision)
+            return acc
         assert x_scales is not None
         if not self.has_block_scales:
-            return scaled(product(x, weight, precision), x_scales, scales)
-        BlockScaledMatmul(x, weight, x_scales, scales, None, total).reference(precision)
-        return total
+            return scaled(matmul(x, weight, precision), x_scales, scales)
+        BlockScaledMatmul(x, weight, x_scales, scales, None, acc).reference(precision)
+        return acc
 
 
 def _check_presence(name: str, tensor: Tensor | None, is_needed: bool, dtype: torch.dtype) -> None:

@@ -10,8 +10,6 @@ from infernel.quant.packing import unpack_awq
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.plan import Plan
-from infernel.runtime.target import Target
 
 
 def dequantize_awq(
@@ -49,6 +47,7 @@ class DequantizeAwq(Call):
     out: Tensor
     group_size: int | None = None
 
+    variants = ("infernel.quant.expand_kernel:PORTABLE",)
     writes = ("out",)
     unbounded = ("weight", "zeros")
 
@@ -59,10 +58,8 @@ class DequantizeAwq(Call):
     def reference(self, precision: torch.dtype) -> None:
         self.out.copy_(decode_groups(unpack_awq(self.weight), unpack_awq(self.zeros), self.scales, self.group_size))
 
-    def plan(self, target: Target) -> Plan:
-        from infernel.quant.expand_kernel import plan
-
-        return plan(self, target)
+    def is_empty(self) -> bool:
+        return 0 in self.out.shape
 
 
 _run = define_op("dequantize_awq", DequantizeAwq)

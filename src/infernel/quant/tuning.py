@@ -46,3 +46,27 @@ QUANTIZE_SMALL_BATCH = Table(
 CONVERT_FP8 = Table(sm_90=ConvertConfig(tile_elements=2048, num_warps=4))
 PER_TENSOR = Table(sm_90=PerTensorConfig(tile_elements=2048, num_warps=4, amax_tile_elements=8192, amax_warps=8))
 QUANTIZE_NVFP4 = Table(sm_90=QuantizeNvfp4Config(rows=16, columns=256, num_warps=4))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpandConfig:
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpandTuning:
+    large: ExpandConfig
+    small: ExpandConfig
+    """For activations that would not fill a large tile, and for formats that are decoded an element at a time."""
+    awq: ExpandConfig
+    """For `dequantize_awq`, whose result is dense along N."""
+
+
+EXPAND = Table(
+    sm_90=ExpandTuning(
+        large=ExpandConfig(rows=64, columns=128),
+        small=ExpandConfig(rows=16, columns=64),
+        awq=ExpandConfig(rows=256, columns=16),
+    )
+)

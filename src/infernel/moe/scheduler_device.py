@@ -1,7 +1,7 @@
-"""Finds the expert and the rows of a tile, in segments of sorted rows or in blocks of sorted pairs.
+"""The grouped GEMM's tile scheduler: it finds a tile's expert and rows, in segments of sorted rows or blocks of pairs.
 
 Only the GPU knows how many tiles there are, so a grid has the most that there could be. A *finder*,
-`find(arguments, tile, row_count, HEIGHT)`, returns whether the tile is in use, and a `Window` whose matrix is the
+`find(arguments, tile, row_count, BLOCK_M)`, returns whether the tile is in use, and a `Window` whose matrix is the
 expert. No row that it gives is outside `row_count`, whatever the tensors hold.
 """
 
@@ -13,9 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.device.operands import Window, consecutive
+from infernel.moe.heuristics import planned_rows
 from infernel.moe.pairs_device import local_expert
 from infernel.moe.sort import most_blocks
-from infernel.moe.tiling import planned_rows
 from infernel.quant.packing import SWIZZLE_ROWS
 from infernel.runtime.plan import ceil_div, next_power_of_2
 
@@ -33,14 +33,14 @@ class Tiles:
     block_size: int | None = None
     block_count: int = 0
 
-    def most(self, height: int) -> int:
+    def most(self, block_m: int) -> int:
         if self.block_size is None:
-            return most_blocks(self.row_count, self.expert_count, height)
-        return self.block_count * ceil_div(self.block_size, height)
+            return most_blocks(self.row_count, self.expert_count, block_m)
+        return self.block_count * ceil_div(self.block_size, block_m)
 
-    def planned(self, height: int) -> int:
-        """The number of tiles that the tiling is chosen for."""
-        return most_blocks(planned_rows(self.row_count), self.expert_count, height)
+    def planned(self, block_m: int) -> int:
+        """The number of tiles that the config is chosen for."""
+        return most_blocks(planned_rows(self.row_count), self.expert_count, block_m)
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ class Blocks(NamedTuple):
 
 def segment_tiles(offsets: Tensor, counts: Tensor | None, row_count: int, expert_count: int) -> Tiles:
     strides = offsets.stride(0), 0 if counts is None else counts.stride(0)
+    expert_count = int(expert_count)
     layout = SegmentLayout(expert_count, next_power_of_2(expert_count), *strides)
     return Tiles(find_in_segments, Segments(offsets, counts, layout), row_count, expert_count)
 
@@ -81,6 +82,7 @@ def segment_tiles(offsets: Tensor, counts: Tensor | None, row_count: int, expert
 def block_tiles(
     pairs: Tensor, experts: Tensor, total: Tensor, pair_count: int, expert_count: int, size: int, count: int
 ) -> Tiles:
+    expert_count, size = int(expert_count), int(size)
     layout = BlockLayout(expert_count, size, pairs.stride(0), experts.stride(0))
     return Tiles(find_in_blocks, Blocks(pairs, experts, total, layout), pair_count, expert_count, size, count)
 
@@ -91,7 +93,7 @@ def _bounded(row: tl.tensor, row_count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def locate(segments: Segments, tile: tl.tensor, row_count: tl.tensor, HEIGHT: tl.constexpr) -> tl.tuple:
+def locate(segments: Segments, tile: tl.tensor, row_count: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tuple:
     """A tile's window, its first row's place in its segment, and the rows of NVFP4 scales before that segment."""
     LAYOUT: tl.constexpr = segments.layout
     lane = tl.arange(0, LAYOUT.lanes)
@@ -103,28 +105,28 @@ def locate(segments: Segments, tile: tl.tensor, row_count: tl.tensor, HEIGHT: tl
         ends = starts + tl.load(segments.counts + lane * LAYOUT.counts_stride, is_expert, 0)
     starts, ends = _bounded(starts, row_count), _bounded(ends, row_count)
     counts = tl.maximum(ends - starts, 0)
-    tiles = tl.cdiv(counts, HEIGHT)
+    tiles = tl.cdiv(counts, BLOCK_M)
     is_before = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(is_before.to(tl.int32))
-    place = (tile - tl.sum(tl.where(is_before, tiles, 0))) * HEIGHT
+    place = (tile - tl.sum(tl.where(is_before, tiles, 0))) * BLOCK_M
     start, end = tl.sum(tl.where(lane == expert, starts, 0)), tl.sum(tl.where(lane == expert, ends, 0))
     scale_rows = tl.sum(tl.where(is_before, tl.cdiv(counts, SCALE_ROWS), 0)) * SCALE_ROWS
-    return consecutive(expert, start + place, end, HEIGHT), place, scale_rows
+    return consecutive(expert, start + place, end, BLOCK_M), place, scale_rows
 
 
 @triton.jit
-def find_in_segments(segments: Segments, tile: tl.tensor, row_count: tl.tensor, HEIGHT: tl.constexpr) -> tl.tuple:
-    window, _, _ = locate(segments, tile, row_count, HEIGHT)
+def find_in_segments(segments: Segments, tile: tl.tensor, row_count: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tuple:
+    window, _, _ = locate(segments, tile, row_count, BLOCK_M)
     return window.matrix < segments.layout.expert_count, window
 
 
 @triton.jit
-def find_in_blocks(blocks: Blocks, tile: tl.tensor, row_count: tl.tensor, HEIGHT: tl.constexpr) -> tl.tuple:
+def find_in_blocks(blocks: Blocks, tile: tl.tensor, row_count: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tuple:
     """The rows are pairs, and the expert may be -1. No load waits for another."""
     LAYOUT: tl.constexpr = blocks.layout
-    TILES_PER_BLOCK: tl.constexpr = (LAYOUT.size + HEIGHT - 1) // HEIGHT
+    TILES_PER_BLOCK: tl.constexpr = (LAYOUT.size + BLOCK_M - 1) // BLOCK_M
     block = (tile // TILES_PER_BLOCK).to(tl.int64)
-    lane = tile % TILES_PER_BLOCK * HEIGHT + tl.arange(0, HEIGHT)
+    lane = tile % TILES_PER_BLOCK * BLOCK_M + tl.arange(0, BLOCK_M)
     pair = tl.load(blocks.pairs + (block * LAYOUT.size + lane) * LAYOUT.pairs_stride, lane < LAYOUT.size, -1)
     expert = local_expert(tl.load(blocks.experts + block * LAYOUT.experts_stride), 0, LAYOUT.expert_count)
     is_used = block * LAYOUT.size < tl.load(blocks.total)

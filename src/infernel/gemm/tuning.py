@@ -1,0 +1,183 @@
+"""The GEMMs' tuned numbers. `heuristics` and each variant choose among them."""
+
+from dataclasses import dataclass, replace
+
+from infernel.runtime.variants import Table
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmConfig:
+    """Of the portable kernels, dense and grouped."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+    swap_ab: bool = False
+    """Whether the weight is the left operand. Hopper takes that one from registers, where a packed weight is decoded,
+    and wants 64 rows of it but only 8 of the other."""
+    split_k: int = 1
+    """Programs that share K. A second kernel adds their partial sums in a fixed order."""
+    group_m: int = 8
+    """Programs go down this many tiles of M before they move along N, so that they share the L2 cache."""
+    prefetch_lines: int = 0
+    """Cache lines of each row of a dense weight that are brought into L2 while the kernel before still runs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tile:
+    """A `GemmConfig` before it is fitted to a problem. Its extent along K is given in columns or in bytes."""
+
+    max_block_m: int
+    block_n: int
+    block_k: int = 0
+    block_k_bytes: int = 0
+    """Of a row as the tensor cores take it. Shared memory is swizzled over at most 128."""
+    num_warps: int
+    num_stages: int
+    swap_ab: bool = False
+    prefetch_lines: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmTuning:
+    small_m: int
+    """Up to this M a GEMM only streams its weight. Batch-invariant mode tiles every GEMM as one of this M."""
+    dense_small_m: Tile
+    block_scaled_small_m: Tile
+    dense_m64: Tile
+    dense_m128: Tile
+    packed_small_m: Tile
+    packed_one_wave_m16: Tile
+    packed_one_wave_m32: Tile
+    """Both have so many stages that two programs fit an SM but not three, which would spread them unevenly."""
+    packed_one_wave_k_major: Tile
+    packed_16_bit: Tile
+    packed_8_bit: Tile
+    """Both are named for the operands of the MMA."""
+    per_element: Tile
+    uses_large_tiles: bool
+    """Whether the next three fit the GPU's registers."""
+    large_dense: Tile
+    large_packed_m128: Tile
+    large_packed_m256: Tile
+    max_split_k: int
+    min_k_per_split: int
+    decode_above_m: int
+    """Above this M, decoding a packed weight once into scratch beats decoding it for each tile of M."""
+    decode_per_element_above_m: int
+    beats_cublas_up_to_m: int
+    """For 16-bit operands. It comes of PDL, which cuBLAS does not use."""
+
+
+_H100 = GemmTuning(
+    small_m=32,
+    dense_small_m=Tile(
+        max_block_m=32, block_n=64, block_k_bytes=256, num_warps=4, num_stages=4, swap_ab=True, prefetch_lines=4
+    ),
+    block_scaled_small_m=Tile(max_block_m=32, block_n=64, block_k=128, num_warps=4, num_stages=5, swap_ab=True),
+    dense_m64=Tile(max_block_m=64, block_n=128, block_k_bytes=128, num_warps=4, num_stages=5, prefetch_lines=4),
+    dense_m128=Tile(max_block_m=128, block_n=128, block_k_bytes=128, num_warps=8, num_stages=5, prefetch_lines=4),
+    packed_small_m=Tile(max_block_m=32, block_n=64, block_k=256, num_warps=4, num_stages=3, swap_ab=True),
+    packed_one_wave_m16=Tile(max_block_m=16, block_n=64, block_k=256, num_warps=4, num_stages=6, swap_ab=True),
+    packed_one_wave_m32=Tile(max_block_m=32, block_n=64, block_k=256, num_warps=4, num_stages=4, swap_ab=True),
+    packed_one_wave_k_major=Tile(max_block_m=32, block_n=128, block_k=256, num_warps=8, num_stages=4, swap_ab=True),
+    packed_16_bit=Tile(max_block_m=128, block_n=64, block_k=128, num_warps=4, num_stages=3, swap_ab=True),
+    packed_8_bit=Tile(max_block_m=128, block_n=64, block_k=128, num_warps=4, num_stages=4, swap_ab=True),
+    per_element=Tile(max_block_m=64, block_n=64, block_k=32, num_warps=4, num_stages=1, swap_ab=True),
+    uses_large_tiles=True,
+    large_dense=Tile(max_block_m=128, block_n=256, block_k_bytes=128, num_warps=8, num_stages=4),
+    large_packed_m128=Tile(max_block_m=128, block_n=128, block_k_bytes=256, num_warps=8, num_stages=4, swap_ab=True),
+    large_packed_m256=Tile(max_block_m=256, block_n=128, block_k_bytes=128, num_warps=8, num_stages=4, swap_ab=True),
+    max_split_k=8,
+    min_k_per_split=512,
+    decode_above_m=1024,
+    decode_per_element_above_m=256,
+    beats_cublas_up_to_m=32,
+)
+GEMM = Table(
+    sm_90=_H100,
+    sm_100=replace(_H100, beats_cublas_up_to_m=0),
+    other=replace(_H100, beats_cublas_up_to_m=0, uses_large_tiles=False),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReduceConfig:
+    block_m: int
+    block_n: int
+
+
+SPLIT_K_REDUCE = Table(sm_90=ReduceConfig(block_m=4, block_n=128))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sm90GemmConfig:
+    num_stages: int
+    group_m: int
+    consumer_registers: int
+    producer_registers: int
+    """With those of the two consumers, they add up to an SM's registers."""
+
+
+SM90_GEMM = Table(sm_90=Sm90GemmConfig(num_stages=4, group_m=16, consumer_registers=232, producer_registers=40))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmallMTuning:
+    min_warps: int
+    resident_warps: int
+    """As many as an SM's registers hold."""
+
+
+SM90_SMALL_M = Table(sm_90=SmallMTuning(min_warps=4, resident_warps=16))
+
+
+@dataclass(frozen=True, kw_only=True)
+class W4A16Tile:
+    block_m: int
+    step_microseconds: float
+    """Of one consumer, for 128 of K."""
+    max_consumers: int
+    """The most whose accumulators fit the registers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class W4A16Tuning:
+    tiles: tuple[W4A16Tile, ...]
+    tile_microseconds: float
+    """To start a tile."""
+    stored_rows_per_microsecond: float
+    reduce_microseconds: float
+    """To start split-K's second kernel."""
+    partial_sums_per_microsecond: float
+    split_k_choices: tuple[int, ...]
+    consumer_registers: dict[int, int]
+    """By the number of consumers. With the producer's, they add up to an SM's registers."""
+    producer_registers: int
+    max_stages: int
+    group_m: int
+    prefetch_steps: int
+
+
+SM90_W4A16 = Table(
+    sm_90=W4A16Tuning(
+        tiles=(
+            W4A16Tile(block_m=32, step_microseconds=0.19, max_consumers=4),
+            W4A16Tile(block_m=64, step_microseconds=0.24, max_consumers=4),
+            W4A16Tile(block_m=128, step_microseconds=0.42, max_consumers=3),
+            W4A16Tile(block_m=256, step_microseconds=0.7, max_consumers=2),
+        ),
+        tile_microseconds=1,
+        stored_rows_per_microsecond=128,
+        reduce_microseconds=1.5,
+        partial_sums_per_microsecond=4e5,
+        split_k_choices=(1, 2, 4, 8),
+        consumer_registers={2: 224, 3: 152, 4: 104},
+        producer_registers=56,
+        max_stages=8,
+        group_m=8,
+        prefetch_steps=2,
+    )
+)
