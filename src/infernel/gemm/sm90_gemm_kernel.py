@@ -261,7 +261,7 @@ def launch_sm90_gemm(
     offsets: Tensor | None = None,
     counts: Tensor | None = None,
 ) -> Launch:
-    """For a grouped GEMM, `offsets` has each matrix's first row of x, and `counts` its rows unless they reach the next."""
+    """`offsets` has each matrix's first row of x, and `counts` its rows unless they reach the next matrix's."""
     x, weight, out_stride = gemm.x.arguments, gemm.weight.arguments, int(gemm.out.stride(0))
     block_k = BLOCK_K_BYTES.value // gemm.x.dtype.itemsize
     weight_box = BLOCK_N.value if gemm.block_scales is None else HALF_N.value, block_k

@@ -79,7 +79,7 @@ class Group(NamedTuple):
 
 
 class OpenStage(NamedTuple):
-    index: gl.tensor
+    stage: gl.tensor
     group: Group
     first_half: gl.tensor
     """Of the weight, decoded."""
@@ -244,7 +244,7 @@ def _mainloop(
         for step in range(1, STEPS):
             pending, stage = (
                 warpgroup_mma_wait(1, [_issue_mmas(acc, pipeline, opened, CONSUMER, CONFIG, LAYOUT)]),
-                opened.index,
+                opened.stage,
             )
             opened = _open_stage(pipeline, count + step, CONSUMER, CONFIG, LAYOUT)
             # It is full already. The branch in this wait keeps the assembler from moving the decoding past the next.
@@ -252,12 +252,12 @@ def _mainloop(
             acc = warpgroup_mma_wait(0, [pending])
             consumer_release(pipeline, stage)
         acc = warpgroup_mma_wait(0, [_issue_mmas(acc, pipeline, opened, CONSUMER, CONFIG, LAYOUT)])
-        consumer_release(pipeline, opened.index)
+        consumer_release(pipeline, opened.stage)
     else:
         for step in range(STEPS):
             opened = _open_stage(pipeline, count + step, CONSUMER, CONFIG, LAYOUT)
             acc = warpgroup_mma_wait(0, [_issue_mmas(acc, pipeline, opened, CONSUMER, CONFIG, LAYOUT)])
-            consumer_release(pipeline, opened.index)
+            consumer_release(pipeline, opened.stage)
     return acc
 
 
@@ -326,12 +326,17 @@ def sm90_w4a16_kernel(
             )
     await_inputs(PDL)
     sources, targets = (x, words, scales, zeros, m), (epilogue, out, m)
-    # The first consumer is the default partition, which the two lists leave out.
+    CONSUMERS: gl.constexpr = CONFIG.consumers
+    # Triton unrolls comprehensions only over tuples. The two lists leave out the first partition, which is the default.
     gl.warp_specialize(
-        [(_consumer, (pipeline, targets, index, CONFIG, LAYOUT)) for index in (0, 1, 2, 3)[: CONFIG.consumers]]
-        + [(_producer, (pipeline, sources, CONFIG, LAYOUT))],
-        [4] * CONFIG.consumers,
-        [CONFIG.consumer_registers] * (CONFIG.consumers - 1) + [CONFIG.producer_registers],
+        [
+            (_consumer, (pipeline, targets, index, CONFIG, LAYOUT))
+            if index < CONSUMERS
+            else (_producer, (pipeline, sources, CONFIG, LAYOUT))
+            for index in (0, 1, 2, 3, 4)[: CONSUMERS + 1]
+        ],
+        [4] * CONSUMERS,
+        [CONFIG.consumer_registers] * (CONSUMERS - 1) + [CONFIG.producer_registers],
     )
 
 
