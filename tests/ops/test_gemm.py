@@ -3,14 +3,15 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue_cases import H100, assert_op_matches, scratch_of
+from catalogue_cases import H100, assert_op_matches, choices_of, scratch_of
 
 from infernel import use_backend
-from infernel.gemm import tiling
 from infernel.gemm.qserve import qserve_matmul
 from infernel.gemm.scaled import block_scaled_matmul, scaled_matmul
 from infernel.gemm.weight_only import gptq_matmul
 from infernel.quant import packing
+from infernel.runtime.backend import kernel_target, overriding, planning_for
+from infernel.runtime.target import Feature, target_for
 from infernel.testing.catalogue import CATALOGUE, find_entry
 from infernel.testing.compare import relative_error
 from infernel.testing.entry import Tolerance
@@ -66,16 +67,19 @@ LARGE = {
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_the_largest_tiles(name, kernel_device, monkeypatch):
-    choose, chosen = tiling.choose_tiling, []
+def test_the_largest_tiles(name, kernel_device):
+    here = kernel_target(kernel_device)
+    one_sm = replace(here, arch="sm_90", sm_count=1, features=here.features & ~Feature.WGMMA)
+    assert_op_matches(name, LARGE[name], torch.float16, kernel_device, planning_for(one_sm))
+    (choice,) = choices_of(partial(find_entry(name).function, **LARGE[name](Inputs("meta", torch.float16))), one_sm)
+    assert choice.config.block_m * choice.config.block_n >= 128 * 128
 
-    def choose_for_one_sm(problem, gpu):
-        chosen.append(choose(problem, replace(H100, sm_count=1, shared_memory=gpu.shared_memory)))
-        return chosen[-1]
 
-    monkeypatch.setattr(tiling, "choose_tiling", choose_for_one_sm)
-    assert_op_matches(name, LARGE[name], torch.float16, kernel_device)
-    assert chosen[0].tokens * chosen[0].features >= 128 * 128
+@pytest.mark.parametrize(("arch", "block_n"), [("sm_80", 128), ("sm_90", 256), ("sm_100", 256), ("sm_120", 128)])
+def test_only_hopper_and_blackwell_take_the_largest_tiles(arch, block_n):
+    arguments = gemm.scaled_product(Inputs("meta", torch.float16), (4096, 4112, 512), torch.int8)
+    (choice,) = choices_of(partial(scaled_matmul, **arguments), target_for(arch, 132, H100.shared_memory))
+    assert (choice.variant.name, choice.config.block_n) == ("portable", block_n)
 
 
 EXPANDED = {
@@ -87,9 +91,8 @@ EXPANDED = {
 
 
 @pytest.mark.parametrize("name", EXPANDED)
-def test_a_weight_that_is_expanded_first(name, kernel_device, monkeypatch):
-    monkeypatch.setattr(tiling, "EXPAND_ABOVE", 0)
-    assert_op_matches(name, EXPANDED[name], torch.float16, kernel_device)
+def test_a_weight_that_is_expanded_first(name, kernel_device):
+    assert_op_matches(name, EXPANDED[name], torch.float16, kernel_device, overriding(name, "decoded"))
 
 
 @pytest.mark.parametrize("features", [64, 70])
@@ -123,6 +126,28 @@ def test_weights_are_not_expanded_for_256_tokens_or_fewer(name, make, tokens):
 def test_hopper_never_expands_four_bits_in_groups_of_128():
     arguments = gemm.gptq_product(Inputs("meta", torch.float16), (4096, 8192, 6144))
     assert not scratch_of(partial(find_entry("gptq_matmul").function, **arguments), H100)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options", "variant", "declined", "reason"),
+    [
+        ("scaled", (64, 32768, 4096), {}, "portable", "hopper", "x has at most 64 rows"),
+        ("scaled", (512, 4096, 4096), {}, "portable", "hopper", "x has at most 512 rows"),
+        ("scaled", (4096, 4096, 4000), {}, "portable", "hopper", "weight's K"),
+        ("scaled", (4096, 4096, 4096), {"dtype": torch.float8_e4m3fnuz}, "portable", "hopper", "x is in an fp8 format"),
+        ("gptq", (17, 4096, 4096), {}, "hopper_w4a16", "hopper_small_m", "x has more than 16 rows"),
+        ("gptq", (1025, 4096, 4096), {"bits": 8}, "hopper", "hopper_w4a16", "bits is 8"),
+        ("gptq", (1025, 4104, 4096), {"group_size": 64}, "decoded", "hopper_w4a16", "group_size"),
+        ("nvfp4", (17, 4096, 4096), {}, "portable", "decoded", "x has at most 1024 rows"),
+    ],
+)
+def test_an_h100_says_why_it_passed_over_a_variant(name, shape, options, variant, declined, reason):
+    pytest.importorskip("triton")
+    make = {"scaled": gemm.scaled_product, "gptq": gemm.gptq_product, "nvfp4": gemm.nvfp4_product}[name]
+    arguments = make(Inputs("meta", torch.float16), shape, **options)
+    (choice,) = choices_of(partial(find_entry(f"{name}_matmul").function, **arguments), H100)
+    assert choice.variant.name == variant
+    assert choice.declined[declined].startswith(reason)
 
 
 @pytest.mark.parametrize(

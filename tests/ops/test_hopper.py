@@ -49,7 +49,7 @@ def act_order(inputs):
     return gemm.gptq_product(inputs, (40, 256, 256), shuffled=True, permutation=inputs.permutation(256))
 
 
-def product_of_views(inputs):
+def gemm_of_views(inputs):
     whole = gemm.scaled_product(inputs, (1030, 4352, 672))
     views = {name: whole[name][:, 16:656] for name in ("x", "weight")}
     features = {"weight": views["weight"][8:4104], "weight_scale": whole["weight_scale"][8:4104]}
@@ -70,11 +70,11 @@ BY_KERNEL = {
         "a split sequence": ("mla_attention", FP16, partial(mla_batch, lengths=[9000, 1, 64], heads=32)),
         "queries": ("mla_attention", BF16, partial(mla_batch, lengths=[400, 2, 150], queries=[4, 4, 90], page_size=5)),
     },
-    "large_matmul_kernel": {
+    "sm90_gemm_kernel": {
         "fp8": ("scaled_matmul", BF16, partial(gemm.scaled_product, shape=(1101, 4096, 640), bias=True)),
         "int8": ("scaled_matmul", FP16, partial(gemm.scaled_product, shape=(1101, 4096, 640), dtype=torch.int8)),
         "one step": ("scaled_matmul", BF16, partial(gemm.scaled_product, shape=(65, 18944, 128), dtype=torch.int8)),
-        "views": ("scaled_matmul", BF16, product_of_views),
+        "views": ("scaled_matmul", BF16, gemm_of_views),
         "blocks": ("block_scaled_matmul", BF16, partial(gemm.block_scaled_product, shape=(1101, 4096, 640), bias=True)),
         "one block": ("block_scaled_matmul", FP16, partial(gemm.block_scaled_product, shape=(1030, 8192, 128))),
         "expanded GPTQ": ("gptq_matmul", FP16, gptq(1101, 4096, 640, bits=8)),
@@ -83,18 +83,18 @@ BY_KERNEL = {
         "experts, fp8 blocks": ("grouped_matmul", FP16, grouped("fp8 blocks")),
         "experts, offsets out of range": ("grouped_matmul", BF16, offsets_out_of_range),
     },
-    "few_tokens_kernel": {
+    "sm90_w4a16_small_m_kernel": {
         "4 bits, 3 tokens": ("gptq_matmul", FP16, gptq(3, 14336, 1280, shuffled=True)),
         "4 bits, 8 tokens, plain": ("gptq_matmul", FP16, gptq(8, 192, 768, group_size=256, bias=True)),
         "4 bits, 13 tokens, deep": ("gptq_matmul", BF16, gptq(13, 256, 4480, shuffled=True)),
         "4 bits, 9 tokens, views": ("gptq_matmul", FP16, partial(gptq_views, tokens=9)),
     },
-    "few_tokens_nvfp4_kernel": {
+    "sm90_nvfp4_small_m_kernel": {
         "NVFP4, 3 tokens": ("nvfp4_matmul", BF16, partial(gemm.nvfp4_product, shape=(3, 14336, 1280))),
         "NVFP4, 16 tokens, deep": ("nvfp4_matmul", FP16, partial(gemm.nvfp4_product, shape=(16, 416, 4480), bias=True)),
         "NVFP4, one step": ("nvfp4_matmul", torch.float32, partial(gemm.nvfp4_product, shape=(9, 160, 128))),
     },
-    "many_tokens_kernel": {
+    "sm90_w4a16_kernel": {
         "4 bits, split along K": ("gptq_matmul", FP16, gptq(17, 6080, 4096, shuffled=True, bias=True)),
         "4 bits, four warpgroups": ("gptq_matmul", BF16, gptq(61, 28608, 512, group_size=256, shuffled=True)),
         "4 bits, 32 tokens, four warpgroups": ("gptq_matmul", FP16, gptq(32, 28672, 128)),
@@ -126,7 +126,9 @@ def test_is_chosen_on_an_h100(kernel, name):
 )
 def test_experts_that_are_not_one_tall_matrix_take_the_portable_kernel(view):
     arguments = grouped("float")(Inputs("meta", BF16))
-    assert kernels_on_an_h100("grouped_matmul", arguments | {"weight": view(arguments["weight"])}) == ["grouped_kernel"]
+    assert kernels_on_an_h100("grouped_matmul", arguments | {"weight": view(arguments["weight"])}) == [
+        "grouped_gemm_kernel"
+    ]
 
 
 @pytest.fixture

@@ -7,12 +7,15 @@ from functools import partial
 import pytest
 import torch
 from catalogue_cases import scratch_of
+from catalogue_cases import launches_of, scratch_of
 from plain_moe import plain_moe, row_errors
 
 import infernel
 from infernel import fused_moe, grouped_matmul, packing, route_tokens, sort_by_expert
 from infernel.runtime.backend import kernel_target, override
 from infernel.runtime.target import INTERPRETER, target_for
+from infernel.runtime.backend import kernel_target, override, overriding
+from infernel.runtime.target import INTERPRETER
 from infernel.testing.compare import check_sample
 from infernel.testing.entry import Entry, Sample
 from infernel.testing.inputs import Inputs
@@ -172,17 +175,14 @@ def test_an_fp16_layer_whose_rows_outgrow_a_tile_and_one_token_is_nan(device):
         (fused_moe, partial(layer, kind="float", tokens=60, top_k=1, sizes=(1, 72, 136)), LAYER_TOLERANCES),
     ],
 )
-def test_the_tiles_that_only_large_problems_get(function, make, tolerances, kernel_device, monkeypatch):
-    chosen = []
-
-    def as_on_a_tiny_h100(problem, gpu):
-        chosen.append(preferred_tiling(problem, target_for("sm_90", 1, gpu.shared_memory)))
-        return chosen[-1]
-
-    monkeypatch.setattr("infernel.moe.tiling.preferred_tiling", as_on_a_tiny_h100)
+def test_the_tiles_that_only_large_problems_get(function, make, tolerances, kernel_device):
     entry, sample = Entry("moe", function, tolerances, [], []), Sample("large", make)
-    assert check_sample(entry, sample, torch.bfloat16, kernel_device, "triton")[0] <= 1
-    assert {tiling.features for tiling in chosen} == {256}
+    with override("grouped_matmul", "large_tiles"):
+        backend = overriding("pair_matmul", "large_tiles")
+    assert check_sample(entry, sample, torch.bfloat16, kernel_device, backend)[0] <= 1
+    with infernel.use_backend(backend):
+        launches = launches_of(partial(function, **make(Inputs("meta", torch.bfloat16))), kernel_target(kernel_device))
+    assert {item.arguments["CONFIG"].block_n for item in launches if "LOAD_WEIGHT" in item.arguments} == {256}
 
 
 def test_the_ranks_layers_add_up_to_the_whole_even_with_all_tokens_on_one_expert(device):

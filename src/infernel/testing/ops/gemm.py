@@ -1,4 +1,4 @@
-"""Samples of the matrix products. Their results have a size of about 1."""
+"""Samples of the GEMMs. Their results have a size of about 1."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -161,6 +161,7 @@ ENTRIES = [
             Sample("a batch of views, mixed formats", _batched_views, FP16),
             Sample("no tokens", partial(scaled_product, shape=(0, 16, 32))),
             Sample("fnuz", partial(scaled_product, shape=(37, 72, 200), dtype=E4M3_FNUZ, whole=False), BF16),
+            Sample("whole tiles of TMA", partial(scaled_product, shape=(70, 256, 256)), BF16),
         ],
     ),
     Entry(
@@ -171,6 +172,7 @@ ENTRIES = [
             Sample("ragged blocks", partial(block_scaled_product, shape=(70, 200, 320)), BF16, every_target=True),
             Sample("split along K", partial(block_scaled_product, shape=(5, 320, 1152), bias=True), FP16),
             Sample("fnuz", partial(block_scaled_product, shape=(5, 136, 320), dtype=E4M3_FNUZ, whole=False), BF16),
+            Sample("whole tiles of TMA", partial(block_scaled_product, shape=(70, 256, 256)), BF16),
         ],
     ),
     Entry(
@@ -181,6 +183,7 @@ ENTRIES = [
             Sample("NaN in the padding", partial(nvfp4_product, shape=(5, 150, 336)), BF16, every_target=True),
             Sample("many tokens", partial(nvfp4_product, shape=(150, 40, 128), bias=True), FP32),
             Sample("few tokens, whole tiles", partial(nvfp4_product, shape=(3, 64, 256)), FP16, every_target=True),
+            Sample("whole tiles of TMA", partial(nvfp4_product, shape=(20, 256, 128)), BF16),
         ],
     ),
     Entry(
@@ -198,6 +201,7 @@ ENTRIES = [
             Sample("3 bits", partial(shuffled_product, shape=(2, 96, 96), bits=3, group_size=32), FP16),
             Sample("8 bits, one group, views", _gptq_views, BF16),
             Sample("expanded first", partial(gptq_product, shape=(260, 32, 64), bits=3, group_size=32), BF16),
+            Sample("whole tiles of TMA", partial(shuffled_product, shape=(20, 256, 128)), BF16),
         ],
     ),
     Entry(
@@ -207,6 +211,7 @@ ENTRIES = [
         samples=[
             Sample("few tokens", partial(awq_product, shape=(3, 72, 384), bias=True), FP16),
             Sample("many tokens", partial(awq_product, shape=(70, 136, 192), group_size=64), BF16),
+            Sample("whole tiles of TMA", partial(awq_product, shape=(20, 256, 128)), BF16),
         ],
     ),
     Entry(
@@ -217,6 +222,7 @@ ENTRIES = [
             Sample("per channel", partial(qserve_product, shape=(5, 96, 352)), FP16),
             Sample("per group", partial(qserve_product, shape=(70, 160, 384), group_size=128), FP16),
             Sample("small groups, split along K", partial(qserve_product, shape=(1, 32, 1056), group_size=96), BF16),
+            Sample("whole tiles of TMA", partial(qserve_product, shape=(20, 256, 128)), BF16),
         ],
     ),
 ]

@@ -1,4 +1,4 @@
-"""Samples of the experts' products, and of the whole layer. Their results have a size of about 1."""
+"""Samples of the experts' GEMMs, and of the whole layer. Their results have a size of about 1."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -154,6 +154,7 @@ ENTRIES = [
             Sample("views, and offsets out of range", _grouped_views, FP32),
             Sample("no rows", partial(_grouped("float", (0, 0), 16, 32), spare=0)),
             Sample("fnuz blocks", _grouped("fnuz blocks", (3, 0, 17), 136, 192), FP16),
+            Sample("whole tiles of TMA", _grouped("float", (70, 0, 3), 256, 128), BF16),
         ],
     ),
     Entry(

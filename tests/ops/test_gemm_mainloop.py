@@ -1,16 +1,16 @@
-"""The main loop under another kernel's addressing: gathered tokens, and one matrix out of a stack."""
+"""The mainloop under another kernel's addressing: gathered tokens, and one matrix out of a stack."""
 
 import pytest
 import torch
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
-from infernel.device.packed_operands import gptq_operand  # noqa: E402
-from infernel.gemm.loop_device import multiply  # noqa: E402
-from infernel.gemm.tiling import Tiling  # noqa: E402
 
 from infernel import use_backend  # noqa: E402
+from infernel.device.gptq_operands import gptq_operand  # noqa: E402
 from infernel.device.operands import Window, consecutive, dense_operand  # noqa: E402
+from infernel.gemm.mainloop_device import mainloop  # noqa: E402
+from infernel.gemm.tuning import GemmConfig  # noqa: E402
 from infernel.gemm.weight_only import gptq_matmul  # noqa: E402
 from infernel.runtime.constants import as_constant  # noqa: E402
 from infernel.runtime.target import INTERPRETER, describe_gpu  # noqa: E402
@@ -19,26 +19,26 @@ from infernel.testing.ops.gemm import gptq_product  # noqa: E402
 
 
 @triton.jit
-def gathered_kernel(x, weight, rows, out, LOAD_X: tl.constexpr, LOAD_WEIGHT: tl.constexpr, TILING: tl.constexpr):
+def gathered_kernel(x, weight, rows, out, LOAD_X: tl.constexpr, LOAD_WEIGHT: tl.constexpr, CONFIG: tl.constexpr):
     expert = tl.program_id(0)
-    place = expert * TILING.tokens + tl.arange(0, TILING.tokens)
+    place = expert * CONFIG.block_m + tl.arange(0, CONFIG.block_m)
     row = tl.load(rows + place)
-    tokens, features = Window(0, row, row >= 0, 0), consecutive(expert, 0, TILING.features, TILING.features)
-    total = multiply(x, tokens, weight, features, None, 0, x.layout.depth, LOAD_X, LOAD_WEIGHT, False, TILING)
-    tl.store(out + place[:, None] * TILING.features + features.rows[None, :], total)
+    m_window, n_window = Window(0, row, row >= 0, 0), consecutive(expert, 0, CONFIG.block_n, CONFIG.block_n)
+    acc = mainloop(x, m_window, weight, n_window, None, 0, x.layout.k, LOAD_X, LOAD_WEIGHT, False, CONFIG)
+    tl.store(out + place[:, None] * CONFIG.block_n + n_window.rows[None, :], acc)
 
 
 def test_each_expert_multiplies_its_own_tokens(kernel_device):
-    gpu = describe_gpu(kernel_device) if kernel_device.type == "cuda" else INTERPRETER
+    target = describe_gpu(kernel_device) if kernel_device.type == "cuda" else INTERPRETER
     inputs = Inputs(kernel_device, torch.float16)
     experts = [gptq_product(inputs, (47, 64, 256)) for _ in range(3)]
     x, rows = experts[0]["x"], inputs.permutation(48, torch.int32).view(3, 16) - 1
     stacks = [torch.stack([expert[name] for expert in experts]) for name in ("weight", "scales", "zeros")]
     out = inputs.poisoned(3, 16, 64, dtype=torch.float32)
-    left, right = dense_operand(x, gpu), gptq_operand(*stacks, None, 4, False, 1, gpu)
+    left, right = dense_operand(x, target), gptq_operand(*stacks, None, 4, False, 1, target)
     arguments = {"x": left.arguments, "weight": right.arguments, "rows": rows, "out": out}
-    constants = {"LOAD_X": left.load, "LOAD_WEIGHT": right.load, "TILING": Tiling(16, 64, 128, 4, 2, True)}
-    constants["TILING"] = as_constant(constants["TILING"])
+    config = GemmConfig(block_m=16, block_n=64, block_k=128, num_warps=4, num_stages=2, swap_ab=True)
+    constants = {"LOAD_X": left.load, "LOAD_WEIGHT": right.load, "CONFIG": as_constant(config)}
     gathered_kernel[3,](**arguments, **constants)
     with use_backend("float64"):
         for expert, row, result in zip(experts, rows, out, strict=True):
