@@ -6,14 +6,11 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue_cases import scratch_of
 from catalogue_cases import launches_of, scratch_of
 from plain_moe import plain_moe, row_errors
 
 import infernel
 from infernel import fused_moe, grouped_matmul, packing, route_tokens, sort_by_expert
-from infernel.runtime.backend import kernel_target, override
-from infernel.runtime.target import INTERPRETER, target_for
 from infernel.runtime.backend import kernel_target, override, overriding
 from infernel.runtime.target import INTERPRETER
 from infernel.testing.compare import check_sample
