@@ -17,7 +17,7 @@ from infernel.compat._ops.partitioned import partitioned_attention
 from infernel.testing.catalogue import find_entry
 from infernel.testing.entry import Arguments
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops import gemm, moe_products, speculative
+from infernel.testing.ops import gemm, moe_gemms, speculative
 from infernel.testing.ops.attention import paged_batch, partitioned_batch
 from infernel.testing.ops.attention_states import lightning_step, two_results
 from infernel.testing.ops.cache import E4M3, cache_write
@@ -29,7 +29,7 @@ from infernel.testing.ops.sparse_attention import lines, sparse_batch
 
 SIXTEEN_BITS = torch.bfloat16, torch.float16
 FP32 = (torch.float32,)
-EXPERT = {"features": 72, "depth": 192}
+EXPERT = {"n": 72, "k": 192}
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ def _dense(inputs, shape):
     return {"x": inputs.normal(tokens, depth), "weight": inputs.normal(features, depth, std=depth**-0.5)}
 
 
-def _product(make, **options):
+def _gemm(make, **options):
     """Deep enough for K to be split."""
     return lambda inputs, count: make(inputs, (count, 64, 1024), **options)
 
@@ -175,7 +175,7 @@ def _grouped(make, **options):
 
 
 def _layer(kind):
-    return lambda inputs, count: moe_products.layer(inputs, kind, count, 2, (4, 128, 128))
+    return lambda inputs, count: moe_gemms.layer(inputs, kind, count, 2, (4, 128, 128))
 
 
 BATCHES = [
@@ -204,20 +204,20 @@ BATCHES = [
     Batch(infernel.rms_norm_and_quantize, _norm),
     Batch(infernel.gated_activation_and_quantize, _rows),
     Batch(infernel.dequantize_awq, lambda inputs, count: awq_weight(inputs, 64, 72, 32), by_row=False),
-    Batch(infernel.scaled_matmul, _product(gemm.scaled_product, bias=True)),
-    Batch(infernel.scaled_matmul, _product(_dense), SIXTEEN_BITS, variant="dense"),
-    Batch(infernel.block_scaled_matmul, _product(gemm.block_scaled_product)),
-    Batch(infernel.nvfp4_matmul, _product(gemm.nvfp4_product), by_row=False),
-    Batch(infernel.gptq_matmul, _product(gemm.gptq_product, shuffled=True), SIXTEEN_BITS),
-    Batch(infernel.awq_matmul, _product(gemm.awq_product), SIXTEEN_BITS),
-    Batch(infernel.qserve_matmul, _product(gemm.qserve_product), SIXTEEN_BITS),
+    Batch(infernel.scaled_matmul, _gemm(gemm.scaled_gemm, bias=True)),
+    Batch(infernel.scaled_matmul, _gemm(_dense), SIXTEEN_BITS, variant="dense"),
+    Batch(infernel.block_scaled_matmul, _gemm(gemm.block_scaled_gemm)),
+    Batch(infernel.nvfp4_matmul, _gemm(gemm.nvfp4_gemm), by_row=False),
+    Batch(infernel.gptq_matmul, _gemm(gemm.gptq_gemm, shuffled=True), SIXTEEN_BITS),
+    Batch(infernel.awq_matmul, _gemm(gemm.awq_gemm), SIXTEEN_BITS),
+    Batch(infernel.qserve_matmul, _gemm(gemm.qserve_gemm), SIXTEEN_BITS),
     Batch(infernel.route_tokens, _route),
     Batch(infernel.sort_by_expert, _sort, FP32, by_row=False),
     Batch(infernel.gather_rows, _gather),
     Batch(infernel.combine_rows, _combine),
-    Batch(infernel.grouped_matmul, _grouped(moe_products.grouped_product, kind="float", **EXPERT), by_row=False),
-    Batch(infernel.grouped_quantize_nvfp4, _grouped(moe_products.nvfp4_rows, width=80), by_row=False),
-    Batch(infernel.grouped_nvfp4_matmul, _grouped(moe_products.nvfp4_product, **EXPERT), by_row=False),
+    Batch(infernel.grouped_matmul, _grouped(moe_gemms.grouped_gemm, kind="float", **EXPERT), by_row=False),
+    Batch(infernel.grouped_quantize_nvfp4, _grouped(moe_gemms.nvfp4_rows, width=80), by_row=False),
+    Batch(infernel.grouped_nvfp4_matmul, _grouped(moe_gemms.nvfp4_gemm, **EXPERT), by_row=False),
     Batch(infernel.fused_moe, _layer("float")),
     Batch(infernel.fused_moe, _layer("fp8 blocks"), SIXTEEN_BITS, variant="fp8"),
     Batch(infernel.sample, _logits, FP32),

@@ -22,7 +22,7 @@ from infernel.testing.compare import touched_memory
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import paged_batch
 from infernel.testing.ops.cache import cache_write
-from infernel.testing.ops.moe_products import layer
+from infernel.testing.ops.moe_gemms import layer
 
 # Some samples show that an op skips such values. Checked mode reports them.
 OUT_OF_RANGE_ON_PURPOSE = {

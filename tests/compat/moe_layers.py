@@ -12,7 +12,7 @@ import torch
 import infernel
 from infernel.compat import ixformer, sgl_kernel
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops.moe_products import layer
+from infernel.testing.ops.moe_gemms import layer
 
 E4M3 = torch.float8_e4m3fn
 

@@ -83,13 +83,13 @@ def test_awq_dequantize(calls, inputs):
 
 @pytest.mark.parametrize(("name", "dtype"), [("int8_scaled_mm", torch.int8), ("fp8_scaled_mm", E4M3)])
 def test_scaled_products_flatten_their_scales(name, dtype, calls, inputs):
-    x, weight, x_scale, weight_scale, bias, _ = gemm.scaled_product(inputs, (24, 24, 40), dtype, bias=True).values()
+    x, weight, x_scale, weight_scale, bias, _ = gemm.scaled_gemm(inputs, (24, 24, 40), dtype, bias=True).values()
     actual = getattr(calls, name)(x, weight.T, x_scale, weight_scale[:, None], torch.float16, bias)
     assert_rounded_from(actual, x.double() @ weight.double().T * x_scale[:, None] * weight_scale + bias)
 
 
 def test_the_blockwise_product(calls, inputs):
-    x, weight, x_scales, weight_scales, _ = gemm.block_scaled_product(inputs, (3, 256, 256)).values()
+    x, weight, x_scales, weight_scales, _ = gemm.block_scaled_gemm(inputs, (3, 256, 256)).values()
     blocks = x.double().view(3, 2, 128), weight.double().view(2, 128, 2, 128)
     expected = torch.einsum("mck,bnck,mc,bc->mbn", *blocks, x_scales.double(), weight_scales.double()).flatten(1)
     assert_rounded_from(calls.fp8_blockwise_scaled_mm(x, weight.T, x_scales, weight_scales.T, torch.float16), expected)
@@ -105,7 +105,7 @@ def test_bmm_fp8(inputs):
 
 
 def test_qserve_per_channel(inputs):
-    x, weight, x_scale, weight_scale, x_sum, offset, out = gemm.qserve_product(inputs, (3, 64, 96)).values()
+    x, weight, x_scale, weight_scale, x_sum, offset, out = gemm.qserve_gemm(inputs, (3, 64, 96)).values()
     total = x.double() @ packing.unpack_qserve(weight).double().T
     expected = total * weight_scale * x_scale[:, None] - offset.double() * x_sum[:, None]
     assert_rounded_from(sgl.qserve_w4a8_per_chn_gemm(x, weight, weight_scale, x_scale, offset, x_sum), expected)
@@ -114,7 +114,7 @@ def test_qserve_per_channel(inputs):
 
 
 def test_qserve_per_group(inputs):
-    x, weight, x_scale, weight_scale, scales, zeros, out = gemm.qserve_product(inputs, (3, 64, 256), 128).values()
+    x, weight, x_scale, weight_scale, scales, zeros, out = gemm.qserve_gemm(inputs, (3, 64, 256), 128).values()
     step, start = (packing.unpack_qserve_groups(values).T.repeat_interleave(128, 1).int() for values in (scales, zeros))
     wrapped = (packing.unpack_qserve(weight) * step + start + 128) % 256 - 128
     expected = x.double() @ wrapped.double().T * weight_scale * x_scale[:, None]
@@ -124,7 +124,7 @@ def test_qserve_per_group(inputs):
 
 
 def test_raw_ops_with_results_have_true_fakes(inputs):
-    x, weight, x_scale, weight_scale, _ = gemm.scaled_product(inputs, (3, 24, 40), torch.int8).values()
+    x, weight, x_scale, weight_scale, _ = gemm.scaled_gemm(inputs, (3, 24, 40), torch.int8).values()
     tests = "test_schema", "test_faketensor"
     arguments = x, weight.T, x_scale, weight_scale, torch.float16, None
     torch.library.opcheck(RAW.ops.int8_scaled_mm.default, arguments, test_utils=tests)
@@ -134,7 +134,7 @@ def test_raw_ops_with_results_have_true_fakes(inputs):
 @pytest.mark.parametrize("bits", packing.GPTQ_BITS)
 @pytest.mark.parametrize("act_order", [False, True])
 def test_gptq_gives_one_product_before_and_after_the_shuffle(bits, act_order, inputs):
-    x, weight, scales, zeros, *_ = gemm.gptq_product(inputs, (3, 32, 96), bits, 32).values()
+    x, weight, scales, zeros, *_ = gemm.gptq_gemm(inputs, (3, 32, 96), bits, 32).values()
     g_idx = (inputs.permutation(96, torch.int32) if act_order else torch.arange(96, dtype=torch.int32)) // 32
     centred = packing.unpack_gptq(weight, bits).half() - packing.unpack_gptq(zeros.T, bits).T[g_idx] - 1
     expected = x.double() @ (centred * scales[g_idx]).double()

@@ -64,9 +64,9 @@ def test_vllms_string_follows_the_caches_dtype(dtype, code):
 @pytest.mark.parametrize(
     ("op", "make", "name"),
     [
-        (infernel.scaled_matmul, gemm.scaled_product, "weight"),
-        (infernel.block_scaled_matmul, gemm.block_scaled_product, "weight"),
-        (infernel.nvfp4_matmul, gemm.nvfp4_product, "weight_scales"),
+        (infernel.scaled_matmul, gemm.scaled_gemm, "weight"),
+        (infernel.block_scaled_matmul, gemm.block_scaled_gemm, "weight"),
+        (infernel.nvfp4_matmul, gemm.nvfp4_gemm, "weight_scales"),
     ],
 )
 def test_it_is_not_mixed_with_the_other_formats(op, make, name):
@@ -78,7 +78,7 @@ def test_it_is_not_mixed_with_the_other_formats(op, make, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("op", "make"),
-    [(infernel.scaled_matmul, gemm.scaled_product), (infernel.block_scaled_matmul, gemm.block_scaled_product)],
+    [(infernel.scaled_matmul, gemm.scaled_gemm), (infernel.block_scaled_matmul, gemm.block_scaled_gemm)],
 )
 def test_a_large_gemm_equals_that_of_the_same_values_in_e4m3fn(op, make):
     arguments = make(Inputs("cuda", torch.float16), (2048, 4096, 512))

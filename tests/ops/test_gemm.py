@@ -60,9 +60,9 @@ def test_a_short_last_block_has_its_own_scale(device):
 
 
 LARGE = {
-    "scaled_matmul": partial(gemm.scaled_product, shape=(1100, 272, 144), bias=True),
-    "block_scaled_matmul": partial(gemm.block_scaled_product, shape=(131, 400, 320)),
-    "gptq_matmul": partial(gemm.gptq_product, shape=(270, 136, 192), group_size=64, shuffled=True),
+    "scaled_matmul": partial(gemm.scaled_gemm, shape=(1100, 272, 144), bias=True),
+    "block_scaled_matmul": partial(gemm.block_scaled_gemm, shape=(131, 400, 320)),
+    "gptq_matmul": partial(gemm.gptq_gemm, shape=(270, 136, 192), group_size=64, shuffled=True),
 }
 
 
@@ -77,16 +77,16 @@ def test_the_largest_tiles(name, kernel_device):
 
 @pytest.mark.parametrize(("arch", "block_n"), [("sm_80", 128), ("sm_90", 256), ("sm_100", 256), ("sm_120", 128)])
 def test_only_hopper_and_blackwell_take_the_largest_tiles(arch, block_n):
-    arguments = gemm.scaled_product(Inputs("meta", torch.float16), (4096, 4112, 512), torch.int8)
+    arguments = gemm.scaled_gemm(Inputs("meta", torch.float16), (4096, 4112, 512), torch.int8)
     (choice,) = choices_of(partial(scaled_matmul, **arguments), target_for(arch, 132, H100.shared_memory))
     assert (choice.variant.name, choice.config.block_n) == ("portable", block_n)
 
 
 EXPANDED = {
-    "gptq_matmul": partial(gemm.gptq_product, shape=(7, 72, 192), group_size=64, shuffled=True),
-    "awq_matmul": partial(gemm.awq_product, shape=(7, 72, 192), group_size=64),
-    "qserve_matmul": partial(gemm.qserve_product, shape=(7, 96, 192), group_size=64),
-    "nvfp4_matmul": partial(gemm.nvfp4_product, shape=(7, 136, 208)),
+    "gptq_matmul": partial(gemm.gptq_gemm, shape=(7, 72, 192), group_size=64, shuffled=True),
+    "awq_matmul": partial(gemm.awq_gemm, shape=(7, 72, 192), group_size=64),
+    "qserve_matmul": partial(gemm.qserve_gemm, shape=(7, 96, 192), group_size=64),
+    "nvfp4_matmul": partial(gemm.nvfp4_gemm, shape=(7, 136, 208)),
 }
 
 
@@ -100,7 +100,7 @@ def test_nvfp4_sums_are_exact_with_the_smallest_block_scales(features, kernel_de
     """The kernel's operands are then deep among fp16's subnormals."""
 
     def make(inputs):
-        arguments = gemm.nvfp4_product(inputs, (5, features, 256))
+        arguments = gemm.nvfp4_gemm(inputs, (5, features, 256))
         for name in "x_scales", "weight_scales":
             arguments[name].view(torch.uint8).bitwise_and_(7)
         return arguments | {"alpha": inputs.tensor(2.0**10, torch.float32)}
@@ -110,13 +110,13 @@ def test_nvfp4_sums_are_exact_with_the_smallest_block_scales(features, kernel_de
 
 def test_nvfp4_codes_that_are_not_aligned(kernel_device):
     def make(inputs):
-        arguments = gemm.nvfp4_product(inputs, (3, 20, 80))
+        arguments = gemm.nvfp4_gemm(inputs, (3, 20, 80))
         return arguments | {"weight": inputs.poisoned(20, 43, dtype=torch.uint8)[:, 1:41].copy_(arguments["weight"])}
 
     assert_op_matches("nvfp4_matmul", make, torch.float16, kernel_device)
 
 
-@pytest.mark.parametrize(("name", "make"), [*EXPANDED.items(), ("gptq_matmul", partial(gemm.gptq_product, bits=3))])
+@pytest.mark.parametrize(("name", "make"), [*EXPANDED.items(), ("gptq_matmul", partial(gemm.gptq_gemm, bits=3))])
 @pytest.mark.parametrize("tokens", [1, 256, 4096])
 def test_weights_are_not_expanded_for_256_tokens_or_fewer(name, make, tokens):
     call = partial(find_entry(name).function, **make(Inputs("meta", torch.float16), shape=(tokens, 8192, 6144)))
@@ -124,7 +124,7 @@ def test_weights_are_not_expanded_for_256_tokens_or_fewer(name, make, tokens):
 
 
 def test_hopper_never_expands_four_bits_in_groups_of_128():
-    arguments = gemm.gptq_product(Inputs("meta", torch.float16), (4096, 8192, 6144))
+    arguments = gemm.gptq_gemm(Inputs("meta", torch.float16), (4096, 8192, 6144))
     assert not scratch_of(partial(find_entry("gptq_matmul").function, **arguments), H100)
 
 
@@ -143,7 +143,7 @@ def test_hopper_never_expands_four_bits_in_groups_of_128():
 )
 def test_an_h100_says_why_it_passed_over_a_variant(name, shape, options, variant, declined, reason):
     pytest.importorskip("triton")
-    make = {"scaled": gemm.scaled_product, "gptq": gemm.gptq_product, "nvfp4": gemm.nvfp4_product}[name]
+    make = {"scaled": gemm.scaled_gemm, "gptq": gemm.gptq_gemm, "nvfp4": gemm.nvfp4_gemm}[name]
     arguments = make(Inputs("meta", torch.float16), shape, **options)
     (choice,) = choices_of(partial(find_entry(f"{name}_matmul").function, **arguments), H100)
     assert choice.variant.name == variant
@@ -153,16 +153,16 @@ def test_an_h100_says_why_it_passed_over_a_variant(name, shape, options, variant
 @pytest.mark.parametrize(
     ("name", "make", "change", "message"),
     [
-        ("gptq_matmul", gemm.gptq_product, lambda a: {"bits": 5}, "bits must be 2, 3, 4 or 8"),
-        ("gptq_matmul", gemm.gptq_product, lambda a: {"bits": 3}, "weight must hold whole 3-bit codes"),
-        ("gptq_matmul", gemm.gptq_product, lambda a: {"weight": a["weight"][:, :60]}, "fill whole words"),
-        ("gptq_matmul", gemm.gptq_product, lambda a: {"scales": a["scales"][:1].repeat(3, 1)}, "divides K = 256"),
-        ("qserve_matmul", gemm.qserve_product, lambda a: {"x": a["x"][:, :48]}, "x must have a multiple of 32"),
-        ("qserve_matmul", gemm.qserve_product, lambda a: {"weight": a["weight"][:48]}, "multiple of 32 rows"),
-        ("qserve_matmul", gemm.qserve_product, lambda a: {"weight": a["weight"][::2]}, "weight must be contiguous"),
-        ("qserve_matmul", gemm.qserve_product, lambda a: {"x_sum": None}, "be given together"),
-        ("nvfp4_matmul", gemm.nvfp4_product, lambda a: {"x": a["x"][:, :12]}, "x must hold a multiple of 16"),
-        ("scaled_matmul", gemm.scaled_product, lambda a: {"x_scale": a["x_scale"].view(2, 2)}, "x_scale must be a vec"),
+        ("gptq_matmul", gemm.gptq_gemm, lambda a: {"bits": 5}, "bits must be 2, 3, 4 or 8"),
+        ("gptq_matmul", gemm.gptq_gemm, lambda a: {"bits": 3}, "weight must hold whole 3-bit codes"),
+        ("gptq_matmul", gemm.gptq_gemm, lambda a: {"weight": a["weight"][:, :60]}, "fill whole words"),
+        ("gptq_matmul", gemm.gptq_gemm, lambda a: {"scales": a["scales"][:1].repeat(3, 1)}, "divides K = 256"),
+        ("qserve_matmul", gemm.qserve_gemm, lambda a: {"x": a["x"][:, :48]}, "x must have a multiple of 32"),
+        ("qserve_matmul", gemm.qserve_gemm, lambda a: {"weight": a["weight"][:48]}, "multiple of 32 rows"),
+        ("qserve_matmul", gemm.qserve_gemm, lambda a: {"weight": a["weight"][::2]}, "weight must be contiguous"),
+        ("qserve_matmul", gemm.qserve_gemm, lambda a: {"x_sum": None}, "be given together"),
+        ("nvfp4_matmul", gemm.nvfp4_gemm, lambda a: {"x": a["x"][:, :12]}, "x must hold a multiple of 16"),
+        ("scaled_matmul", gemm.scaled_gemm, lambda a: {"x_scale": a["x_scale"].view(2, 2)}, "x_scale must be a vec"),
     ],
 )
 def test_what_a_format_cannot_hold_is_refused(name, make, change, message):
@@ -197,7 +197,7 @@ def test_every_element_at_production_size(entry, case):
 
 @pytest.mark.gpu
 def test_fp8_sums_keep_about_14_bits():
-    arguments = gemm.scaled_product(Inputs("cuda", torch.float32), (128, 256, 4096), whole=False)
+    arguments = gemm.scaled_gemm(Inputs("cuda", torch.float32), (128, 256, 4096), whole=False)
     one = torch.ones(1, device="cuda")
     x, weight = arguments["x"], arguments["weight"]
     expected = x.double() @ weight.double().T
@@ -208,7 +208,7 @@ def test_fp8_sums_keep_about_14_bits():
 
 @pytest.mark.gpu
 def test_offsets_past_32_bits():
-    arguments = gemm.scaled_product(Inputs("cuda", torch.float16), (3, 5, 256), torch.int8)
+    arguments = gemm.scaled_gemm(Inputs("cuda", torch.float16), (3, 5, 256), torch.int8)
     expected = scaled_matmul(**arguments).clone()
     memory = torch.empty(5, 2**30, dtype=torch.int8, device="cuda")
     spread = {"x": memory[::2, :256].copy_(arguments["x"]), "weight": memory[:, 256:512].copy_(arguments["weight"])}

@@ -15,7 +15,7 @@ from infernel.gemm.weight_only import gptq_matmul  # noqa: E402
 from infernel.runtime.constants import as_constant  # noqa: E402
 from infernel.runtime.target import INTERPRETER, describe_gpu  # noqa: E402
 from infernel.testing.inputs import Inputs  # noqa: E402
-from infernel.testing.ops.gemm import gptq_product  # noqa: E402
+from infernel.testing.ops.gemm import gptq_gemm  # noqa: E402
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def gathered_kernel(x, weight, rows, out, LOAD_X: tl.constexpr, LOAD_WEIGHT: tl.
 def test_each_expert_multiplies_its_own_tokens(kernel_device):
     target = describe_gpu(kernel_device) if kernel_device.type == "cuda" else INTERPRETER
     inputs = Inputs(kernel_device, torch.float16)
-    experts = [gptq_product(inputs, (47, 64, 256)) for _ in range(3)]
+    experts = [gptq_gemm(inputs, (47, 64, 256)) for _ in range(3)]
     x, rows = experts[0]["x"], inputs.permutation(48, torch.int32).view(3, 16) - 1
     stacks = [torch.stack([expert[name] for expert in experts]) for name in ("weight", "scales", "zeros")]
     out = inputs.poisoned(3, 16, 64, dtype=torch.float32)

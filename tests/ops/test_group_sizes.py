@@ -118,7 +118,7 @@ def test_a_layer_of_experts_with_short_last_groups(device):
 @pytest.mark.parametrize("tokens", [3, 100])
 def test_hoppers_kernels_are_planned_with_the_stated_size(tokens):
     pytest.importorskip("triton")
-    arguments = gemm.gptq_product(Inputs("meta", torch.float16), (tokens, 256, 1152), group_size=512)
+    arguments = gemm.gptq_gemm(Inputs("meta", torch.float16), (tokens, 256, 1152), group_size=512)
     assert launches_of(partial(infernel.gptq_matmul, **arguments), H100)[0].arguments["LAYOUT"].steps_per_group == 4
 
 

@@ -13,7 +13,7 @@ from infernel.testing.inputs import Inputs
 from infernel.testing.ops import gemm
 from infernel.testing.ops.attention import paged_batch
 from infernel.testing.ops.mla import mla_batch
-from infernel.testing.ops.moe_products import grouped_product
+from infernel.testing.ops.moe_gemms import grouped_gemm
 
 pytest.importorskip("triton")
 
@@ -26,7 +26,7 @@ def prefill(lengths, queries, heads=(32, 8), size=128):
 
 
 def grouped(kind):
-    return partial(grouped_product, kind=kind, counts=(0, 700, 1, 0, 128, 129, 300, 0), features=4096, depth=384)
+    return partial(grouped_gemm, kind=kind, counts=(0, 700, 1, 0, 128, 129, 300, 0), n=4096, k=384)
 
 
 def offsets_out_of_range(inputs):
@@ -36,21 +36,21 @@ def offsets_out_of_range(inputs):
 
 
 def gptq(*shape, **options):
-    return partial(gemm.gptq_product, shape=shape, **options)
+    return partial(gemm.gptq_gemm, shape=shape, **options)
 
 
 def gptq_views(inputs, tokens):
-    whole = gemm.gptq_product(inputs, (tokens, 384, 512), shuffled=True, zero_offset=0)
+    whole = gemm.gptq_gemm(inputs, (tokens, 384, 512), shuffled=True, zero_offset=0)
     views = {name: whole[name][:, 32:352] for name in ("weight", "scales", "out")}
     return whole | views | {"zeros": whole["zeros"][:, 4:44], "x": inputs.normal(tokens, 640)[:, 64:576]}
 
 
 def act_order(inputs):
-    return gemm.gptq_product(inputs, (40, 256, 256), shuffled=True, permutation=inputs.permutation(256))
+    return gemm.gptq_gemm(inputs, (40, 256, 256), shuffled=True, permutation=inputs.permutation(256))
 
 
 def gemm_of_views(inputs):
-    whole = gemm.scaled_product(inputs, (1030, 4352, 672))
+    whole = gemm.scaled_gemm(inputs, (1030, 4352, 672))
     views = {name: whole[name][:, 16:656] for name in ("x", "weight")}
     features = {"weight": views["weight"][8:4104], "weight_scale": whole["weight_scale"][8:4104]}
     return whole | views | features | {"out": whole["out"][:, 8:4104]}
@@ -71,14 +71,14 @@ BY_KERNEL = {
         "queries": ("mla_attention", BF16, partial(mla_batch, lengths=[400, 2, 150], queries=[4, 4, 90], page_size=5)),
     },
     "sm90_gemm_kernel": {
-        "fp8": ("scaled_matmul", BF16, partial(gemm.scaled_product, shape=(1101, 4096, 640), bias=True)),
-        "int8": ("scaled_matmul", FP16, partial(gemm.scaled_product, shape=(1101, 4096, 640), dtype=torch.int8)),
-        "one step": ("scaled_matmul", BF16, partial(gemm.scaled_product, shape=(65, 18944, 128), dtype=torch.int8)),
+        "fp8": ("scaled_matmul", BF16, partial(gemm.scaled_gemm, shape=(1101, 4096, 640), bias=True)),
+        "int8": ("scaled_matmul", FP16, partial(gemm.scaled_gemm, shape=(1101, 4096, 640), dtype=torch.int8)),
+        "one step": ("scaled_matmul", BF16, partial(gemm.scaled_gemm, shape=(65, 18944, 128), dtype=torch.int8)),
         "views": ("scaled_matmul", BF16, gemm_of_views),
-        "blocks": ("block_scaled_matmul", BF16, partial(gemm.block_scaled_product, shape=(1101, 4096, 640), bias=True)),
-        "one block": ("block_scaled_matmul", FP16, partial(gemm.block_scaled_product, shape=(1030, 8192, 128))),
+        "blocks": ("block_scaled_matmul", BF16, partial(gemm.block_scaled_gemm, shape=(1101, 4096, 640), bias=True)),
+        "one block": ("block_scaled_matmul", FP16, partial(gemm.block_scaled_gemm, shape=(1030, 8192, 128))),
         "expanded GPTQ": ("gptq_matmul", FP16, gptq(1101, 4096, 640, bits=8)),
-        "expanded QServe": ("qserve_matmul", FP16, partial(gemm.qserve_product, shape=(1101, 4096, 640))),
+        "expanded QServe": ("qserve_matmul", FP16, partial(gemm.qserve_gemm, shape=(1101, 4096, 640))),
         "experts": ("grouped_matmul", BF16, grouped("float")),
         "experts, fp8 blocks": ("grouped_matmul", FP16, grouped("fp8 blocks")),
         "experts, offsets out of range": ("grouped_matmul", BF16, offsets_out_of_range),
@@ -90,9 +90,9 @@ BY_KERNEL = {
         "4 bits, 9 tokens, views": ("gptq_matmul", FP16, partial(gptq_views, tokens=9)),
     },
     "sm90_nvfp4_small_m_kernel": {
-        "NVFP4, 3 tokens": ("nvfp4_matmul", BF16, partial(gemm.nvfp4_product, shape=(3, 14336, 1280))),
-        "NVFP4, 16 tokens, deep": ("nvfp4_matmul", FP16, partial(gemm.nvfp4_product, shape=(16, 416, 4480), bias=True)),
-        "NVFP4, one step": ("nvfp4_matmul", torch.float32, partial(gemm.nvfp4_product, shape=(9, 160, 128))),
+        "NVFP4, 3 tokens": ("nvfp4_matmul", BF16, partial(gemm.nvfp4_gemm, shape=(3, 14336, 1280))),
+        "NVFP4, 16 tokens, deep": ("nvfp4_matmul", FP16, partial(gemm.nvfp4_gemm, shape=(16, 416, 4480), bias=True)),
+        "NVFP4, one step": ("nvfp4_matmul", torch.float32, partial(gemm.nvfp4_gemm, shape=(9, 160, 128))),
     },
     "sm90_w4a16_kernel": {
         "4 bits, split along K": ("gptq_matmul", FP16, gptq(17, 6080, 4096, shuffled=True, bias=True)),

@@ -17,7 +17,7 @@ from infernel.testing.compare import check_sample
 from infernel.testing.entry import Entry, Sample
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.gemm import TOLERANCES
-from infernel.testing.ops.moe_products import LAYER_TOLERANCES, expert_weights, grouped_product, layer
+from infernel.testing.ops.moe_gemms import LAYER_TOLERANCES, expert_weights, grouped_gemm, layer
 from infernel.testing.ops.moe_routing import DEEPSEEK, random_ids
 
 
@@ -165,7 +165,7 @@ def test_an_fp16_layer_whose_rows_outgrow_a_tile_and_one_token_is_nan(device):
     [
         (
             grouped_matmul,
-            partial(grouped_product, kind="fp8 blocks", counts=(130, 20), features=392, depth=256),
+            partial(grouped_gemm, kind="fp8 blocks", counts=(130, 20), n=392, k=256),
             TOLERANCES,
         ),
         (fused_moe, partial(layer, kind="fp8 blocks", tokens=60, top_k=1, sizes=(1, 384, 256)), LAYER_TOLERANCES),
@@ -202,14 +202,14 @@ def test_sorting_gathering_and_combining_make_a_layer(device):
 
 @pytest.mark.parametrize(("kind", "dtype"), [("4 bits", torch.float16), ("int8", torch.bfloat16)])
 def test_the_results_default_dtype(kind, dtype):
-    arguments = grouped_product(Inputs("cpu", torch.float16), kind, (1, 2), 8, 32, spare=0)
+    arguments = grouped_gemm(Inputs("cpu", torch.float16), kind, (1, 2), 8, 32, spare=0)
     result = grouped_matmul(**arguments | {"out": None})
     assert (result.shape, result.dtype) == ((3, 8), dtype)
 
 
 @pytest.mark.parametrize("experts", [8, 512])
 @pytest.mark.parametrize("tokens", [1, 100, 8192])
-def test_scratch_is_a_row_of_each_product_for_each_pair(tokens, experts):
+def test_scratch_is_a_row_of_each_gemm_for_each_pair(tokens, experts):
     call = partial(fused_moe, **layer(Inputs("meta", torch.bfloat16), "float", tokens, 8, (experts, 2048, 768)))
     size = sum(buffer.numel * buffer.dtype.itemsize for buffer in scratch_of(call, INTERPRETER))
     assert 1 <= size / (tokens * 8 * 2 * (2048 + 768)) < 1.02
@@ -217,7 +217,7 @@ def test_scratch_is_a_row_of_each_product_for_each_pair(tokens, experts):
 
 CPU = Inputs("cpu", torch.float16)
 LAYER = partial(fused_moe, **layer(CPU, "float", 3, 2, (4, 32, 32)))
-PRODUCT = partial(grouped_matmul, **grouped_product(CPU, "int8", (1, 2), 8, 32))
+GEMM = partial(grouped_matmul, **grouped_gemm(CPU, "int8", (1, 2), 8, 32))
 ROUTE = partial(route_tokens, CPU.normal(3, 8), top_k=2)
 
 
@@ -235,10 +235,10 @@ ROUTE = partial(route_tokens, CPU.normal(3, 8), top_k=2)
         ("block_size", sort_by_expert, {"ids": CPU.tensor([[1]]), "expert_count": 2, "block_size": 0}),
         ("block_size", sort_by_expert, {"ids": CPU.tensor([[1]]), "expert_count": 2, "block_size": sys.maxsize}),
         ("expert_count", sort_by_expert, {"ids": CPU.tensor([[1]]), "expert_count": 8193}),
-        ("offsets", PRODUCT, {"offsets": CPU.tensor([0, 1])}),
-        ("x_scales", PRODUCT, {"x_scales": None}),
-        ("weight_scales", PRODUCT, {"weight_scales": CPU.normal(2, 7)}),
-        ("weight_zeros", PRODUCT, {"weight_zeros": CPU.tensor([0])}),
+        ("offsets", GEMM, {"offsets": CPU.tensor([0, 1])}),
+        ("x_scales", GEMM, {"x_scales": None}),
+        ("weight_scales", GEMM, {"weight_scales": CPU.normal(2, 7)}),
+        ("weight_zeros", GEMM, {"weight_zeros": CPU.tensor([0])}),
         ("x", LAYER, {"x": CPU.normal(3, 32, dtype=torch.bfloat16)}),
         ("down", LAYER, {"down": CPU.normal(4, 32, 16)}),
         ("down_scales", LAYER, {"down_scales": CPU.normal(4, 32)}),

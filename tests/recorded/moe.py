@@ -11,7 +11,7 @@ from infernel.testing import peers
 from infernel.testing.benchmarks import moe_peers
 from infernel.testing.entry import EXACT, ONE_ROUNDING, Tolerance
 from infernel.testing.ops import gemm
-from infernel.testing.ops.moe_products import grouped_product
+from infernel.testing.ops.moe_gemms import grouped_gemm
 from infernel.testing.ops.moe_routing import random_ids
 from recorded import Recording
 
@@ -131,7 +131,7 @@ def combined(function, x, slots, weights):
 
 
 def block_scaled(inputs):
-    arguments = grouped_product(inputs, "fp8 blocks", (16, 0, 32), 128, 256, spare=0)
+    arguments = grouped_gemm(inputs, "fp8 blocks", (16, 0, 32), 128, 256, spare=0)
     return arguments | {"x_scales": arguments["x_scales"].contiguous()}
 
 

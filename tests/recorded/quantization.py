@@ -66,13 +66,13 @@ def awq(inputs):
 
 
 def scaled(inputs, dtype):
-    x, weight, x_scale, weight_scale, bias, _ = gemm.scaled_product(inputs, (17, 64, 128), dtype, bias=True).values()
+    x, weight, x_scale, weight_scale, bias, _ = gemm.scaled_gemm(inputs, (17, 64, 128), dtype, bias=True).values()
     scales = {"scales_a": x_scale, "scales_b": weight_scale}
     return {"mat_a": x, "mat_b": weight.T, **scales, "out_dtype": torch.float16, "bias": bias}
 
 
 def blockwise(inputs):
-    x, weight, x_scales, weight_scales, _ = gemm.block_scaled_product(inputs, (8, 256, 256)).values()
+    x, weight, x_scales, weight_scales, _ = gemm.block_scaled_gemm(inputs, (8, 256, 256)).values()
     scales = {"scales_a": x_scales, "scales_b": weight_scales.T}
     return {"mat_a": x, "mat_b": weight.T, **scales, "out_dtype": torch.float16}
 
@@ -84,14 +84,14 @@ def batched(inputs):
 
 
 def qserve(inputs, group_size):
-    x, weight, x_scale, weight_scale, first, second, _ = gemm.qserve_product(inputs, (5, 128, 256), group_size).values()
+    x, weight, x_scale, weight_scale, first, second, _ = gemm.qserve_gemm(inputs, (5, 128, 256), group_size).values()
     # A checkpoint's group scales are at most 16. Above that, SGLang carries from one weight into the next.
     scheme = {"scales_i8": (first & 15) + 1, "zeros": second} if group_size else {"a_ssums": first, "w_szs": second}
     return {"in_feats": x, "kernel": weight, "wscales": weight_scale, "ascales": x_scale, **scheme}
 
 
 def gptq(inputs, bits, act_order, shuffled):
-    x, weight, scales, zeros, *_ = gemm.gptq_product(inputs, (3, 128, 128), bits, 32).values()
+    x, weight, scales, zeros, *_ = gemm.gptq_gemm(inputs, (3, 128, 128), bits, 32).values()
     g_idx = inputs.permutation(128 if act_order else 0, torch.int32) // (1 if shuffled else 32)
     return {
         "x": x,

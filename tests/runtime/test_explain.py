@@ -13,7 +13,7 @@ import infernel
 from infernel.runtime.backend import TritonBackend, override
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import paged_batch
-from infernel.testing.ops.moe_products import layer
+from infernel.testing.ops.moe_gemms import layer
 
 pytest.importorskip("triton")
 from infernel.testing.cross_compile import TARGETS

@@ -80,10 +80,8 @@ def store_half(
         synchronize()
         tma_store(output.descriptor, [first_m, first_n], staging)
     else:
-        row, column = (
-            gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, LINES)),
-            gl.arange(0, HALF_N, gl.SliceLayout(0, LINES)),
-        )
+        row = gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, LINES))
+        column = gl.arange(0, HALF_N, gl.SliceLayout(0, LINES))
         lines = output.pointer + (first_m + row).to(gl.int64) * LAYOUT.out_stride + first_n
         gl.store(lines[:, None] + column[None, :], staging.load(LINES), (row < end - first_m)[:, None])
 
@@ -128,9 +126,8 @@ def dense_mainloop(
     consumer_release(pipeline, stage)
     left, right = acc.reshape(WARPGROUP_M, 2, HALF_N).permute(0, 2, 1).split()
     ACC_LAYOUT: gl.constexpr = mma_layout(HALF_N, BITS)
-    return gl.convert_layout(left, ACC_LAYOUT, assert_trivial=True), gl.convert_layout(
-        right, ACC_LAYOUT, assert_trivial=True
-    )
+    left = gl.convert_layout(left, ACC_LAYOUT, assert_trivial=True)
+    return left, gl.convert_layout(right, ACC_LAYOUT, assert_trivial=True)
 
 
 @gluon.jit
@@ -138,10 +135,8 @@ def _issue_block(
     pipeline: Pipeline, stage: gl.tensor, block: gl.tensor, SIDE: gl.constexpr, CONSUMER: gl.constexpr
 ) -> gl.tensor:
     """The result replaces `block`. If the compiler knew that, it would give it other registers, and spill."""
-    x, weight = (
-        pipeline.tiles.x.index(2 * stage + CONSUMER),
-        pipeline.tiles.weight.index(2 * stage + SIDE).permute((1, 0)),
-    )
+    x = pipeline.tiles.x.index(2 * stage + CONSUMER)
+    weight = pipeline.tiles.weight.index(2 * stage + SIDE).permute((1, 0))
     ping_pong_wait(CONSUMER)
     pending = warpgroup_mma(x, weight, block, use_acc=gl.num_programs(1) > 1, is_async=True)
     ping_pong_signal(CONSUMER)

@@ -153,12 +153,8 @@ def _consumer(
     if CONSUMER == 1 and IS_SCALED:
         ping_pong_signal(CONSUMER)
     tile, count = gl.program_id(0), 0
-    held = Held(
-        gl.zeros((WARPGROUP_M, HALF_N), staging.dtype, mma_layout(HALF_N, pipeline.tiles.x.dtype.primitive_bitwidth)),
-        0,
-        0,
-        0,
-    )
+    BITS: gl.constexpr = pipeline.tiles.x.dtype.primitive_bitwidth
+    held = Held(gl.zeros((WARPGROUP_M, HALF_N), staging.dtype, mma_layout(HALF_N, BITS)), 0, 0, 0)
     for matrix in range(LAYOUT.matrices):
         start, end, tiles = _segment(offsets, counts, matrix, m, LAYOUT)
         while tile < tiles:
@@ -297,9 +293,9 @@ def _declines(gemm: Gemm, target: Target) -> str | None:
 
 def _defers(gemm: Gemm, target: Target) -> str | None:
     limit = max(WARPGROUP_M.value, (fewest_m_tiles(gemm.n, target) - 1) * BLOCK_M.value)
-    return gemm.against_dense_weight(target) or (
-        f"x has at most {limit} rows, too few to fill the GPU" if gemm.m <= limit else None
-    )
+    if gemm.m <= limit:
+        return f"x has at most {limit} rows, too few to fill the GPU"
+    return gemm.against_dense_weight(target)
 
 
 def _plan(gemm: Gemm, target: Target, config: Sm90GemmConfig) -> Plan:

@@ -109,9 +109,8 @@ def _n_tiles(n: int, consumers: int) -> int:
 @gluon.jit
 def _tile_origin(tile: gl.tensor, m: gl.tensor, CONFIG: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
     """Where a tile starts along M and N, and its split of K."""
-    m_tile, n_tile = swizzle_tile(
-        tile // CONFIG.split_k, gl.cdiv(m, CONFIG.block_m), _n_tiles(LAYOUT.n, CONFIG.consumers), CONFIG.group_m
-    )
+    N_TILES: gl.constexpr = _n_tiles(LAYOUT.n, CONFIG.consumers)
+    m_tile, n_tile = swizzle_tile(tile // CONFIG.split_k, gl.cdiv(m, CONFIG.block_m), N_TILES, CONFIG.group_m)
     first_m = m_tile * CONFIG.block_m
     if CONFIG.block_m > MAX_MASKED_M:
         first_m = gl.minimum(first_m, m - CONFIG.block_m)
@@ -129,10 +128,8 @@ def _producer(pipeline: Pipeline, sources: gl.tuple, CONFIG: gl.constexpr, LAYOU
     x_tiles, word_tiles, scale_rows, zero_rows = pipeline.tiles
     WORDS: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
     STEPS: gl.constexpr = LAYOUT.steps // CONFIG.split_k
-    row, word = (
-        gl.arange(0, CONFIG.block_m, gl.SliceLayout(1, LINES)),
-        gl.arange(0, BLOCK_K // 8, gl.SliceLayout(1, WORDS)),
-    )
+    row = gl.arange(0, CONFIG.block_m, gl.SliceLayout(1, LINES))
+    word = gl.arange(0, BLOCK_K // 8, gl.SliceLayout(1, WORDS))
     pair = gl.arange(0, MAX_BLOCK_N, gl.BlockedLayout([2], [32], [4], [0]))
     eight = gl.arange(0, MAX_BLOCK_N // 8, gl.BlockedLayout([1], [32], [4], [0]))
     count = 0

@@ -1,4 +1,4 @@
-"""Benchmarks of the matrix products."""
+"""Benchmarks of the GEMMs."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from infernel.testing.entry import Arguments, Benchmark, Peer
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops import gemm
 
-FEATURES, DEPTH = 14336, 4096
+N, K = 14336, 4096
 TOKENS = (16, 128, 4096)
 # Qwen2.5 7B's MLP.
 UNTUNED = [(m, n, k) for n, k in permutations((18944, 3584)) for m in (3, 100, 777)]
@@ -48,7 +48,7 @@ class Format:
     def benchmarks(self, *token_counts: int) -> list[Benchmark]:
         """A format that has several cases gets the untuned ones too."""
         untuned = [self.benchmark(shape, "untuned, ") for shape in UNTUNED if len(token_counts) > 1]
-        return [self.benchmark((tokens, FEATURES, DEPTH)) for tokens in token_counts] + untuned
+        return [self.benchmark((tokens, N, K)) for tokens in token_counts] + untuned
 
 
 def _dense(inputs: Inputs, shape: gemm.Shape) -> Arguments:
@@ -57,7 +57,7 @@ def _dense(inputs: Inputs, shape: gemm.Shape) -> Arguments:
 
 
 def _block_scaled(inputs: Inputs, shape: gemm.Shape) -> Arguments:
-    arguments = gemm.block_scaled_product(inputs, shape, whole=False)
+    arguments = gemm.block_scaled_gemm(inputs, shape, whole=False)
     for name in "x_scales", "weight_scales":
         arguments[name].abs_()
     return arguments
@@ -65,14 +65,14 @@ def _block_scaled(inputs: Inputs, shape: gemm.Shape) -> Arguments:
 
 def _symmetric_gptq(inputs: Inputs, shape: gemm.Shape) -> Arguments:
     """Every zero point is 8, stored as 7: the GPTQ checkpoints that vLLM gives to Marlin and Machete."""
-    arguments = gemm.shuffled_product(inputs, shape)
+    arguments = gemm.shuffled_gemm(inputs, shape)
     arguments["zeros"].fill_(0x77777777)
     return arguments
 
 
 def _grouped_qserve(inputs: Inputs, shape: gemm.Shape) -> Arguments:
     """A checkpoint's group scales are at most 16."""
-    arguments = gemm.qserve_product(inputs, shape, group_size=128)
+    arguments = gemm.qserve_gemm(inputs, shape, group_size=128)
     arguments["group_scales"].bitwise_and_(15).add_(1)
     return arguments
 
@@ -86,13 +86,13 @@ W4A16_PEERS: dict[str, Peer] = {"Machete": gemm_peers.machete, "Marlin": gemm_pe
 QSERVE_PEERS: dict[str, Peer] = {"QServe": gemm_peers.sglang_qserve}
 
 BF16 = Format("bf16", _dense, (16, 16), {"cuBLAS": gemm_peers.cublas})
-FP8 = Format("fp8", partial(gemm.scaled_product, whole=False), (8, 8), FP8_PEERS, bound=SHORT_SUMS)
-INT8 = Format("int8", gemm.int8_product, (8, 8), CUTLASS)
+FP8 = Format("fp8", partial(gemm.scaled_gemm, whole=False), (8, 8), FP8_PEERS, bound=SHORT_SUMS)
+INT8 = Format("int8", gemm.int8_gemm, (8, 8), CUTLASS)
 FP8_BLOCKS = Format("fp8", _block_scaled, (8, 8), BLOCK_PEERS)
-NVFP4 = Format("NVFP4", gemm.nvfp4_product, (4.5, 4.5), {}, stand_ins={"cuBLAS, bf16": gemm_peers.cublas_for_nvfp4})
+NVFP4 = Format("NVFP4", gemm.nvfp4_gemm, (4.5, 4.5), {}, stand_ins={"cuBLAS, bf16": gemm_peers.cublas_for_nvfp4})
 GPTQ = Format("4 bits", _symmetric_gptq, W4A16, {"vLLM": gemm_peers.vllm_gptq, **W4A16_PEERS}, torch.float16)
-AWQ = Format("4 bits", gemm.awq_product, W4A16, W4A16_PEERS, torch.float16)
-QSERVE = Format("per channel", gemm.qserve_product, (8, 4), QSERVE_PEERS, torch.float16)
+AWQ = Format("4 bits", gemm.awq_gemm, W4A16, W4A16_PEERS, torch.float16)
+QSERVE = Format("per channel", gemm.qserve_gemm, (8, 4), QSERVE_PEERS, torch.float16)
 QSERVE_GROUPS = Format("per 128", _grouped_qserve, (8, W4A16[1]), QSERVE_PEERS, torch.float16)
 
 BENCHMARKS = {

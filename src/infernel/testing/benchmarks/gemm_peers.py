@@ -1,4 +1,4 @@
-"""Other libraries' matrix products, called with the native ops' arguments. Repacking an operand is not timed."""
+"""Other libraries' GEMMs, called with the native ops' arguments. Repacking an operand is not timed."""
 
 import importlib
 from functools import partial
@@ -19,8 +19,8 @@ def cublas(x: Tensor, weight: Tensor, out: Tensor) -> Work:
 
 
 def sglang_scaled(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, out: Tensor) -> Work:
-    product = peers.sglang().int8_scaled_mm if x.dtype == torch.int8 else peers.sglang().fp8_scaled_mm
-    return partial(product, x, weight.T, x_scale, weight_scale, out.dtype)
+    gemm = peers.sglang().int8_scaled_mm if x.dtype == torch.int8 else peers.sglang().fp8_scaled_mm
+    return partial(gemm, x, weight.T, x_scale, weight_scale, out.dtype)
 
 
 def vllm_scaled(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, out: Tensor) -> Work:
@@ -46,7 +46,7 @@ def deep_gemm(x: Tensor, weight: Tensor, x_scales: Tensor, weight_scales: Tensor
 def cublas_for_nvfp4(
     x: Tensor, weight: Tensor, x_scales: Tensor, weight_scales: Tensor, alpha: Tensor, out: Tensor
 ) -> Work:
-    """The product that NVFP4 replaces."""
+    """The GEMM that NVFP4 replaces."""
     dense_x, dense_weight = decode_nvfp4(x, x_scales) * alpha, decode_nvfp4(weight, weight_scales)
     return cublas(dense_x.to(out.dtype), dense_weight.to(out.dtype), out)
 

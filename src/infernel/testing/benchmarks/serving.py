@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from infernel.runtime.plan import ceil_div
 from infernel.testing.benchmarks import attention_peers, gemm
 from infernel.testing.benchmarks.attention import FA3, FASTEST, causal_pairs, paged_benchmark
-from infernel.testing.benchmarks.moe_products import layer_benchmark
+from infernel.testing.benchmarks.moe_gemms import layer_benchmark
 from infernel.testing.entry import SERVING, Arguments, Benchmark, Peer
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import paged_batch
@@ -68,7 +68,7 @@ def _packed(
     )
 
 
-def _products(kind: gemm.Format, *weights: tuple[int, int]) -> list[Benchmark]:
+def _gemms(kind: gemm.Format, *weights: tuple[int, int]) -> list[Benchmark]:
     return [kind.benchmark((m, n, k)) for m in (8, 48, 256, 1024) for n, k in weights]
 
 
@@ -104,14 +104,14 @@ CASES = {
         replace(_paged("batch-invariant decode 1 x 32768", [(1, 32768)]), batch_invariant=True),
         replace(_paged("batch-invariant prefill 8192", [(8192, 8192)]), batch_invariant=True),
     ],
-    "scaled_matmul": [*_products(gemm.FP8, *PROJECTIONS), *_products(gemm.BF16, *PROJECTIONS)],
+    "scaled_matmul": [*_gemms(gemm.FP8, *PROJECTIONS), *_gemms(gemm.BF16, *PROJECTIONS)],
     "block_scaled_matmul": [
         # SGLang's kernel needs whole blocks along N.
-        *_products(replace(gemm.FP8_BLOCKS, peers={"DeepGEMM": gemm.FP8_BLOCKS.peers["DeepGEMM"]}), (2112, 7168)),
-        *_products(gemm.FP8_BLOCKS, (7168, 2048)),
+        *_gemms(replace(gemm.FP8_BLOCKS, peers={"DeepGEMM": gemm.FP8_BLOCKS.peers["DeepGEMM"]}), (2112, 7168)),
+        *_gemms(gemm.FP8_BLOCKS, (7168, 2048)),
     ],
-    "gptq_matmul": _products(gemm.GPTQ, *PROJECTIONS),
-    "awq_matmul": _products(gemm.AWQ, (6144, 4096)),
+    "gptq_matmul": _gemms(gemm.GPTQ, *PROJECTIONS),
+    "awq_matmul": _gemms(gemm.AWQ, (6144, 4096)),
     "fused_moe": [
         layer_benchmark(kind, tokens) for kind in ("float", "fp8 blocks") for tokens in (16, 256, 2048, 8192)
     ],

@@ -41,13 +41,13 @@ def _with_result(inputs: Inputs, shape: Sequence[int], bias: bool, **arguments: 
     return {**arguments, **({"bias": inputs.normal(shape[-2])} if bias else {}), "out": inputs.poisoned(*shape[:-1])}
 
 
-def scaled_product(
+def scaled_gemm(
     inputs: Inputs, shape: Shape, dtype: torch.dtype = E4M3, bias: bool = False, whole: bool = True
 ) -> Arguments:
-    tokens, features, depth = shape
-    (x, size), (weight, _) = (random_codes(inputs, dtype, rows, depth, whole=whole) for rows in (tokens, features))
-    x_scale = inputs.normal(tokens, std=1 / size, dtype=torch.float32)
-    weight_scale = inputs.normal(features, std=depth**-0.5 / size, dtype=torch.float32)
+    m, n, k = shape
+    (x, size), (weight, _) = (random_codes(inputs, dtype, rows, k, whole=whole) for rows in (m, n))
+    x_scale = inputs.normal(m, std=1 / size, dtype=torch.float32)
+    weight_scale = inputs.normal(n, std=k**-0.5 / size, dtype=torch.float32)
     return _with_result(inputs, shape, bias, x=x, weight=weight, x_scale=x_scale, weight_scale=weight_scale)
 
 
@@ -61,14 +61,14 @@ def _batched_views(inputs: Inputs) -> Arguments:
     }
 
 
-def block_scaled_product(
+def block_scaled_gemm(
     inputs: Inputs, shape: Shape, bias: bool = False, whole: bool = True, dtype: torch.dtype = E4M3
 ) -> Arguments:
-    tokens, features, depth = shape
-    x, weight = (random_codes(inputs, dtype, rows, depth, whole=whole)[0] for rows in (tokens, features))
-    blocks = ceil_div(depth, 128)
-    x_scales = inputs.normal(blocks, tokens, std=0.5, dtype=torch.float32).T
-    weight_scales = inputs.normal(ceil_div(features, 128), blocks, std=0.5 * depth**-0.5, dtype=torch.float32)
+    m, n, k = shape
+    x, weight = (random_codes(inputs, dtype, rows, k, whole=whole)[0] for rows in (m, n))
+    blocks = ceil_div(k, 128)
+    x_scales = inputs.normal(blocks, m, std=0.5, dtype=torch.float32).T
+    weight_scales = inputs.normal(ceil_div(n, 128), blocks, std=0.5 * k**-0.5, dtype=torch.float32)
     return _with_result(inputs, shape, bias, x=x, weight=weight, x_scales=x_scales, weight_scales=weight_scales)
 
 
@@ -80,27 +80,27 @@ def nvfp4_scales(inputs: Inputs, rows: int, blocks: int) -> Tensor:
     return swizzled.copy_(scales.view(torch.uint8).where(is_real, 0x7F)).view(E4M3)
 
 
-def nvfp4_product(inputs: Inputs, shape: Shape, bias: bool = False) -> Arguments:
-    tokens, features, depth = shape
-    x, weight = (random_bits(inputs, rows, depth // 2, dtype=torch.uint8) for rows in (tokens, features))
-    x_scales, weight_scales = (nvfp4_scales(inputs, rows, depth // 16) for rows in (tokens, features))
+def nvfp4_gemm(inputs: Inputs, shape: Shape, bias: bool = False) -> Arguments:
+    m, n, k = shape
+    x, weight = (random_bits(inputs, rows, k // 2, dtype=torch.uint8) for rows in (m, n))
+    x_scales, weight_scales = (nvfp4_scales(inputs, rows, k // 16) for rows in (m, n))
     scales = {"x_scales": x_scales, "weight_scales": weight_scales}
-    alpha = inputs.tensor(0.1 * depth**-0.5, torch.float32)
+    alpha = inputs.tensor(0.1 * k**-0.5, torch.float32)
     return _with_result(inputs, shape, bias, x=x, weight=weight, **scales, alpha=alpha)
 
 
-def gptq_product(
+def gptq_gemm(
     inputs: Inputs, shape: Shape, bits: int = 4, group_size: int = 128, bias: bool = False, **options: Any
 ) -> Arguments:
-    tokens, features, depth = shape
-    groups = ceil_div(depth, group_size)
-    if depth % group_size or group_size.bit_count() > 1:
+    m, n, k = shape
+    groups = ceil_div(k, group_size)
+    if k % group_size or group_size.bit_count() > 1:
         options["group_size"] = group_size
     operands = {
-        "x": inputs.normal(tokens, depth),
-        "weight": random_bits(inputs, depth * bits // 32, features),
-        "scales": inputs.normal(groups, features, std=2.5 * depth**-0.5 / 2**bits),
-        "zeros": random_bits(inputs, groups, features * bits // 32),
+        "x": inputs.normal(m, k),
+        "weight": random_bits(inputs, k * bits // 32, n),
+        "scales": inputs.normal(groups, n, std=2.5 * k**-0.5 / 2**bits),
+        "zeros": random_bits(inputs, groups, n * bits // 32),
     }
     return _with_result(inputs, shape, bias, **operands, bits=bits, **options)
 
@@ -108,46 +108,46 @@ def gptq_product(
 def _act_order(inputs: Inputs) -> Arguments:
     permutation = inputs.permutation(160, torch.int32)
     permutation[7], permutation[90] = -1, 160
-    return gptq_product(inputs, (37, 72, 160), group_size=32, shuffled=True, permutation=permutation)
+    return gptq_gemm(inputs, (37, 72, 160), group_size=32, shuffled=True, permutation=permutation)
 
 
 def _group_of_each_row(inputs: Inputs) -> Arguments:
     """A slice of an act-order layer keeps all its groups, so their number says nothing about their size."""
     groups = inputs.permutation(72, torch.int32) % 7
     groups[3], groups[40] = -1, 7
-    return gptq_product(inputs, (3, 40, 72), group_size=11, groups=groups)
+    return gptq_gemm(inputs, (3, 40, 72), group_size=11, groups=groups)
 
 
 def _gptq_views(inputs: Inputs) -> Arguments:
-    whole = gptq_product(inputs, (5, 48, 192), bits=8, group_size=192, zero_offset=0)
+    whole = gptq_gemm(inputs, (5, 48, 192), bits=8, group_size=192, zero_offset=0)
     views = {name: whole[name][:, 5:45] for name in ("weight", "scales", "out")}
     return whole | views | {"zeros": whole["zeros"][:, 1:11], "x": inputs.normal(192, 5).T}
 
 
-def awq_product(inputs: Inputs, shape: Shape, group_size: int = 128, bias: bool = False) -> Arguments:
-    tokens, features, depth = shape
-    weight = awq_weight(inputs, depth, features, group_size)
-    return _with_result(inputs, shape, bias, x=inputs.normal(tokens, depth), **weight)
+def awq_gemm(inputs: Inputs, shape: Shape, group_size: int = 128, bias: bool = False) -> Arguments:
+    m, n, k = shape
+    weight = awq_weight(inputs, k, n, group_size)
+    return _with_result(inputs, shape, bias, x=inputs.normal(m, k), **weight)
 
 
-def qserve_product(inputs: Inputs, shape: Shape, group_size: int | None = None) -> Arguments:
-    tokens, features, depth = shape
+def qserve_gemm(inputs: Inputs, shape: Shape, group_size: int | None = None) -> Arguments:
+    m, n, k = shape
     operands = {
-        "x": random_bits(inputs, tokens, depth, dtype=torch.int8),
-        "weight": random_bits(inputs, features, depth // 2, dtype=torch.int8),
-        "x_scale": inputs.normal(tokens, std=1 / 74),
-        "weight_scale": inputs.normal(features, std=depth**-0.5 / (74 if group_size else 9)),
+        "x": random_bits(inputs, m, k, dtype=torch.int8),
+        "weight": random_bits(inputs, n, k // 2, dtype=torch.int8),
+        "x_scale": inputs.normal(m, std=1 / 74),
+        "weight_scale": inputs.normal(n, std=k**-0.5 / (74 if group_size else 9)),
     }
     if group_size is None:
-        operands |= {"x_sum": inputs.normal(tokens), "weight_offset": inputs.normal(features)}
+        operands |= {"x_sum": inputs.normal(m), "weight_offset": inputs.normal(n)}
     else:
         for name in "group_scales", "group_zeros":
-            operands[name] = random_bits(inputs, depth // group_size, features, dtype=torch.int8)
+            operands[name] = random_bits(inputs, k // group_size, n, dtype=torch.int8)
     return _with_result(inputs, shape, False, **operands)
 
 
-int8_product = partial(scaled_product, dtype=torch.int8)
-shuffled_product = partial(gptq_product, shuffled=True)
+int8_gemm = partial(scaled_gemm, dtype=torch.int8)
+shuffled_gemm = partial(gptq_gemm, shuffled=True)
 
 ENTRIES = [
     Entry(
@@ -155,13 +155,13 @@ ENTRIES = [
         scaled_matmul,
         TOLERANCES,
         samples=[
-            Sample("fp8", partial(scaled_product, shape=(150, 200, 400), bias=True), BF16, every_target=True),
-            Sample("int8, split along K", partial(int8_product, shape=(3, 70, 2064), bias=True), FP16),
-            Sample("int8, odd sizes", partial(int8_product, shape=(33, 9, 77)), FP32),
+            Sample("fp8", partial(scaled_gemm, shape=(150, 200, 400), bias=True), BF16, every_target=True),
+            Sample("int8, split along K", partial(int8_gemm, shape=(3, 70, 2064), bias=True), FP16),
+            Sample("int8, odd sizes", partial(int8_gemm, shape=(33, 9, 77)), FP32),
             Sample("a batch of views, mixed formats", _batched_views, FP16),
-            Sample("no tokens", partial(scaled_product, shape=(0, 16, 32))),
-            Sample("fnuz", partial(scaled_product, shape=(37, 72, 200), dtype=E4M3_FNUZ, whole=False), BF16),
-            Sample("whole tiles of TMA", partial(scaled_product, shape=(70, 256, 256)), BF16),
+            Sample("no tokens", partial(scaled_gemm, shape=(0, 16, 32))),
+            Sample("fnuz", partial(scaled_gemm, shape=(37, 72, 200), dtype=E4M3_FNUZ, whole=False), BF16),
+            Sample("tiles that Hopper takes", partial(scaled_gemm, shape=(70, 256, 256)), BF16),
         ],
     ),
     Entry(
@@ -169,10 +169,10 @@ ENTRIES = [
         block_scaled_matmul,
         TOLERANCES,
         samples=[
-            Sample("ragged blocks", partial(block_scaled_product, shape=(70, 200, 320)), BF16, every_target=True),
-            Sample("split along K", partial(block_scaled_product, shape=(5, 320, 1152), bias=True), FP16),
-            Sample("fnuz", partial(block_scaled_product, shape=(5, 136, 320), dtype=E4M3_FNUZ, whole=False), BF16),
-            Sample("whole tiles of TMA", partial(block_scaled_product, shape=(70, 256, 256)), BF16),
+            Sample("ragged blocks", partial(block_scaled_gemm, shape=(70, 200, 320)), BF16, every_target=True),
+            Sample("split along K", partial(block_scaled_gemm, shape=(5, 320, 1152), bias=True), FP16),
+            Sample("fnuz", partial(block_scaled_gemm, shape=(5, 136, 320), dtype=E4M3_FNUZ, whole=False), BF16),
+            Sample("tiles that Hopper takes", partial(block_scaled_gemm, shape=(70, 256, 256)), BF16),
         ],
     ),
     Entry(
@@ -180,10 +180,10 @@ ENTRIES = [
         nvfp4_matmul,
         TOLERANCES,
         samples=[
-            Sample("NaN in the padding", partial(nvfp4_product, shape=(5, 150, 336)), BF16, every_target=True),
-            Sample("many tokens", partial(nvfp4_product, shape=(150, 40, 128), bias=True), FP32),
-            Sample("few tokens, whole tiles", partial(nvfp4_product, shape=(3, 64, 256)), FP16, every_target=True),
-            Sample("whole tiles of TMA", partial(nvfp4_product, shape=(20, 256, 128)), BF16),
+            Sample("NaN in the padding", partial(nvfp4_gemm, shape=(5, 150, 336)), BF16, every_target=True),
+            Sample("many tokens", partial(nvfp4_gemm, shape=(150, 40, 128), bias=True), FP32),
+            Sample("few tokens, whole tiles", partial(nvfp4_gemm, shape=(3, 64, 256)), FP16, every_target=True),
+            Sample("tiles that Hopper takes", partial(nvfp4_gemm, shape=(20, 256, 128)), BF16),
         ],
     ),
     Entry(
@@ -191,17 +191,17 @@ ENTRIES = [
         gptq_matmul,
         TOLERANCES,
         samples=[
-            Sample("4 bits, shuffled", partial(shuffled_product, shape=(8, 136, 1152), bias=True), FP16 + BF16),
-            Sample("4 bits, plain", partial(gptq_product, shape=(130, 136, 192), group_size=64), BF16),
-            Sample("few tokens, whole tiles", partial(shuffled_product, shape=(3, 64, 256)), FP16, every_target=True),
-            Sample("a short last group", partial(gptq_product, shape=(3, 40, 192)), FP16),
+            Sample("4 bits, shuffled", partial(shuffled_gemm, shape=(8, 136, 1152), bias=True), FP16 + BF16),
+            Sample("4 bits, plain", partial(gptq_gemm, shape=(130, 136, 192), group_size=64), BF16),
+            Sample("few tokens, whole tiles", partial(shuffled_gemm, shape=(3, 64, 256)), FP16, every_target=True),
+            Sample("a short last group", partial(gptq_gemm, shape=(3, 40, 192)), FP16),
             Sample("act-order", _act_order, FP16),
             Sample("a group for each row", _group_of_each_row, FP16),
-            Sample("2 bits", partial(shuffled_product, shape=(1, 80, 96), bits=2, group_size=48), BF16),
-            Sample("3 bits", partial(shuffled_product, shape=(2, 96, 96), bits=3, group_size=32), FP16),
+            Sample("2 bits", partial(shuffled_gemm, shape=(1, 80, 96), bits=2, group_size=48), BF16),
+            Sample("3 bits", partial(shuffled_gemm, shape=(2, 96, 96), bits=3, group_size=32), FP16),
             Sample("8 bits, one group, views", _gptq_views, BF16),
-            Sample("expanded first", partial(gptq_product, shape=(260, 32, 64), bits=3, group_size=32), BF16),
-            Sample("whole tiles of TMA", partial(shuffled_product, shape=(20, 256, 128)), BF16),
+            Sample("expanded first", partial(gptq_gemm, shape=(260, 32, 64), bits=3, group_size=32), BF16),
+            Sample("tiles that Hopper takes", partial(shuffled_gemm, shape=(20, 256, 128)), BF16),
         ],
     ),
     Entry(
@@ -209,9 +209,9 @@ ENTRIES = [
         awq_matmul,
         TOLERANCES,
         samples=[
-            Sample("few tokens", partial(awq_product, shape=(3, 72, 384), bias=True), FP16),
-            Sample("many tokens", partial(awq_product, shape=(70, 136, 192), group_size=64), BF16),
-            Sample("whole tiles of TMA", partial(awq_product, shape=(20, 256, 128)), BF16),
+            Sample("few tokens", partial(awq_gemm, shape=(3, 72, 384), bias=True), FP16),
+            Sample("many tokens", partial(awq_gemm, shape=(70, 136, 192), group_size=64), BF16),
+            Sample("tiles that Hopper takes", partial(awq_gemm, shape=(20, 256, 128)), BF16),
         ],
     ),
     Entry(
@@ -219,10 +219,10 @@ ENTRIES = [
         qserve_matmul,
         TOLERANCES,
         samples=[
-            Sample("per channel", partial(qserve_product, shape=(5, 96, 352)), FP16),
-            Sample("per group", partial(qserve_product, shape=(70, 160, 384), group_size=128), FP16),
-            Sample("small groups, split along K", partial(qserve_product, shape=(1, 32, 1056), group_size=96), BF16),
-            Sample("whole tiles of TMA", partial(qserve_product, shape=(20, 256, 128)), BF16),
+            Sample("per channel", partial(qserve_gemm, shape=(5, 96, 352)), FP16),
+            Sample("per group", partial(qserve_gemm, shape=(70, 160, 384), group_size=128), FP16),
+            Sample("small groups, split along K", partial(qserve_gemm, shape=(1, 32, 1056), group_size=96), BF16),
+            Sample("tiles that Hopper takes", partial(qserve_gemm, shape=(20, 256, 128)), BF16),
         ],
     ),
 ]

@@ -27,22 +27,20 @@ LAYER_TOLERANCES = {
 CODE_TYPES = {"int8": torch.int8, "fp8": E4M3, "fp8 blocks": E4M3, "fnuz": E4M3_FNUZ, "fnuz blocks": E4M3_FNUZ}
 
 
-def expert_weights(
-    inputs: Inputs, name: str, kind: str, experts: int, features: int, depth: int, whole: bool = True
-) -> Arguments:
-    """Each weight has a size of about `depth ** -0.5`."""
-    size = depth**-0.5
+def expert_weights(inputs: Inputs, name: str, kind: str, experts: int, n: int, k: int, whole: bool = True) -> Arguments:
+    """Each weight has a size of about `k ** -0.5`."""
+    size = k**-0.5
     if kind == "float":
-        return {name: inputs.normal(experts, features, depth, std=size)}
+        return {name: inputs.normal(experts, n, k, std=size)}
     if kind == "4 bits":
-        groups = depth // (128 if depth % 128 == 0 else 32)
+        groups = k // (128 if k % 128 == 0 else 32)
         return {
-            name: random_bits(inputs, experts, depth // 8, features),
-            f"{name}_scales": inputs.normal(experts, groups, features, std=size / 6.5),
-            f"{name}_zeros": random_bits(inputs, experts, groups, features // 8),
+            name: random_bits(inputs, experts, k // 8, n),
+            f"{name}_scales": inputs.normal(experts, groups, n, std=size / 6.5),
+            f"{name}_zeros": random_bits(inputs, experts, groups, n // 8),
         }
-    codes, typical = random_codes(inputs, CODE_TYPES[kind], experts, features, depth, whole=whole)
-    shape = (ceil_div(features, 128), ceil_div(depth, 128)) if kind.endswith("blocks") else (features,)
+    codes, typical = random_codes(inputs, CODE_TYPES[kind], experts, n, k, whole=whole)
+    shape = (ceil_div(n, 128), ceil_div(k, 128)) if kind.endswith("blocks") else (n,)
     return {name: codes, f"{name}_scales": inputs.normal(experts, *shape, std=size / typical, dtype=torch.float32)}
 
 
@@ -51,18 +49,18 @@ def _offsets(inputs: Inputs, counts: Sequence[int], spare: int) -> tuple[Tensor,
     return inputs.tensor([*accumulate(counts, initial=spare)]), sum(counts) + 2 * spare
 
 
-def grouped_product(
-    inputs: Inputs, kind: str, counts: Sequence[int], features: int, depth: int, spare: int = 2, whole: bool = True
+def grouped_gemm(
+    inputs: Inputs, kind: str, counts: Sequence[int], n: int, k: int, spare: int = 2, whole: bool = True
 ) -> Arguments:
     offsets, rows = _offsets(inputs, counts, spare)
     if kind in CODE_TYPES:
-        x, typical = random_codes(inputs, CODE_TYPES[kind], rows, depth, whole=whole)
-        shape = (ceil_div(depth, 128), rows) if kind.endswith("blocks") else (1, rows)
+        x, typical = random_codes(inputs, CODE_TYPES[kind], rows, k, whole=whole)
+        shape = (ceil_div(k, 128), rows) if kind.endswith("blocks") else (1, rows)
         activations = {"x": x, "x_scales": inputs.normal(*shape, std=1 / typical, dtype=torch.float32).T}
     else:
-        activations = {"x": inputs.normal(rows, depth)}
-    weight = expert_weights(inputs, "weight", kind, len(counts), features, depth, whole)
-    return {**activations, **weight, "offsets": offsets, "out": inputs.poisoned(rows, features)}
+        activations = {"x": inputs.normal(rows, k)}
+    weight = expert_weights(inputs, "weight", kind, len(counts), n, k, whole)
+    return {**activations, **weight, "offsets": offsets, "out": inputs.poisoned(rows, n)}
 
 
 def _grouped_views(inputs: Inputs) -> Arguments:
@@ -85,20 +83,20 @@ def nvfp4_rows(inputs: Inputs, counts: Sequence[int], width: int, spare: int = 2
     }
 
 
-def nvfp4_product(inputs: Inputs, counts: Sequence[int], features: int, depth: int, spare: int = 2) -> Arguments:
+def nvfp4_gemm(inputs: Inputs, counts: Sequence[int], n: int, k: int, spare: int = 2) -> Arguments:
     offsets, rows = _offsets(inputs, counts, spare)
-    x_scales = inputs.poisoned(*scales_shape(rows, len(counts), depth), dtype=torch.uint8)
-    used = torch.cat([nvfp4_scales(inputs, count, depth // 16).view(torch.uint8) for count in counts])
+    x_scales = inputs.poisoned(*scales_shape(rows, len(counts), k), dtype=torch.uint8)
+    used = torch.cat([nvfp4_scales(inputs, count, k // 16).view(torch.uint8) for count in counts])
     x_scales[: len(used)] = used
-    weight_scales = torch.stack([nvfp4_scales(inputs, features, depth // 16).view(torch.uint8) for _ in counts])
+    weight_scales = torch.stack([nvfp4_scales(inputs, n, k // 16).view(torch.uint8) for _ in counts])
     return {
-        "x": random_bits(inputs, rows, depth // 2, dtype=torch.uint8),
-        "weight": random_bits(inputs, len(counts), features, depth // 2, dtype=torch.uint8),
+        "x": random_bits(inputs, rows, k // 2, dtype=torch.uint8),
+        "weight": random_bits(inputs, len(counts), n, k // 2, dtype=torch.uint8),
         "x_scales": x_scales.view(E4M3),
         "weight_scales": weight_scales.view(E4M3),
-        "alphas": inputs.normal(len(counts), std=0.1 * depth**-0.5, dtype=torch.float32),
+        "alphas": inputs.normal(len(counts), std=0.1 * k**-0.5, dtype=torch.float32),
         "offsets": offsets,
-        "out": inputs.poisoned(rows, features),
+        "out": inputs.poisoned(rows, n),
     }
 
 
@@ -130,8 +128,8 @@ def _one_expert(inputs: Inputs) -> Arguments:
     return layer(inputs, "float", 40, 1, (6, 64, 32), ids=inputs.tensor([[4]] * 40))
 
 
-def _grouped(kind: str, counts: Sequence[int], features: int, depth: int) -> partial[Arguments]:
-    return partial(grouped_product, kind=kind, counts=counts, features=features, depth=depth)
+def _grouped(kind: str, counts: Sequence[int], n: int, k: int) -> partial[Arguments]:
+    return partial(grouped_gemm, kind=kind, counts=counts, n=n, k=k)
 
 
 def _layer(kind: str, tokens: int, top_k: int, sizes: Sequence[int], **options: Any) -> partial[Arguments]:
@@ -154,7 +152,7 @@ ENTRIES = [
             Sample("views, and offsets out of range", _grouped_views, FP32),
             Sample("no rows", partial(_grouped("float", (0, 0), 16, 32), spare=0)),
             Sample("fnuz blocks", _grouped("fnuz blocks", (3, 0, 17), 136, 192), FP16),
-            Sample("whole tiles of TMA", _grouped("float", (70, 0, 3), 256, 128), BF16),
+            Sample("tiles that Hopper takes", _grouped("float", (70, 0, 3), 256, 128), BF16),
         ],
     ),
     Entry(
@@ -171,8 +169,8 @@ ENTRIES = [
         grouped_nvfp4_matmul,
         TOLERANCES,
         samples=[
-            Sample("NaN in the padding", partial(nvfp4_product, counts=(3, 0, 18), features=150, depth=336), BF16),
-            Sample("an expert of two tiles", partial(nvfp4_product, counts=(130, 9), features=40, depth=64), FP32),
+            Sample("NaN in the padding", partial(nvfp4_gemm, counts=(3, 0, 18), n=150, k=336), BF16),
+            Sample("an expert of two tiles", partial(nvfp4_gemm, counts=(130, 9), n=40, k=64), FP32),
         ],
     ),
     Entry(

@@ -1,4 +1,4 @@
-"""Benchmarks of the experts' products, and of the whole layer."""
+"""Benchmarks of the experts' GEMMs, and of the whole layer."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -11,7 +11,7 @@ from infernel.testing.agreement import ROUNDINGS, close
 from infernel.testing.benchmarks import moe_peers
 from infernel.testing.entry import Arguments, Benchmark
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops.moe_products import CODE_TYPES, expert_weights, grouped_product, nvfp4_product, nvfp4_rows
+from infernel.testing.ops.moe_gemms import CODE_TYPES, expert_weights, grouped_gemm, nvfp4_gemm, nvfp4_rows
 from infernel.testing.ops.moe_routing import random_ids
 
 WEIGHT_BITS = {"float": 16, "int8": 8, "fp8": 8, "fp8 blocks": 8, "4 bits": 4}
@@ -22,22 +22,22 @@ QWEN3 = (128, 2048, 768)
 
 
 def _grouped_benchmarks(label: str, kind: str, shares: Sequence[int], **rivals: Any) -> list[Benchmark]:
-    experts, features, depth = 32, 4096, 7168
+    experts, n, k = 32, 4096, 7168
     x_bytes = 1 if kind in CODE_TYPES else 2
     return [
         Benchmark(
-            f"{label}, {experts} experts x {rows} rows x {features} x {depth}",
+            f"{label}, {experts} experts x {rows} rows x {n} x {k}",
             partial(
-                grouped_product,
+                grouped_gemm,
                 kind=kind,
                 counts=[rows] * experts,
-                features=features,
-                depth=depth,
+                n=n,
+                k=k,
                 spare=0,
                 whole=False,
             ),
-            experts * (features * depth * WEIGHT_BITS[kind] // 8 + rows * (depth * x_bytes + 2 * features)),
-            experts * rows * features * depth * x_bytes,
+            experts * (n * k * WEIGHT_BITS[kind] // 8 + rows * (k * x_bytes + 2 * n)),
+            experts * rows * n * k * x_bytes,
             **rivals,
         )
         for rows in shares
@@ -92,7 +92,7 @@ BENCHMARKS = {
     "grouped_nvfp4_matmul": [
         Benchmark(
             "32 experts x 8 rows x 4096 x 7168",
-            partial(nvfp4_product, counts=[8] * 32, features=4096, depth=7168, spare=0),
+            partial(nvfp4_gemm, counts=[8] * 32, n=4096, k=7168, spare=0),
             int(32 * ((4096 + 8) * 7168 * 4.5 / 8 + 2 * 8 * 4096)),
         )
     ],
