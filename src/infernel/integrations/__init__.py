@@ -1,0 +1,1 @@
+"""Engines' plug-in points, served through the public API alone. Importing this imports no engine."""
