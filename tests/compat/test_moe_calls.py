@@ -79,7 +79,7 @@ def test_the_dense_plans_worked_example(device):
     ]
 
 
-def test_the_expert_product_follows_its_blocks(device):
+def test_the_expert_gemm_follows_its_blocks(device):
     """Blocks of 150 are taller than a tile. The second has no expert, and the third is not in use."""
     inputs = Inputs(device, torch.float32)
     a, b = (inputs.normal(*shape, std=30).to(torch.int8) for shape in ((3, 40), (2, 5, 40)))
@@ -102,7 +102,7 @@ def test_the_expert_product_follows_its_blocks(device):
     torch.testing.assert_close(c, expected, equal_nan=True)
 
 
-def test_the_reference_product_goes_by_the_ids_alone():
+def test_the_reference_gemm_goes_by_the_ids_alone():
     inputs = Inputs("cpu", torch.float32)
     a, b, c, weights = inputs.normal(4, 8), inputs.normal(3, 5, 8), inputs.poisoned(2, 2, 5), inputs.normal(2, 2)
     ids = inputs.tensor([[2, -1], [0, 2]])

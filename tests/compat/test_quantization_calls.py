@@ -60,7 +60,7 @@ def test_the_per_tensor_scale_only_rises(is_static, before, after, calls):
     assert codes.float().tolist() == [[min(896 / after, 448), -8 / after]] + [[0, 0]] * 16
 
 
-def test_nvfp4_from_quantizer_to_product(inputs):
+def test_nvfp4_from_quantizer_to_gemm(inputs):
     # With a 6 in each block, a power of two times an E2M1 value survives quantization exactly.
     values = torch.tensor([0, 0.5, -1, 1.5, 2, -3, 4, -6])[random_bits(inputs, 150, 3, 16) & 7]
     values[..., 5] = 6
@@ -82,13 +82,13 @@ def test_awq_dequantize(calls, inputs):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("int8_scaled_mm", torch.int8), ("fp8_scaled_mm", E4M3)])
-def test_scaled_products_flatten_their_scales(name, dtype, calls, inputs):
+def test_scaled_gemms_flatten_their_scales(name, dtype, calls, inputs):
     x, weight, x_scale, weight_scale, bias, _ = gemm.scaled_gemm(inputs, (24, 24, 40), dtype, bias=True).values()
     actual = getattr(calls, name)(x, weight.T, x_scale, weight_scale[:, None], torch.float16, bias)
     assert_rounded_from(actual, x.double() @ weight.double().T * x_scale[:, None] * weight_scale + bias)
 
 
-def test_the_blockwise_product(calls, inputs):
+def test_the_blockwise_gemm(calls, inputs):
     x, weight, x_scales, weight_scales, _ = gemm.block_scaled_gemm(inputs, (3, 256, 256)).values()
     blocks = x.double().view(3, 2, 128), weight.double().view(2, 128, 2, 128)
     expected = torch.einsum("mck,bnck,mc,bc->mbn", *blocks, x_scales.double(), weight_scales.double()).flatten(1)

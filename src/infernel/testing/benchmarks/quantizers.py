@@ -137,7 +137,7 @@ BENCHMARKS = {
     "dequantize_awq": [
         Benchmark(
             "4096 x 14336",
-            partial(awq_weight, depth=4096, features=14336, group_size=128),
+            partial(awq_weight, k=4096, n=14336, group_size=128),
             5 * 2048 * 14336,
             peers={"SGLang": _sglang_awq},
             agreement=equal("out"),

@@ -102,11 +102,11 @@ def nvfp4_rows(inputs: Inputs, rows: int, width: int) -> Arguments:
     }
 
 
-def awq_weight(inputs: Inputs, depth: int, features: int, group_size: int) -> Arguments:
+def awq_weight(inputs: Inputs, k: int, n: int, group_size: int) -> Arguments:
     return {
-        "weight": random_bits(inputs, depth, features // 8),
-        "scales": inputs.normal(depth // group_size, features, std=0.15 * depth**-0.5),
-        "zeros": random_bits(inputs, depth // group_size, features // 8),
+        "weight": random_bits(inputs, k, n // 8),
+        "scales": inputs.normal(k // group_size, n, std=0.15 * k**-0.5),
+        "zeros": random_bits(inputs, k // group_size, n // 8),
     }
 
 
@@ -180,8 +180,8 @@ ENTRIES = [
         dequantize_awq,
         EXACT,
         samples=[
-            Sample("groups of 64", partial(awq_weight, depth=128, features=328, group_size=64)),
-            Sample("groups of 5", partial(awq_weight, depth=35, features=24, group_size=5), FP16),
+            Sample("groups of 64", partial(awq_weight, k=128, n=328, group_size=64)),
+            Sample("groups of 5", partial(awq_weight, k=35, n=24, group_size=5), FP16),
         ],
     ),
 ]
