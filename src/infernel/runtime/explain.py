@@ -89,7 +89,7 @@ def _from_choice(choice: Choice) -> Explanation:
         for step in choice.steps
         if not isinstance(step, Choice) and all(step.grid)
     )
-    name = choice.variant and choice.variant.name
+    name = choice.variant.name if choice.variant else None
     return Explanation(choice.call.op, name, choice.config, choice.declined, steps, _summary(choice.call), launches)
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def overlaps_itself(tensor: Tensor, within_a_row: bool = False) -> bool:
-    if not tensor.numel():
+    if tensor.is_contiguous():
         return False
     pairs = [*zip(tensor.stride(), tensor.shape, strict=True)][within_a_row:]
     dimensions = sorted((stride, size) for stride, size in pairs if size > 1)

@@ -191,7 +191,7 @@ class Symbol:
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.eq, False)
     __lt__, __ge__ = _comparison(operator.lt), _comparison(operator.lt, False)
     __gt__, __le__ = _comparison(operator.gt), _comparison(operator.gt, False)
-    __abs__, __ceil__, __floor__, __round__ = map(_unary, (abs, math.ceil, math.floor, round))
+    __abs__, __ceil__, __floor__, __round__ = _unary(abs), _unary(math.ceil), _unary(math.floor), _unary(round)
     bit_length = _unary(int.bit_length)
 
 

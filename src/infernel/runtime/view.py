@@ -84,7 +84,7 @@ class View:
         return not self.numel() or all(stride == dense or size == 1 for size, stride, dense in steps)
 
     def permute(self, *order: Any) -> "View":
-        order = order[0] if isinstance(order[0], Sequence) else order
+        order = tuple(order[0]) if isinstance(order[0], Sequence) else order
         return self._with([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
 
     def squeeze(self) -> "View":
@@ -119,7 +119,7 @@ class View:
         return self._result(tensor, getattr(tensor, name))
 
     def _with(self, shape: Sequence[int], strides: Sequence[int], **changes: Any) -> "View":
-        fields = {"buffer": self.buffer, "dtype": self.dtype, "offset": self.offset} | changes
+        fields: dict[str, Any] = {"buffer": self.buffer, "dtype": self.dtype, "offset": self.offset} | changes
         return View(shape=Shape(shape), strides=tuple(strides), **fields)
 
     def _fixed(self) -> Tensor:

@@ -22,7 +22,7 @@ def flash_attention_3(
     value_cache: Tensor,
     block_table: Tensor,
     seq_lens: Tensor,
-    out: Tensor,
+    out: Tensor | None,
     query_starts: Tensor | None = None,
     **options: Any,
 ) -> Work:
