@@ -7,9 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from infernel import fused_moe, gated_activation, paged_attention, rms_norm, rope_and_write_cache, route_tokens
+from infernel.activation.gated import gated_activation
+from infernel.attention.paged.op import paged_attention
 from infernel.models.kv_cache import Batch, KvCache
 from infernel.models.linear import Transform
+from infernel.moe.fused import fused_moe
+from infernel.moe.route import route_tokens
+from infernel.norm.rms import rms_norm
+from infernel.rope.rotary import rope_and_write_cache
 from infernel.runtime.settings import plain_settings
 
 
