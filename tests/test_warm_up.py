@@ -138,7 +138,6 @@ def warmed(decoder):
     return model.decoder
 
 
-@patch("infernel.models.linear._is_on_hopper", lambda _: True)
 def llama():
     decoder = warmed(random_llama.random_decoder(META))
     # A plan sees a context only as the width of a table, and of rope's.

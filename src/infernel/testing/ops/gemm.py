@@ -181,8 +181,8 @@ ENTRIES = [
         TOLERANCES,
         samples=[
             Sample("NaN in the padding", partial(nvfp4_gemm, shape=(5, 150, 336)), BF16, every_target=True),
-            Sample("many tokens", partial(nvfp4_gemm, shape=(150, 40, 128), bias=True), FP32),
-            Sample("few tokens, whole tiles", partial(nvfp4_gemm, shape=(3, 64, 256)), FP16, every_target=True),
+            Sample("large M", partial(nvfp4_gemm, shape=(150, 40, 128), bias=True), FP32),
+            Sample("small M, whole tiles", partial(nvfp4_gemm, shape=(3, 64, 256)), FP16, every_target=True),
             Sample("tiles that Hopper takes", partial(nvfp4_gemm, shape=(20, 256, 128)), BF16),
         ],
     ),
@@ -193,7 +193,7 @@ ENTRIES = [
         samples=[
             Sample("4 bits, shuffled", partial(shuffled_gemm, shape=(8, 136, 1152), bias=True), FP16 + BF16),
             Sample("4 bits, plain", partial(gptq_gemm, shape=(130, 136, 192), group_size=64), BF16),
-            Sample("few tokens, whole tiles", partial(shuffled_gemm, shape=(3, 64, 256)), FP16, every_target=True),
+            Sample("small M, whole tiles", partial(shuffled_gemm, shape=(3, 64, 256)), FP16, every_target=True),
             Sample("a short last group", partial(gptq_gemm, shape=(3, 40, 192)), FP16),
             Sample("act-order", _act_order, FP16),
             Sample("a group for each row", _group_of_each_row, FP16),
@@ -209,8 +209,8 @@ ENTRIES = [
         awq_matmul,
         TOLERANCES,
         samples=[
-            Sample("few tokens", partial(awq_gemm, shape=(3, 72, 384), bias=True), FP16),
-            Sample("many tokens", partial(awq_gemm, shape=(70, 136, 192), group_size=64), BF16),
+            Sample("small M", partial(awq_gemm, shape=(3, 72, 384), bias=True), FP16),
+            Sample("large M", partial(awq_gemm, shape=(70, 136, 192), group_size=64), BF16),
             Sample("tiles that Hopper takes", partial(awq_gemm, shape=(20, 256, 128)), BF16),
         ],
     ),
