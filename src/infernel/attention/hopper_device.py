@@ -138,9 +138,8 @@ def cached_rows(
     BLOCK_N: gl.constexpr = block.shape[0]
     key = gl.arange(0, BLOCK_N, block.type.layout)
     slot = (key if BLOCK_N % GEOMETRY.page_size == 0 else step * BLOCK_N + key) % GEOMETRY.page_size
-    return cache + block.to(gl.int64) * GEOMETRY.block_stride + slot.to(
-        gl.int64
-    ) * GEOMETRY.slot_stride, key < end - step * BLOCK_N
+    rows = cache + block.to(gl.int64) * GEOMETRY.block_stride + slot.to(gl.int64) * GEOMETRY.slot_stride
+    return rows, key < end - step * BLOCK_N
 
 
 @gluon.jit

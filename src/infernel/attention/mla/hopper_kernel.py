@@ -140,9 +140,8 @@ def _step(
     qk = warpgroup_mma(queries.tiles.rope.index(0), rope_keys.permute((1, 0)), unused, use_acc=False, is_async=True)
     qk = warpgroup_mma(queries.tiles.halves.index(0), left.permute((1, 0)), qk, is_async=True)
     qk = warpgroup_mma(queries.tiles.halves.index(1), right.permute((1, 0)), qk, is_async=True)
-    weights, row_max, row_sum, rescale = hopper.online_softmax(
-        warpgroup_mma_wait(0, [qk]), row_max, row_sum, gain, limit
-    )
+    scores = warpgroup_mma_wait(0, [qk])
+    weights, row_max, row_sum, rescale = hopper.online_softmax(scores, row_max, row_sum, gain, limit)
     rounded = weights.to(left.dtype)
     slot = producer_acquire(handoffs, handoff_count)
     handoffs.tiles.weights.index(slot).store(rounded)
@@ -262,10 +261,8 @@ def hopper_mla_kernel(
     handoffs = make_pipeline(Handoff(weights, factors), 1, PRODUCERS=1, CONSUMERS=1)
     shared = SharedStorage(queries, make_pipeline(key_tiles, STAGES), handoffs, make_vectors(gl.int32, (1, FIELDS)))
     inputs = query, query_stride, rope_query, rope_query_stride, cache, rope_cache, block_table, table_row_stride
-    outputs, scheduler = (
-        Outputs(out, out_stride, lse_stride, scratch),
-        TileScheduler(work_tiles, tile_counter, last_tile),
-    )
+    outputs = Outputs(out, out_stride, lse_stride, scratch)
+    scheduler = TileScheduler(work_tiles, tile_counter, last_tile)
     await_inputs(PDL)
     gl.warp_specialize(
         [

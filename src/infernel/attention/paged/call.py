@@ -106,8 +106,8 @@ class PagedCall(Call):
         check_tensor("query", self.query, FLOATS, ["tokens", "heads", "head_size"])
         tokens, heads, head_size = self.query.shape
         dtype = self.query.dtype
-        scales = split_scale(self.key_scale), split_scale(self.value_scale)
-        keys, values = check_caches(self.key_cache, self.value_cache, scales[0][0], scales[1][0], dtype)
+        (key_scale, key_scales), (value_scale, value_scales) = map(split_scale, (self.key_scale, self.value_scale))
+        keys, values = check_caches(self.key_cache, self.value_cache, key_scale, value_scale, dtype)
         require(head_size == keys.head_size, "query", f"have key_cache's head size {keys.head_size}", head_size)
         require(heads and heads % keys.heads == 0, "query", f"have a multiple of the {keys.heads} KV heads", heads)
         for name, size in ("key_cache", head_size), ("value_cache", values.head_size):
@@ -118,7 +118,7 @@ class PagedCall(Call):
         check_tensor("query_starts", self.query_starts, INDICES, [self.seq_lens.shape[0] + 1])
         check_tensor("key_starts", self.key_starts, INDICES, self.seq_lens.shape)
         check_tensor("tree_mask", self.tree_mask, torch.bool, [tokens, "max_queries"])
-        for name, (_, by_head) in zip(("key_scale", "value_scale"), scales, strict=True):
+        for name, by_head in ("key_scale", key_scales), ("value_scale", value_scales):
             check_tensor(name, by_head, FLOATS, [self.seq_lens.shape[0], keys.heads])
         check_tensor("alibi_slopes", self.alibi_slopes, FLOATS, [heads])
         check_tensor("sinks", self.sinks, FLOATS, [heads])

@@ -249,10 +249,8 @@ def hopper_attention_kernel(
     keys = make_pipeline(make_tiles(DTYPE, (CONFIG.num_stages, SPEC.block_n, SPEC.key_columns)), CONFIG.num_stages)
     values = make_pipeline(make_tiles(DTYPE, (CONFIG.num_stages, SPEC.block_n, SPEC.value_columns)), CONFIG.num_stages)
     shared = SharedStorage(queries, keys, values, make_vectors(gl.int32, (QUERY_STAGES, FIELDS)))
-    outputs, scheduler = (
-        Outputs(out, out_stride, lse_stride, scratch),
-        TileScheduler(work_tiles, tile_counter, last_tile),
-    )
+    outputs = Outputs(out, out_stride, lse_stride, scratch)
+    scheduler = TileScheduler(work_tiles, tile_counter, last_tile)
     inputs = query, query_stride, key_cache, value_cache, block_table, table_row_stride
     await_inputs(PDL)
     gl.warp_specialize(
