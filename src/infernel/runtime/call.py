@@ -27,7 +27,7 @@ class Call(ABC):
 
     op: ClassVar[str]
     """The name that `define_op` gave it."""
-    variants: ClassVar[tuple[str, ...]] = ()
+    variants: ClassVar[tuple[str, ...]]
     """Each `Variant` as `module:name`, best first and the portable one last. They are loaded only to run kernels."""
     writes: ClassVar[tuple[str, ...]]
     may_be_on_host: ClassVar[tuple[str, ...]] = ()

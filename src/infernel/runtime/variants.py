@@ -73,8 +73,6 @@ class Choice:
 
 
 def variants_of(kind: type[Call]) -> list[Variant]:
-    if not kind.variants:
-        return [Variant(name="portable", plan=lambda call, target, _: call.plan(target))]
     return [*map(resolve_name, kind.variants)]
 
 
