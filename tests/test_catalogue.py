@@ -106,11 +106,12 @@ class OrdinaryLaunches:
         self.scratch_bytes = 0
 
     def prepare(self, call):
+        from infernel.runtime.direct_launcher import padded_bytes
         from infernel.runtime.launcher import Launcher
         from infernel.runtime.template import Template
 
         template = Template(call, TritonBackend().target_for(call.device()))
-        self.scratch_bytes += sum(template.numbers[size] * dtype.itemsize for size, dtype in template.scratch)
+        self.scratch_bytes += sum(padded_bytes(template.numbers[size], dtype) for size, dtype in template.scratch)
         return Prepared(Launcher(template, call.device()).runner(template.numbers))
 
 

@@ -12,25 +12,19 @@ from catalogue_cases import H100, calls_of
 from infernel.runtime.call import tensors_in
 
 triton = pytest.importorskip("triton")
-from infernel.runtime.direct_launcher import DirectLauncher  # noqa: E402
+from infernel.runtime.direct_launcher import DirectLauncher, padded_bytes  # noqa: E402
 from infernel.runtime.template import Template, map_leaves  # noqa: E402
 
 
 class Recorded(DirectLauncher):
-    """Its scratch is kept, so that each buffer has an address of its own."""
-
     def load(self, tensors):
-        self.started, self.scratch = [], []
+        self.started = []
 
         def launcher(*arguments):
             self.started.append(arguments)
 
         launcher.global_scratch_size = 1
         return [SimpleNamespace(run=launcher, function=0, packed_metadata=0) for _ in self.template.steps]
-
-    def allocate_scratch(self, numbers):
-        self.scratch.append(super().allocate_scratch(numbers))
-        return self.scratch[-1]
 
 
 def as_passed(value):
@@ -55,9 +49,12 @@ def test_each_launch_gets_its_own_addresses_numbers_scratch_and_stream(batch, mo
             tensors = tensors_in(vars(call).values())
             streams.append(stream)
             launcher.started.clear()
-            runners[numbers]((), [tensor.data_ptr() for tensor in tensors])
+            sizes = [padded_bytes(numbers[size], dtype) for size, dtype in template.scratch]
+            scratch = torch.empty(sum(sizes), dtype=torch.uint8)
             with monkeypatch.context() as patch:
-                patch.setattr(launcher, "allocate_scratch", lambda _, used=launcher.scratch[-1]: used)
+                patch.setattr(torch, "empty", lambda size, whole=scratch, **_: whole.view(size))
+                patch.setattr(launcher, "allocate_scratch", lambda _, whole=scratch, sizes=sizes: whole.split(sizes))
+                runners[numbers]((), [tensor.data_ptr() for tensor in tensors])
                 steps = launcher.bind(numbers, tensors)
             expected = [(*(*step.grid, 1, 1)[:3], stream, 0, 0, None, None, None, *step.arguments) for step in steps]
             assert as_text(launcher.started) == as_text(expected)

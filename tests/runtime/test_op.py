@@ -12,7 +12,8 @@ from torch._subclasses import FakeTensorMode
 
 from infernel import rms_norm, use_backend
 from infernel.runtime.backend import forced_backend
-from infernel.runtime.fingerprint import fingerprint, likeness_of
+from infernel.runtime.fingerprint import fingerprint
+from infernel.runtime.likeness import likeness_of
 
 
 def expected_norm(x, weight):

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from infernel.device.absmax import LARGEST, divide
 from infernel.device.pdl import await_inputs
-from infernel.device.strided import Rows, Vector, load_at, row_pointers, rows_of, vector_of
+from infernel.device.strided import Rows, Vector, load_at, offsets_along, row_pointers, rows_of, vector_of
 from infernel.moe.route import RouteTokens
 from infernel.moe.routing_tuning import ROUTE, RouteConfig
 from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
@@ -35,8 +35,9 @@ class Router:
 
 
 @triton.jit
-def _renormalized(logits: tl.tensor, row_max: tl.tensor, SOFTMAX: tl.constexpr) -> tl.tensor:
+def _renormalized(logits: tl.tensor, SOFTMAX: tl.constexpr) -> tl.tensor:
     """The scores are first multiplied by a factor that brings the largest to 1/2 or more."""
+    row_max = tl.maximum(tl.max(logits, 1, keep_dims=True), -LARGEST)
     if SOFTMAX:
         shares = tl.exp(logits - row_max)
     else:
@@ -107,9 +108,11 @@ def route_kernel(
         is_expert = (lane % ROUTER.member_lanes < ROUTER.group_size) & (expert < ROUTER.experts)
     x = tl.load(row_pointers(logits, token, expert), is_token & is_expert[None, :], float("-inf")).to(tl.float32)
     if ROUTER.softmax:
-        scores = tl.exp(x - tl.maximum(tl.max(x, 1, keep_dims=True), -LARGEST))
+        row_max = tl.maximum(tl.max(x, 1, keep_dims=True), -LARGEST)
+        scores = tl.exp(x - row_max)
         row_sum = tl.sum(scores, 1, keep_dims=True)
-        scores *= divide(1.0, tl.where(row_sum == 0, 1.0, row_sum))
+        inverse_sum = divide(1.0, tl.where(row_sum == 0, 1.0, row_sum))
+        scores *= inverse_sum
         x = tl.where(row_sum == row_sum, x, row_sum)
     else:
         scores = divide(1.0, 1 + tl.exp(-x))
@@ -123,21 +126,27 @@ def route_kernel(
 
     choice = tl.arange(0, ROUTER.choice_lanes)
     chosen = tl.broadcast_to((choice + (ROUTER.experts - ROUTER.top_k))[None, :], (ROWS, ROUTER.choice_lanes))
-    values = x if ROUTER.renormalize else scores
-    shares = tl.full((ROWS, ROUTER.choice_lanes), float("-inf"), tl.float32)
-    row_max = tl.full((ROWS, 1), -LARGEST, tl.float32)
-    for rank in tl.range(ROUTER.top_k, loop_unroll_factor=min(ROUTER.top_k, 8)):
+    for turn in tl.range(ROUTER.top_k, loop_unroll_factor=min(ROUTER.top_k, 8)):
         best = _first_largest(keys, lane[None, :], 1)
-        is_best = lane[None, :] == best
-        keys = tl.where(is_best, _OUT, keys)
-        bits = tl.sum(tl.where(is_best, values.to(tl.int32, bitcast=True), 0), 1, keep_dims=True)
-        share = bits.to(tl.float32, bitcast=True)
-        row_max = tl.maximum(row_max, share)
+        keys = tl.where(lane[None, :] == best, _OUT, keys)
         best = best // ROUTER.member_lanes * ROUTER.group_size + best % ROUTER.member_lanes
-        chosen = tl.where(choice[None, :] == rank, best, chosen)
-        shares = tl.where(choice[None, :] == rank, share, shares)
+        chosen = tl.where(choice[None, :] == turn, best, chosen)
+
+    # Reading the chosen logits again, from L1, spares a third reduction for each.
+    row = row_pointers(logits, token, tl.zeros((1,), tl.int32))
+    picked = tl.load(
+        row + offsets_along(chosen, logits.column_stride, logits.unit),
+        is_token & (choice < ROUTER.top_k)[None, :],
+        float("-inf"),
+    ).to(tl.float32)
+    if ROUTER.softmax:
+        picked = tl.where(row_sum == row_sum, picked, row_sum)
     if ROUTER.renormalize:
-        shares = _renormalized(shares, row_max, ROUTER.softmax)
+        shares = _renormalized(picked, ROUTER.softmax)
+    elif ROUTER.softmax:
+        shares = tl.exp(picked - row_max) * inverse_sum
+    else:
+        shares = divide(1.0, 1 + tl.exp(-picked))
     shares = tl.where((choice < ROUTER.top_k)[None, :], shares * scale, shared_weight)
     mask = is_token & (choice < ROUTER.top_k + ROUTER.shared_experts)[None, :]
     tl.store(row_pointers(weights, token, choice), shares, mask)

@@ -22,6 +22,8 @@ MAX_TEMPLATES = 512
 
 @dataclass(slots=True)
 class Known:
+    form: Any
+    numbers: tuple[int, ...]
     runner: Runner
     shortcut: tuple[Any, ...] | None = None
     """See `op.define_op`."""
@@ -35,10 +37,13 @@ class CallCache:
         self.calls: dict[Hashable, Known] = {}
         self.templates: dict[Hashable, tuple[Adapter, ...]] = {}
         self.template_count = 0
+        self.resizers: dict[Hashable, tuple[set[int], tuple[Any, ...]]] = {}
+        """By form, the numbers that have been seen to change, and a shortcut that leaves them free."""
 
     def clear(self) -> None:
         self.calls.clear()
         self.templates.clear()
+        self.resizers.clear()
         self.template_count = 0
 
     def add(self, form: Hashable, numbers: tuple[int, ...], arguments: tuple[Any, ...]) -> Known:
@@ -50,7 +55,8 @@ class CallCache:
             runner = partial(self._check_and_run, runner)
         if len(self.calls) >= MAX_CALLS:
             self.calls.clear()
-        known = self.calls[form, numbers] = Known(runner)
+            self.resizers.clear()
+        known = self.calls[form, numbers] = Known(form, numbers, runner)
         return known
 
     def _adapt(self, form: Hashable, numbers: Sequence[int]) -> Runner | None:

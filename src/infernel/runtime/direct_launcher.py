@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +21,11 @@ TRITON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 Filled = list[tuple[Callable[..., None], tuple[Any, ...]]]
 
 
+def padded_bytes(numel: int, dtype: torch.dtype) -> int:
+    """Whole cache lines, so that every buffer starts on one."""
+    return -(-numel * dtype.itemsize // 128) * 128
+
+
 class DirectLauncher(Launcher):
     """Skips Triton's binding and specialisation of arguments, which cost more host time than the launch.
 
@@ -28,7 +34,8 @@ class DirectLauncher(Launcher):
 
     def __init__(self, template: Template, device: torch.device, tensors: Sequence[Tensor]) -> None:
         super().__init__(template, device)
-        self.may_be_elsewhere = torch.cuda.device_count() > 1
+        self.index, self.may_be_elsewhere = device.index, torch.cuda.device_count() > 1
+        self.has_descriptors = template.has_descriptors
         self.current_stream = triton.runtime.driver.active.get_current_stream
         self.kernels = self.load(tensors)
         stream = BufferSlot(len(tensors) + len(template.scratch))
@@ -40,36 +47,33 @@ class DirectLauncher(Launcher):
             self.launches.append((start, self.gather.picker(arguments)))
 
     def runner(self, numbers: Numbers) -> Runner:
-        index, may_be_elsewhere, current_stream = self.device.index, self.may_be_elsewhere, self.current_stream
-        has_descriptors, has_scratch = self.template.has_descriptors, bool(self.template.scratch)
-        fill = partial(self._fill, numbers)
+        """All scratch is one allocation, since each costs as much host time as half a launch."""
+        if not self.template.scratch:
+            return partial(self._launch, numbers, None)
+        sizes = (padded_bytes(numbers[size], dtype) for size, dtype in self.template.scratch)
+        return partial(self._launch, numbers, (0, *accumulate(sizes)))
 
-        def run(arguments: tuple[Any, ...], pointers: list[Any]) -> None:
-            if may_be_elsewhere and torch._C._cuda_getDevice() != index:
-                with torch.cuda.device(index):
-                    return self.runner(numbers)(arguments, pointers)
-            if has_descriptors:
-                make_context_current()
-            if has_scratch:
-                scratch = self.allocate_scratch(numbers)
-                pointers += [buffer.data_ptr() for buffer in scratch]
-            for start, values in _filled(fill, *pointers, current_stream(index)):
-                start(*values)
-
-        return run
-
-    def _fill(self, numbers: Numbers, addresses: tuple[int, ...]) -> Filled:
-        values = [*addresses, *numbers, *self.gather.tail]
-        for place, pick in self.gather.nested:
-            values[place] = pick(values)
-        return [(start, pick(values)) for start, pick in self.launches]
+    def _launch(self, numbers: Numbers, offsets: Any, arguments: tuple[Any, ...], pointers: list[Any]) -> None:
+        if self.may_be_elsewhere and torch._C._cuda_getDevice() != self.index:
+            with torch.cuda.device(self.index):
+                return self._launch(numbers, offsets, arguments, pointers)
+        if self.has_descriptors:
+            make_context_current()
+        if offsets:
+            scratch = torch.empty(offsets[-1], dtype=torch.uint8, device=self.device)
+            pointers += map(scratch.data_ptr().__add__, offsets[:-1])
+        for start, values in _filled(self, numbers, *pointers, self.current_stream(self.index)):
+            start(*values)
 
 
 # A model's steps pass the same addresses again and again: its weights stay, and the allocator reuses its blocks.
 @lru_cache(maxsize=4096)
-def _filled(fill: Callable[[tuple[int, ...]], Filled], *addresses: int) -> Filled:
+def _filled(launcher: DirectLauncher, numbers: Numbers, *addresses: int) -> Filled:
     """Each launch's function with its arguments, which are numbers and constants and so keep no tensor alive."""
-    return fill(addresses)
+    values = [*addresses, *numbers, *launcher.gather.tail]
+    for place, pick in launcher.gather.nested:
+        values[place] = pick(values)
+    return [(start, pick(values)) for start, pick in launcher.launches]
 
 
 def _entry_point(kernel: Any, grid: tuple[Any, ...], stream: Any, arguments: tuple[Any, ...]) -> tuple[Any, Any]:

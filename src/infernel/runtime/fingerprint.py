@@ -1,20 +1,16 @@
 """Tells whether two calls look alike: in everything but their tensors' contents and addresses."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from infernel.runtime.symbols import Picker, picker
 from infernel.runtime.view import ALIGNMENT
 
 TENSOR_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _SCALAR_TYPES = frozenset({type(None), bool, int, float, str})
-
-Test = Callable[..., bool]
 
 
 def fingerprint(
@@ -42,45 +38,3 @@ def fingerprint(
         else:
             return None
     return tuple(form)
-
-
-class Likeness(NamedTuple):
-    """Recognises a call in a fraction of a fingerprint's time. It leaves alignment to the caller."""
-
-    tensors_of: Picker
-    all_alike: Test
-    """Takes all of the tensors. It also fails if two are one object, as in a call that works in place."""
-    each_alike: list[Test]
-    """A test for each tensor, for those calls."""
-    others_of: Picker
-    others: Sequence[Any]
-    other_types: list[type]
-    """4.0 equals 4, but only one of them is a window."""
-
-
-def likeness_of(arguments: tuple[Any, ...]) -> Likeness | None:
-    """None if this call or this PyTorch cannot have one."""
-    if not _has_tensor_guards() or any(isinstance(value, list) for value in arguments):
-        return None
-    tensors_of = picker([place for place, value in enumerate(arguments) if isinstance(value, Tensor)])
-    others_of = picker([place for place, value in enumerate(arguments) if not isinstance(value, Tensor)])
-    tensors, others = tensors_of(arguments), others_of(arguments)
-    tests = _tensor_test(*tensors), [*map(_tensor_test, tensors)]
-    return Likeness(tensors_of, *tests, others_of, others, [*map(type, others)])
-
-
-def _tensor_test(*tensors: Tensor) -> Test:
-    guards: Any = torch._C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-@cache
-def _has_tensor_guards() -> bool:
-    """`torch.compile`'s check of tensors' metadata is private, so it is tried before it is trusted."""
-    x = torch.empty(2, 2, device="cpu")
-    unlike = x.T, x[:1], x.int(), x.to("meta"), None
-    try:
-        test = _tensor_test(x, x.clone())
-        return test(x.clone(), x.clone()) and not any(test(x, other) or test(other, x) for other in unlike)
-    except (AttributeError, TypeError):
-        return False

@@ -18,7 +18,7 @@ Numbers = tuple[Any, ...]
 
 def make_context_current() -> None:
     """A new thread has no CUDA context. A launch sets it, but the driver encodes TMA descriptors before that."""
-    torch.cuda.set_device(torch.cuda.current_device())
+    torch._C._cuda_setDevice(torch._C._cuda_getDevice())
 
 
 class Launcher:

@@ -11,7 +11,8 @@ from torch import Tensor
 from infernel.runtime.backend import forced_backend
 from infernel.runtime.call import OPS, Call
 from infernel.runtime.call_cache import CallCache, Known
-from infernel.runtime.fingerprint import TENSOR_TYPES, Likeness, fingerprint, likeness_of
+from infernel.runtime.fingerprint import TENSOR_TYPES, fingerprint
+from infernel.runtime.likeness import Likeness, likeness_of
 from infernel.runtime.mode import on_change
 from infernel.runtime.schema import Schema, to_dispatcher
 from infernel.runtime.tracing import is_traced
@@ -23,7 +24,7 @@ _apply = getattr(operator, "call", lambda function, value: function(value))
 _address = Tensor.data_ptr
 _forced_backend = forced_backend.get
 
-# A shortcut is a call's runner, its forced backend, and the fields of its `Likeness`, in a plain tuple since that is
+# A shortcut is a known call, its forced backend, and the fields of its `Likeness`, in a plain tuple since that is
 # the quickest to unpack. No backend is this one's object.
 _NO_SHORTCUT: tuple[Any, ...] = (None, object(), *(None for _ in Likeness._fields))
 
@@ -36,41 +37,62 @@ def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
     schema = Schema(kind)
     cache = CACHES[name] = CallCache(schema)
     is_split, is_integer, calls = schema.is_split, schema.is_integer, cache.calls
-    shortcut = _NO_SHORTCUT
+    shortcut = resizer = _NO_SHORTCUT
     latest: Known | None = None
 
     def run(*arguments: Any) -> None:
         if is_traced():
             return registered(*to_dispatcher(is_split, arguments))
-        # A model repeats one call layer after layer, and recognising it is quicker than looking it up.
-        runner, backend, tensors_of, all_alike, each_alike, others_of, others, types = shortcut
-        if backend is _forced_backend() and [*map(type, mine := others_of(arguments))] == types and mine == others:
-            if all_alike(*(tensors := tensors_of(arguments))) or all(map(_apply, each_alike, tensors)):
-                pointers = [*map(_address, tensors)]
-                if gcd(ALIGNMENT, *pointers) == ALIGNMENT:
-                    return runner(arguments, pointers)
+        # A model repeats one call layer after layer, and then with another token count. Recognising either is quicker
+        # than looking it up.
+        for known, backend, tensors_of, all_alike, each_alike, others_of, others, types, readers in shortcut, resizer:
+            if backend is _forced_backend() and [*map(type, mine := others_of(arguments))] == types and mine == others:
+                if all_alike(*(tensors := tensors_of(arguments))) or all(map(_apply, each_alike, tensors)):
+                    pointers = [*map(_address, tensors)]
+                    if gcd(ALIGNMENT, *pointers) != ALIGNMENT:
+                        break
+                    if not readers:
+                        return known.runner(arguments, pointers)
+                    numbers = [*known.numbers]
+                    for place, read, index, axis in readers:
+                        numbers[place] = read(tensors[index], axis)
+                    return find(known.form, tuple(numbers), arguments, pointers).runner(arguments, pointers)
         look_up_and_run(arguments)
 
     def look_up_and_run(arguments: tuple[Any, ...]) -> None:
-        nonlocal shortcut, latest
+        nonlocal resizer
         numbers: list[int] = []
         pointers: list[int] = []
-        form: Any = _forced_backend(), fingerprint(arguments, is_integer, numbers, pointers)
+        form = _forced_backend(), fingerprint(arguments, is_integer, numbers, pointers)
         if form[1] is None:
             # NumPy numbers become plain ones here, and tensor subclasses such as fakes need the dispatcher.
             return registered(*to_dispatcher(is_split, tuple(vars(schema.bind(arguments)).values())))
-        known = calls.get((form, sizes := tuple(numbers))) or cache.add(form, sizes, arguments)
-        # A likeness takes longer to make than a launch, so only a call that comes twice running gets one.
-        if known is latest and known.shortcut is None:
-            likeness = likeness_of(arguments) if gcd(ALIGNMENT, *pointers) == ALIGNMENT else None
-            known.shortcut = (known.runner, form[0], *likeness) if likeness else _NO_SHORTCUT
-        shortcut, latest = known.shortcut or _NO_SHORTCUT, known
+        before, known = latest, find(form, tuple(numbers), arguments, pointers)
+        if before and before is not known and before.form == form:
+            free, made = cache.resizers.get(form) or (set(), _NO_SHORTCUT)
+            if moved := {place for place, number in enumerate(numbers) if number != before.numbers[place]} - free:
+                free, made = free | moved, shortcut_for(known, arguments, pointers, free | moved)
+                cache.resizers[form] = free, made
+            resizer = made
         known.runner(arguments, pointers)
 
+    def find(form: Any, numbers: tuple[int, ...], arguments: tuple[Any, ...], pointers: list[int]) -> Known:
+        nonlocal shortcut, latest
+        known = calls.get((form, numbers)) or cache.add(form, numbers, arguments)
+        # A likeness takes longer to make than a launch, so only a call that comes twice running gets one.
+        if known is latest and known.shortcut is None:
+            known.shortcut = shortcut_for(known, arguments, pointers, set())
+        shortcut, latest = known.shortcut or _NO_SHORTCUT, known
+        return known
+
+    def shortcut_for(known: Known, arguments: tuple[Any, ...], pointers: list[int], free: set[int]) -> tuple[Any, ...]:
+        likeness = likeness_of(arguments, is_integer, free) if gcd(ALIGNMENT, *pointers) == ALIGNMENT else None
+        return (known, known.form[0], *likeness) if likeness else _NO_SHORTCUT
+
     def forget() -> None:
-        nonlocal shortcut
+        nonlocal shortcut, resizer, latest
         cache.clear()
-        shortcut = _NO_SHORTCUT
+        shortcut, resizer, latest = _NO_SHORTCUT, _NO_SHORTCUT, None
 
     def implement(*flat: Any) -> None:
         look_up_and_run(tuple(map(_plain, schema.from_dispatcher(flat))))
