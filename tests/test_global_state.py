@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import infernel
+from infernel.runtime.backend import NOT_RUN
 from infernel.runtime.overlap import overlaps_itself
 from infernel.testing.compare import touched_memory
 from infernel.testing.inputs import Inputs
@@ -116,7 +117,7 @@ class Idle:
     """A backend that no call has met yet."""
 
     def prepare(self, call):
-        return lambda *_: None
+        return NOT_RUN
 
 
 @every_op

@@ -1,5 +1,7 @@
 """The mainloop under another kernel's addressing: gathered tokens, and one matrix out of a stack."""
 
+from dataclasses import is_dataclass
+
 import pytest
 import torch
 
@@ -14,6 +16,7 @@ from infernel.gemm.tuning import GemmConfig  # noqa: E402
 from infernel.gemm.weight_only import gptq_matmul  # noqa: E402
 from infernel.runtime.constants import as_constant  # noqa: E402
 from infernel.runtime.target import INTERPRETER, describe_gpu  # noqa: E402
+from infernel.runtime.template import map_leaves  # noqa: E402
 from infernel.testing.inputs import Inputs  # noqa: E402
 from infernel.testing.ops.gemm import gptq_gemm  # noqa: E402
 
@@ -39,7 +42,8 @@ def test_each_expert_multiplies_its_own_tokens(kernel_device):
     arguments = {"x": left.arguments, "weight": right.arguments, "rows": rows, "out": out}
     config = GemmConfig(block_m=16, block_n=64, block_k=128, num_warps=4, num_stages=2, swap_ab=True)
     constants = {"LOAD_X": left.load, "LOAD_WEIGHT": right.load, "CONFIG": as_constant(config)}
-    gathered_kernel[3,](**arguments, **constants)
+    typed = map_leaves(lambda item: as_constant(item) if is_dataclass(item) else item, tuple(arguments.values()))
+    gathered_kernel[3,](*typed, **constants)
     with use_backend("float64"):
         for expert, row, result in zip(experts, rows, out, strict=True):
             expected = gptq_matmul(**expert | {"x": x})[row] * (row >= 0)[:, None]

@@ -1,6 +1,7 @@
 """The cache of checked and planned calls, where a missed difference would be a silent wrong answer."""
 
 import gc
+import random
 import threading
 import weakref
 from unittest.mock import Mock
@@ -11,9 +12,10 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from infernel import rms_norm, use_backend
-from infernel.runtime.backend import forced_backend
+from infernel.runtime.backend import Prepared, forced_backend
 from infernel.runtime.fingerprint import fingerprint
 from infernel.runtime.likeness import likeness_of
+from infernel.runtime.op import CACHES
 
 
 def expected_norm(x, weight):
@@ -160,3 +162,32 @@ def test_overlapped_launches_wait_for_each_other():
         out = chain(lambda: None)
     graph.replay()
     assert torch.equal(out, expected)
+
+
+class Sizes:
+    """Notes the layouts that each runner was prepared for, and those that it then gets."""
+
+    def __init__(self):
+        self.runs = []
+
+    def prepare(self, call):
+        def layouts(arguments):
+            return [(x.shape, x.stride(), x.dtype) if isinstance(x, torch.Tensor) else x for x in arguments]
+
+        planned = layouts(vars(call).values())
+        return Prepared(lambda arguments, _: self.runs.append((planned, layouts(arguments))))
+
+
+def test_a_resized_call_gets_the_runner_of_its_own_layout():
+    """Once a size has been seen to change, guards that leave it free stand in for the fingerprint."""
+    draw = random.Random(0)
+    with use_backend(backend := Sizes()):
+        for step in range(600):
+            tokens = draw.choice([1, 2, 3, 7])
+            width, pitch = (16, 16) if step < 100 else draw.choice([(16, 16), (16, 32), (32, 32)])
+            dtype = torch.float16 if step > 200 and draw.random() < 0.1 else torch.float32
+            x = torch.empty(tokens, pitch, dtype=dtype)[:, :width]
+            rms_norm(x, torch.empty(width), 1e-5 if step % 50 else 1e-6, out=draw.choice([x, None]))
+    assert len(backend.runs) == 600
+    assert all(planned == given for planned, given in backend.runs)
+    assert CACHES["rms_norm"].resizers

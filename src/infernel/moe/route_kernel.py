@@ -37,12 +37,13 @@ class Router:
 @triton.jit
 def _renormalized(logits: tl.tensor, SOFTMAX: tl.constexpr) -> tl.tensor:
     """The scores are first multiplied by a factor that brings the largest to 1/2 or more."""
-    row_max = tl.maximum(tl.max(logits, 1, keep_dims=True), -LARGEST)
-    if SOFTMAX:
-        shares = tl.exp(logits - row_max)
-    else:
-        shift = tl.minimum(row_max, 0.0)
-        shares = divide(1.0, tl.exp(shift) + tl.exp(shift - logits))
+    if not SOFTMAX:
+        # A sigmoid is exp(min(x, 0)) / (1 + exp(-|x|)), and only that numerator can underflow.
+        damping = divide(1.0, 1 + tl.exp(-tl.abs(logits)))
+        logits = tl.where(logits > 0, 0.0, logits)
+    shares = tl.exp(logits - tl.maximum(tl.max(logits, 1, keep_dims=True), -LARGEST))
+    if not SOFTMAX:
+        shares *= damping
     row_sum = tl.sum(shares, 1, keep_dims=True)
     return divide(shares, tl.broadcast_to(tl.where(row_sum == 0, 1.0, row_sum), shares.shape))
 
@@ -126,19 +127,23 @@ def route_kernel(
 
     choice = tl.arange(0, ROUTER.choice_lanes)
     chosen = tl.broadcast_to((choice + (ROUTER.experts - ROUTER.top_k))[None, :], (ROWS, ROUTER.choice_lanes))
+    top_keys = tl.zeros((ROWS, ROUTER.choice_lanes), tl.int32)
     for turn in tl.range(ROUTER.top_k, loop_unroll_factor=min(ROUTER.top_k, 8)):
-        best = _first_largest(keys, lane[None, :], 1)
+        top_key = tl.max(keys, 1, keep_dims=True)
+        best = tl.min(tl.where(keys == top_key, lane[None, :], 2**30), 1, keep_dims=True)
         keys = tl.where(lane[None, :] == best, _OUT, keys)
+        top_keys = tl.where(choice[None, :] == turn, top_key, top_keys)
         best = best // ROUTER.member_lanes * ROUTER.group_size + best % ROUTER.member_lanes
         chosen = tl.where(choice[None, :] == turn, best, chosen)
 
-    # Reading the chosen logits again, from L1, spares a third reduction for each.
-    row = row_pointers(logits, token, tl.zeros((1,), tl.int32))
-    picked = tl.load(
-        row + offsets_along(chosen, logits.column_stride, logits.unit),
-        is_token & (choice < ROUTER.top_k)[None, :],
-        float("-inf"),
-    ).to(tl.float32)
+    # The chosen logits come from their keys, or from L1. Either way spares a third reduction for each.
+    is_routed = (choice < ROUTER.top_k)[None, :]
+    if ROUTER.softmax and bias is None and ROUTER.groups == 1:
+        picked = tl.where(is_routed, _value_of(top_keys), float("-inf"))
+    else:
+        row = row_pointers(logits, token, tl.zeros((1,), tl.int32))
+        places_in_row = offsets_along(chosen, logits.column_stride, logits.unit)
+        picked = tl.load(row + places_in_row, is_token & is_routed, float("-inf")).to(tl.float32)
     if ROUTER.softmax:
         picked = tl.where(row_sum == row_sum, picked, row_sum)
     if ROUTER.renormalize:
@@ -147,7 +152,7 @@ def route_kernel(
         shares = tl.exp(picked - row_max) * inverse_sum
     else:
         shares = divide(1.0, 1 + tl.exp(-picked))
-    shares = tl.where((choice < ROUTER.top_k)[None, :], shares * scale, shared_weight)
+    shares = tl.where(is_routed, shares * scale, shared_weight)
     mask = is_token & (choice < ROUTER.top_k + ROUTER.shared_experts)[None, :]
     tl.store(row_pointers(weights, token, choice), shares, mask)
     tl.store(row_pointers(ids, token, choice), chosen, mask)

@@ -25,7 +25,8 @@ def lightning_attention(
         new_state = exp(-slopes[head]) * state + outer(key, value)
         out = query @ new_state
 
-    The outer product is rounded to the inputs' dtype, as in MiniMax-Text-01. The rest is fp32, rounded once.
+    The outer product is rounded to the inputs' dtype, as in MiniMax-Text-01, unless it lies outside that dtype's
+    normal range. The rest is fp32, rounded once.
 
     Args:
         query: `[sequences, heads, key_size]`, fp16, bf16 or fp32.
@@ -71,7 +72,10 @@ class LightningAttention(Call):
 
     def reference(self, precision: torch.dtype) -> None:
         decay = self.slopes.to(precision).neg().exp().view(-1, 1, 1)
-        state = decay * self.state + self.key[..., None] * self.value[:, :, None]
+        outer = self.key.float()[..., None] * self.value[:, :, None]
+        limits, size = torch.finfo(self.key.dtype), outer.abs()
+        fits = (size >= limits.tiny) & (size <= limits.max)
+        state = decay * self.state + torch.where(fits, outer.type(self.key.dtype), outer)
         self.out.copy_((self.query.to(precision)[:, :, None] @ state)[:, :, 0])
         self.new_state.copy_(state)
 

@@ -45,7 +45,11 @@ def lightning_attention_kernel(
         past = tl.load(rows_at(state, where, column), mask, 0.0)
         keys = tl.load(pointer_at(key, where), is_row, 0.0).to(tl.float32)
         queries = tl.load(pointer_at(query, where), is_row, 0.0).to(tl.float32)
-        updated = decay * past + (keys[:, None] * values.to(tl.float32)[None, :]).to(values.dtype).to(tl.float32)
+        outer = keys[:, None] * values.to(tl.float32)[None, :]
+        rounded = outer.to(values.dtype).to(tl.float32)
+        if values.dtype == tl.float16:
+            rounded = tl.where((tl.abs(outer) >= 2.0**-14) & (tl.abs(outer) <= 65504), rounded, outer)
+        updated = decay * past + rounded
         tl.store(rows_at(new_state, where, column), updated, mask)
         result += tl.sum(queries[:, None] * updated, 0)
     tl.store(pointer_at(out, (sequence, head, column)), result, is_column)

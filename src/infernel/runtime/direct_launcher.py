@@ -47,13 +47,13 @@ class DirectLauncher(Launcher):
             self.launches.append((start, self.gather.picker(arguments)))
 
     def runner(self, numbers: Numbers) -> Runner:
-        """All scratch is one allocation, since each costs as much host time as half a launch."""
         if not self.template.scratch:
             return partial(self._launch, numbers, None)
+        # All scratch is one allocation, since each costs as much host time as half a launch.
         sizes = (padded_bytes(numbers[size], dtype) for size, dtype in self.template.scratch)
         return partial(self._launch, numbers, (0, *accumulate(sizes)))
 
-    def _launch(self, numbers: Numbers, offsets: Any, arguments: tuple[Any, ...], pointers: list[Any]) -> None:
+    def _launch(self, numbers: Numbers, offsets: Numbers | None, arguments: object, pointers: list[Any]) -> None:
         if self.may_be_elsewhere and torch._C._cuda_getDevice() != self.index:
             with torch.cuda.device(self.index):
                 return self._launch(numbers, offsets, arguments, pointers)

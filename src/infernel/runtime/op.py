@@ -24,8 +24,8 @@ _apply = getattr(operator, "call", lambda function, value: function(value))
 _address = Tensor.data_ptr
 _forced_backend = forced_backend.get
 
-# A shortcut is a known call, its forced backend, and the fields of its `Likeness`, in a plain tuple since that is
-# the quickest to unpack. No backend is this one's object.
+# A shortcut is a call's runner, its forced backend, and the fields of its `Likeness`, in a plain tuple since that is
+# the quickest to unpack. A resizer has the known call for the runner. No backend is this one's object.
 _NO_SHORTCUT: tuple[Any, ...] = (None, object(), *(None for _ in Likeness._fields))
 
 CACHES: dict[str, CallCache] = {}
@@ -43,19 +43,21 @@ def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
     def run(*arguments: Any) -> None:
         if is_traced():
             return registered(*to_dispatcher(is_split, arguments))
-        # A model repeats one call layer after layer, and then with another token count. Recognising either is quicker
-        # than looking it up.
-        for known, backend, tensors_of, all_alike, each_alike, others_of, others, types, readers in shortcut, resizer:
-            if backend is _forced_backend() and [*map(type, mine := others_of(arguments))] == types and mine == others:
-                if all_alike(*(tensors := tensors_of(arguments))) or all(map(_apply, each_alike, tensors)):
-                    pointers = [*map(_address, tensors)]
-                    if gcd(ALIGNMENT, *pointers) != ALIGNMENT:
-                        break
-                    if not readers:
-                        return known.runner(arguments, pointers)
-                    numbers = [*known.numbers]
-                    for place, read, index, axis in readers:
-                        numbers[place] = read(tensors[index], axis)
+        # A model repeats one call layer after layer, and recognising it is quicker than looking it up.
+        runner, backend, tensors_of, all_alike, each_alike, others_of, others, types, _ = shortcut
+        if backend is _forced_backend() and [*map(type, mine := others_of(arguments))] == types and mine == others:
+            if all_alike(*(tensors := tensors_of(arguments))) or all(map(_apply, each_alike, tensors)):
+                pointers = [*map(_address, tensors)]
+                if gcd(ALIGNMENT, *pointers) == ALIGNMENT:
+                    return runner(arguments, pointers)
+        # Then it makes the same call with another token count. A shared function for this test would slow that one.
+        known, backend, tensors_of, all_alike, each_alike, others_of, others, types, readers = resizer
+        if backend is _forced_backend() and [*map(type, mine := others_of(arguments))] == types and mine == others:
+            if all_alike(*(tensors := tensors_of(arguments))) or all(map(_apply, each_alike, tensors)):
+                pointers, numbers = [*map(_address, tensors)], [*known.numbers]
+                for place, read, index, axis in readers:
+                    numbers[place] = read(tensors[index], axis)
+                if gcd(ALIGNMENT, *pointers) == ALIGNMENT:
                     return find(known.form, tuple(numbers), arguments, pointers).runner(arguments, pointers)
         look_up_and_run(arguments)
 
@@ -87,7 +89,7 @@ def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
 
     def shortcut_for(known: Known, arguments: tuple[Any, ...], pointers: list[int], free: set[int]) -> tuple[Any, ...]:
         likeness = likeness_of(arguments, is_integer, free) if gcd(ALIGNMENT, *pointers) == ALIGNMENT else None
-        return (known, known.form[0], *likeness) if likeness else _NO_SHORTCUT
+        return (known if free else known.runner, known.form[0], *likeness) if likeness else _NO_SHORTCUT
 
     def forget() -> None:
         nonlocal shortcut, resizer, latest

@@ -28,6 +28,8 @@ class Tape:
         self.inputs: list[int] = []
         self.constants: dict[tuple[type, Any], int] = {}
         self.operations: dict[tuple[Binary, int, int], int] = {}
+        self.recipes: dict[int, tuple[Binary, int, int]] = {}
+        """The inverse of `operations`."""
         self.guards: set[int] = set()
         """The nodes that must keep their values."""
 
@@ -38,8 +40,31 @@ class Tape:
     def apply(self, function: Binary, left: Any, right: Any) -> "Symbol":
         key = function, self.node_of(left), self.node_of(right)
         if key not in self.operations:
-            self.operations[key] = self._add(function(self.values[key[1]], self.values[key[2]]))
+            value = function(self.values[key[1]], self.values[key[2]])
+            if type(value) is int and (same := self._simplified(*key)) is not None:
+                return Symbol(self, same)
+            self.operations[key] = self._add(value)
+            self.recipes[self.operations[key]] = key
         return Symbol(self, self.operations[key])
+
+    def _simplified(self, function: Binary, left: int, right: int) -> int | None:
+        """An older node with this integer's value, for the patterns that counting rows and tiles leaves."""
+        if type(self.values[left]) is not int or type(self.values[right]) is not int:
+            return None
+        zero, one = self.node_of(0), self.node_of(1)
+        if function in (operator.mul, operator.floordiv) and right == one:
+            return left
+        if function is operator.mul and left == one:
+            return right
+        made_by, first, second = self.recipes.get(right if function is operator.sub else left, (None, -1, -1))
+        if type(self.values[first]) is not int or type(self.values[second]) is not int:
+            return None
+        if function is made_by is operator.sub and left == first == zero:
+            return second
+        if function is operator.floordiv and made_by is operator.mul and right in (first, second):
+            self.apply(operator.eq, Symbol(self, right), 0).fix()
+            return first + second - right
+        return None
 
     def known(self) -> set[int]:
         """The nodes that have the same value whenever the guards hold."""

@@ -44,9 +44,10 @@ def paged_attention(
         z[j] = z[j] - alibi_slopes[head] * abs(i - j)
         out = sum(exp(z[j]) * value[j]) / (sum(exp(z[j])) + exp(sinks[head]))
 
-    Sums are fp32; the weights are rounded to 16 bits before they meet 16-bit or fp8 values. A query that sees no
-    key gets zeros. Table entries and slots that no query of a sequence can see are never read. Long sequences are
-    split over the GPU by their actual lengths, so a captured graph stays balanced as they change.
+    Sums are fp32; the weights are rounded to 16 bits before they meet 16-bit or fp8 values. Logits must stay under 1e8
+    in size, past which fp32 cannot tell them apart. A query that sees no key gets zeros. Table entries and slots that
+    no query of a sequence can see are never read. Long sequences are split over the GPU by their actual lengths, so a
+    captured graph stays balanced as they change.
 
     Args:
         query: `[tokens, heads, head_size]`, fp16, bf16 or fp32, with a head size of up to 256. Each KV head

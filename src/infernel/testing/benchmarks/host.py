@@ -56,10 +56,11 @@ def _rows(
     make: Callable[[Inputs], Arguments], cut: Callable[[Arguments, int], Arguments], others: Mapping[str, Peer]
 ) -> list[Benchmark]:
     """The host moves no data, so the floor is only that of one token."""
-    counts = {"new token count": NEW_COUNTS, "repeated call": [NEW_COUNTS[0]] * len(NEW_COUNTS)}
+    repeated = [NEW_COUNTS[0]] * len(NEW_COUNTS)
+    counts = {"new token count": (EARLIER_COUNTS, NEW_COUNTS), "repeated call": (repeated, repeated)}
     return [
-        Benchmark(f"{HOST} {case}", make, 4 * WIDTH, peers=others, eager=EagerCalls(cut, EARLIER_COUNTS, timed))
-        for case, timed in counts.items()
+        Benchmark(f"{HOST} {case}", make, 4 * WIDTH, peers=others, eager=EagerCalls(cut, *runs))
+        for case, runs in counts.items()
     ]
 
 
