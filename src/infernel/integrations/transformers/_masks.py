@@ -1,0 +1,167 @@
+"""Transformers' masks as sequences of `paged_attention`: runs of queries, each with a range of keys."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import masking_utils
+
+from infernel.integrations.transformers._refusals import is_recording, refuse_unless, unsupported
+
+
+@dataclass(eq=False)
+class Mask:
+    """Stands for a `[batch, 1, queries, keys]` mask.
+
+    It is not a tensor, so a model that edits its mask or applies it by itself gets an error and not a wrong answer.
+    """
+
+    shape: tuple[int, int, int, int]
+    query_starts: Tensor | None
+    """Into the batch's flattened queries. None if each query is a sequence."""
+    rows: Tensor
+    """Each sequence's row of the batch."""
+    key_starts: Tensor
+    """Within that row."""
+    seq_lens: Tensor
+    window: int | None
+    lookahead: int | None
+    key_order: Tensor | None = None
+    """`[batch, keys]`, if the padding has holes: the keys must first be gathered in this order, which closes them."""
+    is_splittable: bool = False
+    """Whether it has no padding and no chunks, so that the window and lookahead hold for any packed sequence in it."""
+
+    ndim = 4
+
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise unsupported("a model that reads or edits its attention mask outside the attention interface")
+
+    __getitem__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+    __and__ = __rand__ = __or__ = __ror__ = __invert__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse
+    # By default these would answer with a bool, which PyTorch takes for a mask.
+    __eq__ = __ne__ = _refuse
+    __hash__ = object.__hash__
+    dtype = device = property(_refuse)
+    dim = size = expand = repeat = view = reshape = squeeze = unsqueeze = masked_fill = clone = _refuse
+
+
+def describe_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: Tensor | int = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Tensor] = masking_utils.causal_mask_function,
+    attention_mask: Tensor | Mask | None = None,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    device: torch.device | str = "cpu",
+    config: Any = None,
+    **options: Any,
+) -> Mask:
+    """The function for `AttentionMaskInterface`. Its work and memory grow with queries plus keys, not their product."""
+    if isinstance(attention_mask, Mask):  # For a static cache, `generate` makes the masks and the model asks again.
+        return attention_mask
+    if use_vmap or mask_function.__module__ != masking_utils.__name__:
+        raise unsupported("a custom mask function (or_mask_function or and_mask_function)")
+    if attention_mask is not None and attention_mask.ndim != 2:
+        raise unsupported(f"a {attention_mask.ndim}D attention_mask")
+    device = torch.device(device)
+    # Only Transformers' bidirectional masks come with this option.
+    is_two_way = "allow_is_bidirectional_skip" in options or mask_function is masking_utils.bidirectional_mask_function
+    # It forbids skipping a decode step's mask if the cache is static, so that its own functions do not wait either.
+    is_static_step = q_length == 1 and not is_two_way and not options.get("allow_is_causal_skip", True)
+    may_wait = not is_static_step and not is_recording(device)
+
+    # A closure cannot be opened under torch.compile. So the arguments say what the function should be, and it is
+    # then asked at the edges of each query's range.
+    window, lookahead = local_size, 0
+    if is_two_way:
+        window, lookahead = None if local_size is None else local_size + 1, local_size
+    rows = torch.arange(batch_size, device=device)
+    position = (torch.arange(q_length, device=device) + (q_offset - kv_offset)).expand(batch_size, -1)
+    first = torch.zeros_like(position) if window is None else (position + (1 - window)).clamp(0, kv_length)
+    end = torch.full_like(position, kv_length) if lookahead is None else (position + 1 + lookahead).clamp(0, kv_length)
+
+    def sees(query: Tensor, key: Tensor) -> Tensor:
+        return mask_function(rows[:, None, None], rows.new_zeros(()), query + kv_offset, key + kv_offset)
+
+    opens_group = None
+    is_chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
+    if mask_function not in (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function):
+        may_be_packed = attention_mask is None and q_length == kv_length and not isinstance(q_offset, Tensor)
+        if is_chunked or may_be_packed:
+            group_first, group_end = _groups(sees, position, kv_length)
+            first, end, opens_group = first.maximum(group_first), end.minimum(group_end), group_first == position
+        edges = torch.stack([torch.zeros_like(first), first - 1, first, position, end - 1, end], -1)
+        edges = edges.clamp(0, kv_length - 1)
+        agrees = sees(position[..., None], edges) == ((edges >= first[..., None]) & (edges < end[..., None]))
+        refuse_unless(agrees.all(), "this mask function, such as block_sequence_ids over an image's tokens", may_wait)
+
+    key_order, real_end = None, None
+    if attention_mask is not None:
+        real = attention_mask[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
+        real = F.pad(real, (0, kv_length - real.shape[1]))
+        before = F.pad(real.cumsum(1), (1, 0))
+        left_padding = (before[:, 1:] == 0).sum(1, keepdim=True)
+        real_end = left_padding + before[:, -1:]
+        is_whole = (before.gather(1, real_end) == before[:, -1:]).all()
+        if not may_wait:
+            refuse_unless(is_whole, "a hole in attention_mask in a compiled, captured or static-cache step", may_wait)
+        elif not is_whole:
+            key_order, left_padding = (~real).argsort(dim=1, stable=True), torch.zeros_like(left_padding)
+        first, end = before.gather(1, first) + left_padding, before.gather(1, end) + left_padding
+
+    shape, is_splittable = (batch_size, 1, q_length, kv_length), attention_mask is None and not is_chunked
+    # The kernel counts windows and causality back from a sequence's last key, as if that were its last query's.
+    is_alike = lookahead is None and opens_group is None
+    is_aligned = not is_two_way or (not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length)
+    if q_length == 1 or not (is_alike or (is_aligned and key_order is None)):
+        rows = rows[:, None].expand(-1, q_length).flatten()
+        return Mask(
+            shape,
+            None,
+            rows,
+            first.flatten(),
+            (end - first).flatten(),
+            None,
+            0,
+            key_order,
+            is_splittable and q_length == 1,
+        )
+    if is_alike or (opens_group is None and real_end is None):
+        starts = torch.arange(batch_size + 1, device=device) * q_length
+        return Mask(
+            shape, starts, rows, first[:, 0], end[:, -1] - first[:, 0], window, lookahead, key_order, is_splittable
+        )
+
+    column = torch.arange(q_length, device=device)
+    opens = (column == 0).expand(batch_size, -1)
+    if opens_group is not None:
+        opens = opens | opens_group
+    if real_end is not None:
+        # Right padding would break that alignment, so it is cut off and gets zeros. Its last token, whose logits
+        # `generate` reads, is a sequence of its own.
+        is_last, is_past = column == q_length - 1, position >= real_end
+        opens = opens | (position == real_end) | (is_past & is_last)
+        end = torch.where(is_past & ~is_last, 0, end)
+    sequence = opens.flatten().cumsum(0) - 1
+    # A graph's sizes cannot follow the data, so it has room for the most sequences, and the rest are empty.
+    count = int(sequence[-1]) + 1 if may_wait else batch_size * (3 if opens_group is None else q_length)
+    starts = torch.searchsorted(sequence, torch.arange(count + 1, device=device))
+    opening = starts[:-1].clamp(max=batch_size * q_length - 1)
+    key_starts = first.flatten()[opening]
+    seq_lens = (end.flatten()[starts[1:] - 1] - key_starts).clamp(min=0) * (starts[1:] > starts[:-1])
+    return Mask(shape, starts, opening // q_length, key_starts, seq_lens, window, lookahead, None, is_splittable)
+
+
+def _groups(sees: Callable[[Tensor, Tensor], Tensor], position: Tensor, keys: int) -> tuple[Tensor, Tensor]:
+    """Where each query's packed sequence or chunk starts and ends. One starts at a token blind to the one before."""
+    key = torch.arange(keys, device=position.device).expand(position.shape[0], -1)
+    opens = ~sees(key[..., None], (key[..., None] - 1).clamp(min=0))[..., 0]
+    group = opens.cumsum(1)
+    own = group.gather(1, position.clamp(0, keys - 1))
+    return torch.searchsorted(group, own), torch.searchsorted(group, own, right=True)
