@@ -4,6 +4,7 @@ import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -19,6 +20,8 @@ _IMPORT_NAMES = {
     "paged_attention": "paged_attention",
     "sgl_kernel": "sgl_kernel",
 }
+# On a process's path, it answers for `sgl_kernel` and for that package's metadata.
+STAND_IN = str(Path(__file__).with_name("_stand_in"))
 _installed: dict[str, dict[str, ModuleType]] = {}
 
 
@@ -26,10 +29,10 @@ def install(library: str) -> None:
     """Makes a library's own imports give infernel's calls, for the rest of the process. A second call does nothing.
 
     Args:
-        library: `"sgl_kernel"` provides that package, its submodules and `torch.ops.sgl_kernel`. `"ixformer"`
-            provides `ixformer.inference.functions` and its `vllm` submodule. `"paged_attention"` provides that
-            package and its `platforms`. `"colossalai"` provides `inference_ops_cuda`, and leaves the `colossalai`
-            package alone.
+        library: `"sgl_kernel"` provides that package, its submodules, its metadata and `torch.ops.sgl_kernel`, also
+            in the workers that `multiprocessing` spawns. `"ixformer"` provides `ixformer.inference.functions` and its
+            `vllm` submodule. `"paged_attention"` provides that package and its `platforms`. `"colossalai"` provides
+            `inference_ops_cuda`, and leaves the `colossalai` package alone.
 
     Raises:
         RuntimeError: The real library is already loaded, so part of the program would keep using it.
@@ -44,6 +47,8 @@ def install(library: str) -> None:
     if not ours:
         ours = _installed[library] = _modules_of(library)
     sys.modules.update(ours)
+    if library == "sgl_kernel" and STAND_IN not in sys.path:
+        sys.path.insert(0, STAND_IN)  # A spawned worker starts with its parent's path.
 
 
 def _modules_of(library: str) -> dict[str, ModuleType]:
