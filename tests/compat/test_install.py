@@ -1,9 +1,13 @@
+import re
+import subprocess
 import sys
+from pathlib import Path
 from types import ModuleType
 
 import pytest
 from processes import run_python
 
+import infernel
 from infernel.compat import install
 
 # It runs in a process of its own, since the real `sgl_kernel` claims the same op namespace.
@@ -12,6 +16,7 @@ import importlib.util, sys, torch
 import infernel.compat
 
 assert not {"sgl_kernel", "ixformer", "paged_attention", "inference_ops_cuda"} & set(sys.modules)
+assert not [entry for entry in sys.path if "_stand_in" in entry]
 
 real = torch.library.Library("sgl_kernel", "FRAGMENT")
 real.define("rmsnorm(Tensor x) -> ()")
@@ -76,3 +81,65 @@ def test_refuses_to_replace_a_loaded_library(library, module, monkeypatch):
 def test_an_unknown_library_is_refused():
     with pytest.raises(ValueError, match="library must be one of"):
         install("flashinfer")
+
+
+# What SGLang does: it asks for the version, and spawns workers that import the package afresh.
+ENGINE = """
+import importlib.metadata, multiprocessing, sys
+
+def work():
+    from sgl_kernel.flash_attn import flash_attn_with_kvcache
+    import sgl_kernel, torch
+    assert sgl_kernel.__name__ == "infernel.compat.sgl_kernel" and torch.ops.sgl_kernel.rmsnorm
+    assert importlib.metadata.version("sgl-kernel") == sgl_kernel.__version__
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["install"]:
+        import infernel.compat
+        infernel.compat.install("sgl_kernel")
+    assert importlib.metadata.version("sgl-kernel") == "0.1.9"
+    worker = multiprocessing.get_context("spawn").Process(target=work)
+    worker.start()
+    worker.join()
+    sys.exit(worker.exitcode)
+"""
+
+
+@pytest.mark.parametrize("way", ["command", "install"])
+def test_an_engine_finds_the_stand_in_and_so_do_its_workers(way, tmp_path):
+    (engine := tmp_path / "engine.py").write_text(ENGINE)
+    launcher = ["-m", "infernel.compat", "sgl_kernel", sys.executable] if way == "command" else []
+    run_python(*launcher, engine, way)
+
+
+def test_the_command_names_what_it_cannot_run():
+    command = [sys.executable, "-m", "infernel.compat", "sgl_kernel", "no-such-program"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 127
+    assert "cannot run no-such-program" in run.stderr
+
+
+def test_no_code_calls_a_helper_that_a_host_may_replace():
+    """SGLang replaces `triton.next_power_of_2` with a function that no kernel can call."""
+    use = re.compile(r"triton\.(next_power_of_2|cdiv)|from triton import .*(next_power_of_2|cdiv)")
+    assert not [path for path in Path(infernel.__file__).parent.rglob("*.py") if use.search(path.read_text())]
+
+
+REPLACED_HELPERS = """
+import torch, triton
+triton.next_power_of_2 = lambda n: 1 << (n - 1).bit_length()
+triton.cdiv = lambda a, b: -(-a // b)
+import infernel
+from infernel.testing.cross_compile import TARGETS, compile_for
+
+with torch.device("meta"):
+    query, cache = torch.empty(512, 12, 128).half(), torch.empty(64, 16, 3, 128).half()
+    table, lengths, starts = torch.empty(1, 32).int(), torch.empty(1).int(), torch.empty(2).int()
+kernels = compile_for(TARGETS["sm_90"], lambda: infernel.paged_attention(query, cache, cache, table, lengths, starts))
+assert "list_work_tiles_kernel" in [kernel.name for kernel in kernels]
+"""
+
+
+@pytest.mark.cross_compile
+def test_hoppers_prefill_compiles_after_a_host_replaces_tritons_helpers():
+    run_python("-c", REPLACED_HELPERS)

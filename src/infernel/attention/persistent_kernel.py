@@ -14,7 +14,7 @@ from infernel.attention.tile_device import Spec
 from infernel.attention.tuning import HopperConfig
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Vector, follows_tokens, load_at
-from infernel.runtime.plan import Launch, Plan, in_aligned_rows
+from infernel.runtime.plan import Launch, Plan, in_aligned_rows, next_power_of_2
 from infernel.runtime.target import Target
 from infernel.runtime.view import Scratch
 
@@ -53,6 +53,7 @@ def list_work_tiles_kernel(
     capacity: tl.int32,
     SPEC: tl.constexpr,
     SCHEDULE: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program describes an item's work tiles, one for each KV head. Latency limits it."""
@@ -66,7 +67,7 @@ def list_work_tiles_kernel(
         tl.maximum(first_position + (last_pair - 1) // SPEC.group_size + (1 + SPEC.lookahead), 0), capacity
     )
     start, end = keys_of_split(0, end, split, tl.maximum(splits, 1), SPEC)
-    group = tl.arange(0, triton.next_power_of_2(SPEC.groups))
+    group = tl.arange(0, BLOCK_GROUPS)
     work = item * SPEC.groups + group
     tag, last_pair = 2 * work + (splits > 1), tl.where(splits > 0, last_pair, 0)
     fields = tag, sequence, first_row, first_position, first_pair, last_pair, start, end
@@ -108,6 +109,7 @@ def plan_persistent(
             "work_tiles": Scratch(listed * FIELDS.value, torch.int32),
             "tile_counter": Scratch(1, torch.int32),
             "last_tile": listed - 1,
+            "BLOCK_GROUPS": next_power_of_2(spec.groups),
         }
         arguments = shared | inputs | scheduler
         launches += [

@@ -77,7 +77,8 @@ def attention(
             mask = _split(mask, query, key, cu_seq_lens_q, cu_seq_lens_k)
 
     device = query.device
-    if torch.is_autocast_enabled(device.type):  # Rope leaves the query and key in fp32.
+    # Under autocast, rope leaves the query and key in fp32.
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
         query, key, value = (states.to(torch.get_autocast_dtype(device.type)) for states in (query, key, value))
     if mask.key_order is not None:
         order = mask.key_order.to(device)[:, None, :, None]

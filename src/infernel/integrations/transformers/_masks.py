@@ -36,6 +36,12 @@ class Mask:
 
     ndim = 4
 
+    def to(self, device: Any, **options: Any) -> "Mask":
+        """For a model on several devices. Attention moves what it reads."""
+        if not isinstance(device, torch.device | str | int) or "dtype" in options:
+            self._refuse()
+        return self
+
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise unsupported("a model that reads or edits its attention mask outside the attention interface")
 
