@@ -3,6 +3,7 @@
 import copy
 from functools import cache, partial
 from itertools import product
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -121,6 +122,8 @@ def test_padded_generation_gives_eagers_logits(name, padding, kind):
     mask = LEFT if padding == "left" else (torch.arange(9) < torch.tensor([[9], [7], [8]])).long()
     if name == "llama4_text" and padding == "right":
         mask = mask[:, 1:]
+    if (name, kind) == ("llama4_text", "static") and transformers.__version__.startswith("5.17."):
+        pytest.skip("this release cannot make a static cache's chunked mask, for eager either")
     assert_same(
         name, partial(generated_logits, mask=mask, tokens=TOKENS[:, : mask.shape[1]], cache_implementation=kind)
     )
@@ -170,29 +173,30 @@ def test_autocast():
     torch.testing.assert_close(ours, eager, atol=0.15, rtol=0)
 
 
-def test_every_mask_of_five_keys_is_described_exactly():
+@pytest.mark.parametrize("is_in_a_graph", [False, True])
+def test_every_mask_of_five_keys_is_described_exactly(is_in_a_graph, monkeypatch):
     """With equal logits and one-hot values, attention returns the mask that it applied."""
+    monkeypatch.setattr("infernel.integrations.transformers._masks.is_recording", lambda device: is_in_a_graph)
     attention, describe = transformers.AttentionInterface()["infernel"], masking.AttentionMaskInterface()["infernel"]
     masks = torch.tensor(list(product([False, True], repeat=5)))
-    has_hole = masks.int().diff(prepend=torch.zeros(32, 1)).eq(1).sum(1) > 1
-    one_way, two_way = {}, {"allow_is_bidirectional_skip": False}
-    functions = [
-        (masking.causal_mask_function, None, one_way),
-        (masking.sliding_window_causal_mask_function(2), 2, one_way),
-        (masking.bidirectional_mask_function, None, two_way),
-        (masking.sliding_window_bidirectional_mask_function(1), 1, two_way),
-    ]
-    for (function, size, way), real, (queries, offset) in product(
-        functions, (masks[~has_hole], masks), [(5, 0), (3, 2), (1, 4), (2, 1)]
+    whole = masks[masks.int().diff(prepend=torch.zeros(32, 1)).eq(1).sum(1) <= 1]
+    two_way, chunked = {"allow_is_bidirectional_skip": False}, {"config": SimpleNamespace(attention_chunk_size=2)}
+    for real, (queries, offset) in product(
+        [whole] if is_in_a_graph else [whole, masks], [(5, 0), (3, 2), (1, 4), (2, 1)]
     ):
-        options = {"q_offset": offset, "mask_function": function, "attention_mask": real, "local_size": size}
-        expected = masking.sdpa_mask(len(real), queries, 5, **options, allow_is_causal_skip=False)[:, 0]
-        values = torch.eye(5).expand(len(real), 1, 5, 5)
-        mask = describe(len(real), queries, 5, **options, **way)
-        seen = attention(None, 0 * values[:, :, :queries], values, values, mask)[0][:, :, 0] > 0
-        matters = real[:, offset : offset + queries] | (function is masking.bidirectional_mask_function)
-        matters[:, -1] = True
-        assert torch.equal(seen[matters], expected[matters])
+        for function, size, kind in [
+            (masking.causal_mask_function, None, {}),
+            (masking.sliding_window_causal_mask_function(2), 2, {}),
+            (masking.chunked_causal_mask_function(2, real.int().argmax(1)), 2, chunked),
+            (masking.bidirectional_mask_function, None, two_way),
+            (masking.sliding_window_bidirectional_mask_function(1), 1, two_way),
+        ]:
+            options = {"q_offset": offset, "mask_function": function, "attention_mask": real, "local_size": size}
+            expected = masking.sdpa_mask(len(real), queries, 5, **options, allow_is_causal_skip=False)[:, 0]
+            values = torch.eye(5).expand(len(real), 1, 5, 5)
+            mask = describe(len(real), queries, 5, **options, **kind)
+            weights = attention(None, 0 * values[:, :, :queries], values, values, mask)[0][:, :, 0]
+            torch.testing.assert_close(weights, expected / expected.sum(2, keepdim=True).clamp(min=1))
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "mixtral"])
@@ -262,10 +266,12 @@ def test_a_static_caches_step_reads_nothing_back():
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss"])
 def test_continuous_batching(name):
-    ours, eager = pair(name)
+    ours, eager = build(name, "infernel").to("cuda" if torch.cuda.is_available() else "cpu"), pair(name)[1]
     prompts = [TOKENS[0].tolist(), TOKENS[1, :2].tolist(), TOKENS.flatten()[:21].tolist()]
     settings = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1, pad_token_id=0)
     page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+    if page == "block_size" and ours.device.type == "cpu":
+        pytest.importorskip("psutil", reason="this release sizes its cache by it")
     batching = transformers.ContinuousBatchingConfig(**{page: 4}, num_blocks=64, max_batch_tokens=8)
     with patch.object(infernel, "paged_attention", wraps=infernel.paged_attention) as op:
         results = ours.generate_batch(prompts, settings, batching, progress_bar=False).values()

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 import infernel
-from infernel.integrations.transformers._masks import Mask, describe_mask
+from infernel.integrations.transformers._masks import Mask, Sequences, describe_mask
 from infernel.integrations.transformers._refusals import is_recording, refuse_gradients, refuse_unless, unsupported
 
 # Models hand their attention whatever keywords they were given. These do not bear on its result.
@@ -85,24 +85,28 @@ def attention(
         key, value = key.take_along_dim(order, 2), value.take_along_dim(order, 2)
     key_cache, value_cache, row_stride = _as_caches(key, value)
     batch, heads, queries, head_size = query.shape
+    tokens = query.transpose(1, 2).reshape(batch * queries, heads, head_size)
     # Continuous batching pads a graph's batch with rows that no sequence owns.
-    out = (query.new_empty if read_index is None else query.new_zeros)(batch * queries, heads, value.shape[3])
-    infernel.paged_attention(
-        query.transpose(1, 2).reshape(batch * queries, heads, head_size),
-        key_cache,
-        value_cache,
-        None,
-        mask.seq_lens.to(device),
-        None if mask.query_starts is None else mask.query_starts.to(device),
-        key_starts=(mask.key_starts if batch == 1 else mask.key_starts.add(mask.rows, alpha=row_stride)).to(device),
-        scale=scaling,
-        window=mask.window,
-        lookahead=mask.lookahead,
-        softcap=softcap,
-        sinks=None if sinks is None else sinks.flatten(),
-        out=out,
-    )
-    return out.view(batch, queries, heads, value.shape[3]), None
+    allocate = query.new_empty if read_index is None else query.new_zeros
+    results = [
+        infernel.paged_attention(
+            tokens,
+            key_cache,
+            value_cache,
+            None,
+            part.seq_lens.to(device),
+            None if part.query_starts is None else part.query_starts.to(device),
+            key_starts=(part.key_starts if batch == 1 else part.key_starts.add(part.rows, alpha=row_stride)).to(device),
+            scale=scaling,
+            window=part.window,
+            lookahead=part.lookahead,
+            softcap=softcap,
+            sinks=None if sinks is None else sinks.flatten(),
+            out=allocate(batch * queries, heads, value.shape[3]),
+        )
+        for part in mask.parts
+    ]
+    return sum(results[1:], results[0]).view(batch, queries, heads, value.shape[3]), None
 
 
 def _as_caches(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, int]:
@@ -140,9 +144,11 @@ def _split(mask: Mask, query: Tensor, key: Tensor, query_bounds: Any, key_bounds
         raise unsupported("cu_seq_lens_q with an attention_mask, chunked attention or cached keys")
     if mask.shape[2] == 1:
         return mask
-    split = _packed(query, key, query_bounds, key_bounds, mask.window, mask.lookahead)
+    split = _packed(query, key, query_bounds, key_bounds, mask.parts[0].window, mask.parts[0].lookahead)
+    if query_bounds.shape != key_bounds.shape:
+        raise unsupported("cu_seq_lens_q and cu_seq_lens_k that differ")
     covers = (query_bounds[0] == 0) & (query_bounds[-1] == query.shape[2]) & (query_bounds == key_bounds).all()
-    covers &= (split.seq_lens >= 0).all()
+    covers &= (query_bounds.diff() >= 0).all()
     what = "cu_seq_lens_q and cu_seq_lens_k that differ, or do not rise from 0 to the number of tokens"
     refuse_unless(covers, what, not is_recording(query.device))
     return split
@@ -156,7 +162,9 @@ def _packed(
             "packed sequences without both cu_seq_lens_q and cu_seq_lens_k, or in a batch of several rows"
         )
     shape, starts = (1, 1, query.shape[2], key.shape[2]), key_bounds[:-1]
-    return Mask(shape, query_bounds, starts[:0], starts, key_bounds.diff(), window, lookahead)
+    return Mask(
+        shape, (Sequences(query_bounds, torch.zeros_like(starts), starts, key_bounds.diff(), window, lookahead),)
+    )
 
 
 def _paged_layer(module: Any, is_causal: bool) -> tuple[str, int | None]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,20 @@ from torch import Tensor
 from transformers import masking_utils
 
 from infernel.integrations.transformers._refusals import is_recording, refuse_unless, unsupported
+
+
+class Sequences(NamedTuple):
+    """Arguments of `paged_attention`."""
+
+    query_starts: Tensor | None
+    """Into the batch's flattened queries. None if each query is a sequence."""
+    rows: Tensor
+    """Each sequence's row of the batch."""
+    key_starts: Tensor
+    """Within that row."""
+    seq_lens: Tensor
+    window: int | None = None
+    lookahead: int | None = 0
 
 
 @dataclass(eq=False)
@@ -20,19 +34,12 @@ class Mask:
     """
 
     shape: tuple[int, int, int, int]
-    query_starts: Tensor | None
-    """Into the batch's flattened queries. None if each query is a sequence."""
-    rows: Tensor
-    """Each sequence's row of the batch."""
-    key_starts: Tensor
-    """Within that row."""
-    seq_lens: Tensor
-    window: int | None
-    lookahead: int | None
+    parts: tuple[Sequences, ...]
+    """A call each. A query sees keys in one of them at most, and the others give it zeros."""
     key_order: Tensor | None = None
     """`[batch, keys]`, if the padding has holes: the keys must first be gathered in this order, which closes them."""
     is_splittable: bool = False
-    """Whether it has no padding and no chunks, so that the window and lookahead hold for any packed sequence in it."""
+    """Whether it has no padding and no chunks, so that its window and lookahead hold for any packed sequence in it."""
 
     ndim = 4
 
@@ -71,7 +78,8 @@ def describe_mask(
     """The function for `AttentionMaskInterface`. Its work and memory grow with queries plus keys, not their product."""
     if isinstance(attention_mask, Mask):  # For a static cache, `generate` makes the masks and the model asks again.
         return attention_mask
-    if use_vmap or mask_function.__module__ != masking_utils.__name__:
+    # Transformers sets `use_vmap` for any function that is not its own. Older tracers cannot read `__module__`.
+    if use_vmap or not (torch.compiler.is_compiling() or mask_function.__module__ == masking_utils.__name__):
         raise unsupported("a custom mask function (or_mask_function or and_mask_function)")
     if attention_mask is not None and attention_mask.ndim != 2:
         raise unsupported(f"a {attention_mask.ndim}D attention_mask")
@@ -110,58 +118,69 @@ def describe_mask(
     key_order, real_end = None, None
     if attention_mask is not None:
         real = attention_mask[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
-        real = F.pad(real, (0, kv_length - real.shape[1]))
-        before = F.pad(real.cumsum(1), (1, 0))
-        left_padding = (before[:, 1:] == 0).sum(1, keepdim=True)
-        real_end = left_padding + before[:, -1:]
-        is_whole = (before.gather(1, real_end) == before[:, -1:]).all()
-        if not may_wait:
-            refuse_unless(is_whole, "a hole in attention_mask in a compiled, captured or static-cache step", may_wait)
-        elif not is_whole:
-            key_order, left_padding = (~real).argsort(dim=1, stable=True), torch.zeros_like(left_padding)
-        first, end = before.gather(1, first) + left_padding, before.gather(1, end) + left_padding
+        first, end, real_end, key_order = _without_padding(
+            F.pad(real, (0, kv_length - real.shape[1])), first, end, may_wait
+        )
 
     shape, is_splittable = (batch_size, 1, q_length, kv_length), attention_mask is None and not is_chunked
     # The kernel counts windows and causality back from a sequence's last key, as if that were its last query's.
     is_alike = lookahead is None and opens_group is None
     is_aligned = not is_two_way or (not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length)
     if q_length == 1 or not (is_alike or (is_aligned and key_order is None)):
-        rows = rows[:, None].expand(-1, q_length).flatten()
-        return Mask(
-            shape,
-            None,
-            rows,
-            first.flatten(),
-            (end - first).flatten(),
-            None,
-            0,
-            key_order,
-            is_splittable and q_length == 1,
-        )
-    if is_alike or (opens_group is None and real_end is None):
-        starts = torch.arange(batch_size + 1, device=device) * q_length
-        return Mask(
-            shape, starts, rows, first[:, 0], end[:, -1] - first[:, 0], window, lookahead, key_order, is_splittable
-        )
+        singly = Sequences(None, rows[:, None].expand(-1, q_length).flatten(), first.flatten(), (end - first).flatten())
+        return Mask(shape, (singly,), key_order, is_splittable and q_length == 1)
 
-    column = torch.arange(q_length, device=device)
-    opens = (column == 0).expand(batch_size, -1)
-    if opens_group is not None:
-        opens = opens | opens_group
-    if real_end is not None:
-        # Right padding would break that alignment, so it is cut off and gets zeros. Its last token, whose logits
-        # `generate` reads, is a sequence of its own.
-        is_last, is_past = column == q_length - 1, position >= real_end
-        opens = opens | (position == real_end) | (is_past & is_last)
-        end = torch.where(is_past & ~is_last, 0, end)
-    sequence = opens.flatten().cumsum(0) - 1
-    # A graph's sizes cannot follow the data, so it has room for the most sequences, and the rest are empty.
-    count = int(sequence[-1]) + 1 if may_wait else batch_size * (3 if opens_group is None else q_length)
-    starts = torch.searchsorted(sequence, torch.arange(count + 1, device=device))
-    opening = starts[:-1].clamp(max=batch_size * q_length - 1)
+    is_past = None if real_end is None or is_alike else position >= real_end
+    if may_wait and is_past is not None and not is_past.any():
+        is_past = None
+    if is_alike or (opens_group is None and is_past is None):
+        starts = torch.arange(batch_size + 1, device=device) * q_length
+        by_row = Sequences(starts, rows, first[:, 0], end[:, -1] - first[:, 0], window, lookahead)
+        return Mask(shape, (by_row,), key_order, is_splittable)
+
+    def runs(opens: Tensor, ends: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return _runs(opens, first, ends, None if may_wait else most if opens_group is None else q_length)
+
+    if is_past is None:
+        assert opens_group is not None
+        return Mask(shape, (Sequences(*runs(opens_group, end, q_length), window, lookahead),), None, is_splittable)
+    # Right padding lies past the last key, which breaks that alignment. It gets a call of its own, in which
+    # neighbours that see the same keys share a sequence.
+    opens = position == real_end
+    tokens = runs(opens if opens_group is None else opens | opens_group, end.masked_fill(is_past, 0), 2)
+    opens = opens | (is_past & (first != first.roll(1, 1)))
+    padding = runs(opens, end.masked_fill(~is_past, 0), min(q_length, 2 + (window or 0)))
+    return Mask(shape, (Sequences(*tokens, window, lookahead), Sequences(*padding, None, None)))
+
+
+def _without_padding(
+    real: Tensor, first: Tensor, end: Tensor, may_wait: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The ranges narrowed to real keys, where each row's real keys end, and `Mask.key_order`."""
+    before = F.pad(real.cumsum(1), (1, 0))
+    left_padding = (before[:, 1:] == 0).sum(1, keepdim=True)
+    real_end, key_order = left_padding + before[:, -1:], None
+    is_whole = (before.gather(1, real_end) == before[:, -1:]).all()
+    if not may_wait:
+        refuse_unless(is_whole, "a hole in attention_mask in a compiled, captured or static-cache step", may_wait)
+    elif not is_whole:
+        key_order, left_padding = (~real).argsort(dim=1, stable=True), torch.zeros_like(left_padding)
+    return before.gather(1, first) + left_padding, before.gather(1, end) + left_padding, real_end, key_order
+
+
+def _runs(opens: Tensor, first: Tensor, end: Tensor, most: int | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The tensors of `Sequences`, with one from each row's start and from each query that `opens` one.
+
+    A graph's sizes cannot follow the data, so it has room for the `most` that a row can have, and the rest are empty.
+    """
+    batch, queries = opens.shape
+    sequence = F.pad(opens[:, 1:], (1, 0), value=True).flatten().cumsum(0) - 1
+    count = int(sequence[-1]) + 1 if most is None else batch * most
+    starts = torch.searchsorted(sequence, torch.arange(count + 1, device=opens.device))
+    opening = starts[:-1].clamp(max=batch * queries - 1)
     key_starts = first.flatten()[opening]
     seq_lens = (end.flatten()[starts[1:] - 1] - key_starts).clamp(min=0) * (starts[1:] > starts[:-1])
-    return Mask(shape, starts, opening // q_length, key_starts, seq_lens, window, lookahead, None, is_splittable)
+    return starts, opening // queries, key_starts, seq_lens
 
 
 def _groups(sees: Callable[[Tensor, Tensor], Tensor], position: Tensor, keys: int) -> tuple[Tensor, Tensor]:
