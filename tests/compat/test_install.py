@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -87,6 +88,9 @@ def test_an_unknown_library_is_refused():
 ENGINE = """
 import importlib.metadata, multiprocessing, sys
 
+if sys.argv[1:] == ["command"]:
+    import sglang.srt
+
 def work():
     from sgl_kernel.flash_attn import flash_attn_with_kvcache
     import sgl_kernel, torch
@@ -106,8 +110,14 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("way", ["command", "install"])
-def test_an_engine_finds_the_stand_in_and_so_do_its_workers(way, tmp_path):
+def test_an_engine_finds_the_stand_in_and_so_do_its_workers(way, tmp_path, monkeypatch):
     (engine := tmp_path / "engine.py").write_text(ENGINE)
+    if way == "command":
+        pytest.importorskip("triton")
+        (package := tmp_path / "site" / "sglang").mkdir(parents=True)
+        (package / "__init__.py").write_text("from triton.runtime.cache import default_dump_dir; default_dump_dir()")
+        (package / "srt.py").write_text("import torch; torch._C._cpu._is_amx_tile_supported()")
+        monkeypatch.setenv("PYTHONPATH", str(package.parent), prepend=os.pathsep)
     launcher = ["-m", "infernel.compat", "sgl_kernel", sys.executable] if way == "command" else []
     run_python(*launcher, engine, way)
 

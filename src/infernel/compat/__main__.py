@@ -16,7 +16,8 @@ def main() -> None:
     command = parser.parse_args().command
     if not command:
         parser.error("a command is required")
-    path = os.pathsep.join(filter(None, (STAND_IN, os.environ.get("PYTHONPATH"))))
+    for_sglang = os.path.join(os.path.dirname(STAND_IN), "_for_sglang")
+    path = os.pathsep.join(filter(None, (STAND_IN, for_sglang, os.environ.get("PYTHONPATH"))))
     try:
         os.execvpe(command[0], command, os.environ | {"PYTHONPATH": path})
     except OSError as error:
