@@ -47,7 +47,7 @@ def milliseconds(work: Callable[[], object], count: int) -> float:
 
 def measure(model: torch.nn.Module, tokens: torch.Tensor) -> tuple[dict[str, float], torch.Tensor]:
     rows, length = tokens.shape
-    mask = torch.arange(length + STEPS + 2) >= torch.arange(rows)[:, None] * length // (2 * rows)
+    mask = (torch.arange(length + STEPS + 2) >= torch.arange(rows)[:, None] * length // (2 * rows)).to(tokens.device)
     output = None
 
     def prefill() -> None:
@@ -59,21 +59,25 @@ def measure(model: torch.nn.Module, tokens: torch.Tensor) -> tuple[dict[str, flo
         length += 1
         output = model(tokens[:, :1], attention_mask=mask[:, :length], past_key_values=output.past_key_values)
 
-    return {"prefill": milliseconds(prefill, PREFILLS), "decode step": milliseconds(step, STEPS)}, output.logits.float()
+    times = {"prefill": milliseconds(prefill, PREFILLS)}
+    if model.config._experts_implementation == "grouped_mm":  # As `generate` does where that is the default.
+        model.set_experts_implementation("batched_mm")
+    return times | {"decode step": milliseconds(step, STEPS)}, output.logits.float()
 
 
 @torch.no_grad()
-def main() -> None:
+def main(device: torch.device) -> None:
     register()
     torch.manual_seed(0)
     results = []
     print("| Model | Batch | Phase | Stock, ms | infernel, ms | Ratio | Logits' RMS difference |\n" + "|---" * 7 + "|")
     for name, (kind, shape) in MODELS.items():
         config = transformers.AutoConfig.for_model(kind, **COMMON, **shape)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        with device:
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         sides = ("sdpa", model.config._experts_implementation), ("infernel", "infernel")
         for batch in BATCHES:
-            tokens, runs = torch.randint(COMMON["vocab_size"], batch), []
+            tokens, runs = torch.randint(COMMON["vocab_size"], batch, device=device), []
             for attention, experts in sides:
                 model.set_attn_implementation(attention)
                 model.set_experts_implementation(experts)
@@ -86,12 +90,11 @@ def main() -> None:
                 times = f"{stock[phase]:.2f} | {ours[phase]:.2f} | {stock[phase] / ours[phase]:.2f}"
                 print(f"| {name} | {batch[0]} x {batch[1]} | {phase} | {times} | {difference:.1%} |", flush=True)
     if sys.argv[1:]:
-        machine = describe_machine(torch.get_default_device()) | {"transformers": transformers.__version__}
+        machine = describe_machine(device) | {"transformers": transformers.__version__}
         Path(sys.argv[1]).write_text(json.dumps({"machine": machine, "results": results}, indent=1) + "\n")
 
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("This needs a GPU.")
-    torch.set_default_device("cuda")
-    main()
+    main(torch.device("cuda"))

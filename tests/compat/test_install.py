@@ -1,6 +1,5 @@
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -10,6 +9,7 @@ from processes import run_python
 
 import infernel
 from infernel.compat import install
+from infernel.compat.__main__ import main
 
 # It runs in a process of its own, since the real `sgl_kernel` claims the same op namespace.
 PROGRAM = """
@@ -122,11 +122,11 @@ def test_an_engine_finds_the_stand_in_and_so_do_its_workers(way, tmp_path, monke
     run_python(*launcher, engine, way)
 
 
-def test_the_command_names_what_it_cannot_run():
-    command = [sys.executable, "-m", "infernel.compat", "sgl_kernel", "no-such-program"]
-    run = subprocess.run(command, capture_output=True, text=True)
-    assert run.returncode == 127
-    assert "cannot run no-such-program" in run.stderr
+def test_the_command_names_what_it_cannot_run(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["infernel.compat", "sgl_kernel", "no-such-program"])
+    with pytest.raises(SystemExit, match="127"):
+        main()
+    assert "cannot run no-such-program" in capsys.readouterr().err
 
 
 def test_no_code_calls_a_helper_that_a_host_may_replace():
