@@ -92,9 +92,8 @@ def describe_mask(
 
     # A closure cannot be opened under torch.compile. So the arguments say what the function should be, and it is
     # then asked at the edges of each query's range.
-    window, lookahead = local_size, 0
-    if is_two_way:
-        window, lookahead = None if local_size is None else local_size + 1, local_size
+    window = local_size + 1 if is_two_way and local_size is not None else local_size
+    lookahead = local_size if is_two_way else 0
     rows = torch.arange(batch_size, device=device)
     position = (torch.arange(q_length, device=device) + (q_offset - kv_offset)).expand(batch_size, -1)
     first = torch.zeros_like(position) if window is None else (position + (1 - window)).clamp(0, kv_length)
@@ -146,6 +145,7 @@ def describe_mask(
         return Mask(shape, (Sequences(*runs(opens_group, end, q_length), window, lookahead),), None, is_splittable)
     # Right padding lies past the last key, which breaks that alignment. It gets a call of its own, in which
     # neighbours that see the same keys share a sequence.
+    assert real_end is not None
     opens = position == real_end
     tokens = runs(opens if opens_group is None else opens | opens_group, end.masked_fill(is_past, 0), 2)
     opens = opens | (is_past & (first != first.roll(1, 1)))
