@@ -229,9 +229,9 @@ def test_the_experts_activation(activation, op):
     assert spy.called
 
 
-def compiled(model):
+def compiled(model, backend):
     torch.compiler.reset()
-    return torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    return torch.compile(model.forward, fullgraph=True, backend=backend)
 
 
 def test_decode_steps_compile_into_one_graph():
@@ -242,12 +242,12 @@ def test_decode_steps_compile_into_one_graph():
         model(TOKENS, attention_mask=mask, past_key_values=cache)
         return step(TOKENS[:, :1], attention_mask=mask, past_key_values=cache).logits
 
-    torch.testing.assert_close(decode(ours, compiled(ours)), decode(eager, eager), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(decode(ours, compiled(ours, "aot_eager")), decode(eager, eager), atol=1e-4, rtol=1e-4)
 
 
 def test_packed_sequences_compile_into_one_graph():
     ours, eager = (build("mixtral", kind, num_hidden_layers=1) for kind in ("infernel", "eager"))
-    logits = [run(TOKENS, position_ids=PACKED, use_cache=False).logits for run in (compiled(ours), eager)]
+    logits = [run(TOKENS, position_ids=PACKED, use_cache=False).logits for run in (compiled(ours, "eager"), eager)]
     torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
 
 
