@@ -27,8 +27,10 @@ EXEMPT = {
     "verify_tree_sampling": "it refuses 16-bit probabilities",
     "vertical_slash_index": "it has only integers",
 }
-# These refuse fp32, so their oracle has only its arithmetic in double precision.
+# These refuse fp32, so their oracle has only its arithmetic in double precision. So has that of lightning attention,
+# whose formula rounds to the inputs' precision.
 ONLY_16_BITS = {"scaled_matmul dense", "gptq_matmul", "awq_matmul", "qserve_matmul", "dequantize_awq"}
+ONLY_16_BITS |= {"lightning_attention"}
 
 
 def peak_of(tensor):

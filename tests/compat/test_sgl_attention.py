@@ -40,6 +40,15 @@ def test_lightning_attention_rounds_the_outer_product(decode, device):
     torch.testing.assert_close(output, (q.float() @ expected).bfloat16())
 
 
+@pytest.mark.parametrize("size", [2.0**9, 2.0**-14])
+def test_lightning_attentions_outer_product_may_leave_fp16s_range(size, device):
+    k = torch.full((1, 1, 1, 32), size, dtype=torch.float16, device=device)
+    state, slope = torch.zeros(1, 1, 32, 32, device=device), torch.zeros(1, 1, 1, device=device)
+    attention.lightning_attention_decode(1 / k, k, k, state, slope, output := torch.empty_like(k), state)
+    assert state.eq(size**2).all()
+    assert output.eq(32 * size).all()
+
+
 def test_every_form_of_mla_decode(device):
     batch = mla_batch(Inputs(device, torch.bfloat16), [40], heads=2)
     q_nope, q_pe, cache = batch["query"] * 100, batch["rope_query"] * 100, batch["cache"]

@@ -27,7 +27,6 @@ from infernel.device.pipeline import (
     tma_descriptor,
     tma_load,
 )
-from infernel.device.strided import offsets_along
 from infernel.gemm.epilogue_device import Epilogue
 from infernel.gemm.lowering import Gemm, lowered
 from infernel.gemm.mainloop_device import SCALE_BLOCK, BlockScales
@@ -96,6 +95,7 @@ def _producer(
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,
     scales: BlockScales,
+    x_scale_step: gl.tensor,
     offsets: gl.tensor,
     counts: gl.tensor,
     m: gl.tensor,
@@ -128,7 +128,7 @@ def _producer(
                     copy_async(x_scales.index(stage), x_scale)
                     copy_async(weight_scales.index(stage), weight_scale)
                     producer_commit_copies(pipeline, stage)
-                    x_scale += offsets_along(1, scales.x_block_stride)
+                    x_scale += scales.x_block_stride if x_scale_step is None else x_scale_step
                     weight_scale += scales.weight_block_stride
             tile, count = tile + gl.num_programs(0), count + LAYOUT.steps
         tile -= tiles
@@ -180,11 +180,12 @@ def _consumer(
         ping_pong_wait(CONSUMER)
 
 
-@gluon.jit(do_not_specialize=["m"])
+@gluon.jit(do_not_specialize=["x_scale_step", "m"])
 def sm90_gemm_kernel(
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,
     scales: BlockScales,
+    x_scale_step: gl.tensor,
     epilogue: Epilogue,
     out_descriptor: tma.tensor_descriptor,
     out: gl.tensor,
@@ -215,7 +216,7 @@ def sm90_gemm_kernel(
         [
             (_consumer, (pipeline, staging, epilogue, output, offsets, counts, m, 0, LAYOUT)),
             (_consumer, (pipeline, staging, epilogue, output, offsets, counts, m, 1, LAYOUT)),
-            (_producer, (pipeline, x, weight, scales, offsets, counts, m, LAYOUT)),
+            (_producer, (pipeline, x, weight, scales, x_scale_step, offsets, counts, m, LAYOUT)),
         ],
         [4, 1],
         [CONFIG.consumer_registers, CONFIG.producer_registers],
@@ -271,10 +272,13 @@ def launch_sm90_gemm(
         offsets_stride=0 if offsets is None else offsets.stride(0),
         counts_stride=0 if counts is None else counts.stride(0),
     )
+    # Decoding a loose stride in the kernel costs 4% of a block-scaled GEMM on an H100, so it also goes in plain.
+    stride = gemm.block_scales and gemm.block_scales.x_block_stride
     arguments = {
         "x": tma_descriptor(x.pointer, (gemm.m, gemm.k), x.layout.row_stride, (WARPGROUP_M.value, block_k)),
         "weight": tma_descriptor(weight.pointer, (matrices * gemm.n, gemm.k), weight.layout.row_stride, weight_box),
         "scales": gemm.block_scales,
+        "x_scale_step": stride >> 4 if isinstance(stride, int) else None,
         "epilogue": gemm.epilogue,
         "out_descriptor": tma_descriptor(gemm.out, (gemm.m, gemm.n), out_stride, (WARPGROUP_M.value, HALF_N.value)),
         "out": None if offsets is None else gemm.out,

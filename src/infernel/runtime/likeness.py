@@ -25,8 +25,6 @@ class Likeness(NamedTuple):
     """A test for each tensor, for those calls."""
     others_of: Picker
     others: Sequence[Any]
-    other_types: list[type]
-    """4.0 equals 4, but only one of them is a window."""
     readers: list[Reader]
     """For the sizes and strides that may differ."""
 
@@ -51,7 +49,7 @@ def likeness_of(
     tensors, others = tensors_of(arguments), others_of(arguments)
     layouts = [_layout(tensor, [item for item in readers if item[2] == index]) for index, tensor in enumerate(tensors)]
     tests = _test(*layouts), [*map(_test, layouts)]
-    return Likeness(tensors_of, *tests, others_of, others, [*map(type, others)], readers)
+    return Likeness(tensors_of, *tests, others_of, others, readers)
 
 
 def _layout(tensor: Tensor, readers: Iterable[Reader] = ()) -> tuple[Any, ...]:

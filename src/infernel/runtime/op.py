@@ -1,7 +1,7 @@
 """Defines an op: registers it with PyTorch, and gives eager calls a short way to their kernels."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import gcd
 from typing import Any
 
@@ -21,7 +21,7 @@ from infernel.runtime.view import ALIGNMENT
 _LIBRARY = torch.library.Library("infernel", "FRAGMENT")
 
 _apply = getattr(operator, "call", lambda function, value: function(value))
-_address = Tensor.data_ptr
+_address, _is = Tensor.data_ptr, operator.is_
 _forced_backend = forced_backend.get
 
 # A shortcut is a call's runner, its forced backend, and the fields of its `Likeness`, in a plain tuple since that is
@@ -44,15 +44,19 @@ def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
         if is_traced():
             return registered(*to_dispatcher(is_split, arguments))
         # A model repeats one call layer after layer, and recognising it is quicker than looking it up.
-        runner, backend, tensors_of, all_alike, each_alike, others_of, others, types, _ = shortcut
-        if backend is _forced_backend() and [*map(type, mine := others_of(arguments))] == types and mine == others:
+        runner, backend, tensors_of, all_alike, each_alike, others_of, others, _ = shortcut
+        if backend is _forced_backend() and (
+            all(map(_is, mine := others_of(arguments), others)) or _equal(mine, others)
+        ):
             if all_alike(*(tensors := tensors_of(arguments))) or all(map(_apply, each_alike, tensors)):
                 pointers = [*map(_address, tensors)]
                 if gcd(ALIGNMENT, *pointers) == ALIGNMENT:
                     return runner(arguments, pointers)
         # Then it makes the same call with another token count. A shared function for this test would slow that one.
-        known, backend, tensors_of, all_alike, each_alike, others_of, others, types, readers = resizer
-        if backend is _forced_backend() and [*map(type, mine := others_of(arguments))] == types and mine == others:
+        known, backend, tensors_of, all_alike, each_alike, others_of, others, readers = resizer
+        if backend is _forced_backend() and (
+            all(map(_is, mine := others_of(arguments), others)) or _equal(mine, others)
+        ):
             if all_alike(*(tensors := tensors_of(arguments))) or all(map(_apply, each_alike, tensors)):
                 pointers, numbers = [*map(_address, tensors)], [*known.numbers]
                 for place, read, index, axis in readers:
@@ -115,6 +119,11 @@ def register(
     library.impl(name, implementation, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{library.ns}::{name}", fake or (lambda *arguments: None), lib=library)
     return getattr(getattr(torch.ops, library.ns), name).default
+
+
+def _equal(mine: Sequence[Any], others: Sequence[Any]) -> bool:
+    """4.0 equals 4, but only one of them is a window."""
+    return [*map(type, mine)] == [*map(type, others)] and mine == others
 
 
 def _plain(value: Any) -> Any:
