@@ -18,7 +18,7 @@ from infernel.testing.catalogue import find_entry
 from infernel.testing.entry import Arguments
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops import gemm, moe_gemms, speculative
-from infernel.testing.ops.attention import paged_batch, partitioned_batch
+from infernel.testing.ops.attention import packed_sequences, paged_batch, partitioned_batch
 from infernel.testing.ops.attention_states import lightning_step, two_results
 from infernel.testing.ops.cache import E4M3, cache_write
 from infernel.testing.ops.mla import mla_batch, new_rows, rows_to_gather
@@ -102,6 +102,10 @@ def _copy(inputs, count):
 
 def _attention(make, inputs, count, **options):
     return make(inputs, lengths(inputs, count), hostile=False, **options)
+
+
+def _packed(inputs, count):
+    return packed_sequences(inputs, lengths(inputs, count, (3, 2, 1)))
 
 
 def _prefill(inputs, count):
@@ -189,6 +193,7 @@ BATCHES = [
     Batch(infernel.copy_blocks, _copy),
     Batch(infernel.paged_attention, partial(_attention, paged_batch, heads=(4, 1))),
     Batch(infernel.paged_attention, _prefill, by_row=False, variant="prefill"),
+    Batch(infernel.varlen_attention, _packed, by_row=False),
     Batch(partitioned_attention, partial(_attention, partitioned_batch, heads=(4, 1))),
     Batch(infernel.merge_attention, lambda inputs, count: two_results(inputs, (count, 3, 48))),
     Batch(infernel.lightning_attention, lambda inputs, count: lightning_step(inputs, (count, 2, 32, 48))),

@@ -21,6 +21,8 @@ CACHES = {"key_cache", "value_cache", "cache", "sources", "destinations"}
 # The layout of these is compiled in, or is part of a format.
 FIXED = {
     "paged_attention": {"block_table"},
+    # `packed_keys` has head-major ones.
+    "varlen_attention": {"key", "value"},
     "mla_attention": {"block_table"},
     "partitioned_attention": {"block_table", "max_logits", "exp_sums", "partial_out"},
     "nvfp4_matmul": {"x", "x_scales"},

@@ -8,6 +8,7 @@ from infernel.attention.paged.call import BlockSparsity
 from infernel.attention.paged.op import paged_attention
 from infernel.attention.sparse.index import SparseIndex, vertical_slash_index
 from infernel.attention.sparse.op import sparse_attention
+from infernel.attention.varlen import varlen_attention
 from infernel.cache.copy import copy_blocks
 from infernel.cache.layout import cache_view
 from infernel.cache.step import advance_step
@@ -99,6 +100,7 @@ __all__ = [
     "sort_by_expert",
     "sparse_attention",
     "use_backend",
+    "varlen_attention",
     "verify_tree_greedy",
     "verify_tree_sampling",
     "vertical_slash_index",

@@ -6,10 +6,10 @@ import pytest
 import torch
 from catalogue_cases import calls_of
 
-from infernel import BlockSparsity, paged_attention, use_backend
+from infernel import BlockSparsity, paged_attention, use_backend, varlen_attention
 from infernel.attention.paged.reference import score
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops.attention import paged_batch
+from infernel.testing.ops.attention import packed_sequences, paged_batch
 
 
 def assert_dense(batch, lengths, queries, visible):
@@ -119,3 +119,18 @@ def test_pytorch_does_not_score_the_keys_outside_a_window(queries):
 def test_a_bad_sparsity_is_named(sparsity):
     with pytest.raises((TypeError, ValueError), match="sparsity"):
         paged_attention(**paged_batch(Inputs("cpu", torch.float32), [20], sparsity=sparsity))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_packed_sequences_match_pytorchs_attention(causal, device):
+    queries, keys, window = [20, 1, 33], [45, 9, 33], 12
+    batch = packed_sequences(Inputs(device, torch.float32), queries, keys, sizes=(24, 16))
+    out = varlen_attention(**batch, causal=causal, window=window)
+    parts = out.split(queries), batch["query"].split(queries), batch["key"].split(keys), batch["value"].split(keys)
+    for result, *operands in zip(*parts, strict=True):
+        position = torch.arange(len(operands[1]), device=device)
+        behind = position[-len(result) :, None] - position
+        mask = (behind.abs() < window) & (behind >= 0 if causal else True)
+        by_head = (x.double().transpose(0, 1) for x in operands)
+        expected = torch.nn.functional.scaled_dot_product_attention(*by_head, mask, enable_gqa=True)
+        torch.testing.assert_close(result, expected.transpose(0, 1).float())

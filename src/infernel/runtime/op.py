@@ -69,7 +69,7 @@ def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
         nonlocal resizer
         numbers: list[int] = []
         pointers: list[int] = []
-        form = _forced_backend(), fingerprint(arguments, is_integer, numbers, pointers)
+        form: Any = _forced_backend(), fingerprint(arguments, is_integer, numbers, pointers)
         if form[1] is None:
             # NumPy numbers become plain ones here, and tensor subclasses such as fakes need the dispatcher.
             return registered(*to_dispatcher(is_split, tuple(vars(schema.bind(arguments)).values())))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infernel import BlockSparsity, paged_attention
+from infernel import BlockSparsity, paged_attention, varlen_attention
 from infernel.cache.layout import by_slot
 from infernel.compat._ops.partitioned import PARTITION_SIZE, partitioned_attention
 from infernel.runtime.checks import WORDS
@@ -116,6 +116,24 @@ def _packed_keys(inputs: Inputs) -> Arguments:
     return paged_batch(inputs, [180, 40], [30, 45], lookahead=None) | packed | {"block_table": None}
 
 
+def packed_sequences(
+    inputs: Inputs,
+    queries: Sequence[int],
+    keys: Sequence[int] | None = None,
+    heads: tuple[int, int] = (4, 2),
+    sizes: tuple[int, int] = (64, 64),
+    **options: Any,
+) -> Arguments:
+    return options | {
+        "query": inputs.normal(sum(queries), heads[0], sizes[0]),
+        "key": inputs.normal(sum(keys or queries), heads[1], sizes[0]),
+        "value": inputs.normal(sum(keys or queries), heads[1], sizes[1]),
+        "query_starts": inputs.tensor([*accumulate(queries, initial=0)]),
+        "key_starts": keys and inputs.tensor([*accumulate(keys, initial=0)]),
+        "out": inputs.poisoned(sum(queries), heads[0], sizes[1]),
+    }
+
+
 def _sample(name: str, *arguments: Any, every_target: bool = False, **options: Any) -> Sample:
     return Sample(name, lambda inputs: paged_batch(inputs, *arguments, **options), every_target=every_target)
 
@@ -159,6 +177,15 @@ ENTRIES = [
             Sample("draft trees", _draft_trees),
             Sample("packed keys, not causal", _packed_keys),
             _sample("no tokens", [9], [0]),
+        ],
+    ),
+    Entry(
+        "attention",
+        varlen_attention,
+        TOLERANCES,
+        samples=[
+            Sample("other keys, causal", partial(packed_sequences, queries=[30, 0, 9], keys=[150, 7, 5], causal=True)),
+            Sample("encoder, window", partial(packed_sequences, queries=[70, 1, 40], sizes=(80, 48), window=20)),
         ],
     ),
     Entry(
