@@ -108,7 +108,7 @@ def test_intermediates_may_leave_fp16s_range(batch, end, device):
     # The interpreter has time for one: all inputs large, or the first one small.
     for chosen in [choices[-1 if end == "large" else 0]] if is_interpreted else choices:
         arguments = batch.make(Inputs(device, torch.float16), 1)
-        if end == "large" and batch.entry.name == "paged_attention":
+        if end == "large" and batch.entry.name in ("paged_attention", "varlen_attention"):
             # q . k still leaves the range. Unscaled it would be 1e10, where fp32 itself is off by hundreds.
             arguments["scale"] = 2.0**-16
         expected = push(batch, arguments, chosen, end)
