@@ -45,7 +45,7 @@ def test_each_launch_gets_its_own_addresses_numbers_scratch_and_stream(batch, mo
         launcher = Recorded(template, torch.device("cpu"), tensors_in(vars(alike[0]).values()))
         doubled = tuple(2 * number for number in template.numbers)
         runners = {numbers: launcher.runner(numbers) for numbers in (template.numbers, doubled)}
-        for numbers, call, stream in product(runners, alike, (0, 7)):
+        for numbers, call, stream in product(runners, alike, (0, 0, 0, 7)):
             tensors = tensors_in(vars(call).values())
             streams.append(stream)
             launcher.started.clear()
