@@ -28,6 +28,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("cross_compile") and not HAS_TRITON:
         pytest.skip("needs Triton")
+    if item.get_closest_marker("vllm") and (HAS_GPU or not find_spec("vllm")):
+        pytest.skip("needs vLLM and no GPU")
 
 
 @pytest.fixture

@@ -1,0 +1,28 @@
+"""Runs vLLM's GPU wheel on a machine with no GPU, to try the plugin and to test it. It is slow.
+
+Our ops take their PyTorch path, and the Triton kernels of vLLM's own model runner are interpreted.
+"""
+
+import os
+from typing import Any
+
+from vllm.platforms.cpu import CpuPlatform
+
+from infernel.integrations.vllm.platform import InfernelPlatform
+
+# The workers are spawned, and inherit these. vLLM keeps Triton without a driver only if no device is visible.
+os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+
+
+class InfernelCpuPlatform(InfernelPlatform, CpuPlatform):
+    worker_cls = "infernel.integrations.vllm.cpu_worker.InfernelCpuWorker"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel has none for CPUs."""
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        super().apply_config_platform_defaults(vllm_config)
+        vllm_config.compilation_config.custom_ops = ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False

@@ -1,0 +1,63 @@
+"""What each of vLLM's processes does first."""
+
+import logging
+from functools import cache
+from importlib import metadata
+from multiprocessing import parent_process
+from pkgutil import resolve_name
+
+import infernel
+from infernel.integrations.vllm.families import FAMILIES, chosen_families, hooks
+
+TESTED_RELEASES = ("0.35",)
+# vLLM calls our overrides of these, so importing our modules would not notice that one has gone.
+HOOKS = (
+    "vllm.platforms.interface:Platform.apply_config_platform_defaults",
+    "vllm.platforms.interface:Platform.get_attn_backend_cls",
+    "vllm.platforms.interface:Platform.get_default_ir_op_priority",
+    "vllm.platforms.interface:Platform.get_mla_prefill_backend_cls",
+    "vllm.platforms.interface:Platform.get_moe_backends",
+    "vllm.v1.attention.backend:AttentionBackend.forward_includes_kv_cache_update",
+    "vllm.v1.attention.backend:AttentionBackend.supported_kv_cache_layouts",
+    "vllm.v1.worker.gpu.sample.sampler:Sampler._sample_random",
+    "vllm.model_executor.layers.fused_moe.router.base_router:BaseRouter._compute_routing",
+    "vllm.v1.attention.backend:MLAAttentionImpl.forward_mqa",
+)
+
+# vLLM's handler prints only its own loggers.
+logger = logging.getLogger("vllm.infernel")
+
+
+def choose_platform() -> str | None:
+    from vllm.platforms import builtin_platform_plugins
+
+    found = {name for name, detect in builtin_platform_plugins.items() if detect()}
+    if found == {"cuda"}:
+        return f"{__package__}.cuda.InfernelCudaPlatform"
+    return None if found else f"{__package__}.cpu.InfernelCpuPlatform"
+
+
+@cache
+def register_families() -> None:
+    families, release = chosen_families(), metadata.version("vllm")
+    tested = f"infernel {infernel.__version__} was tested with vLLM {' and '.join(TESTED_RELEASES)}"
+    try:
+        from vllm import envs
+        from vllm.platforms import current_platform
+
+        for hook in HOOKS:
+            resolve_name(hook)
+        hooks("describe", FAMILIES)
+        for register in hooks("register", families).values():
+            register()
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise RuntimeError(f"vLLM {release} does not fit INFERNEL_VLLM=1 ({error}). {tested}") from error
+    if not getattr(type(current_platform), "is_infernel", False):
+        raise RuntimeError(
+            f"INFERNEL_VLLM=1 needs an NVIDIA GPU and infernel's platform plugin, but vLLM chose"
+            f" {type(current_platform).__name__}. If VLLM_PLUGINS is set, add infernel to it"
+        )
+    if ".".join(release.split(".")[:2]) not in TESTED_RELEASES and parent_process() is None:
+        logger.warning("vLLM %s is untested: %s. Compare its answers with stock's first.", release, tested)
+    if envs.VLLM_BATCH_INVARIANT:
+        infernel.set_mode(batch_invariant=True)

@@ -1,0 +1,79 @@
+"""The worker's rehearsal must meet every kernel that traffic needs. Here the calls are planned for an H100."""
+
+import random
+
+import pytest
+from catalogue_cases import H100
+from vllm_engines import engine, tiny
+
+import infernel
+from infernel.runtime.backend import NOT_RUN, DryRun, TorchBackend
+from infernel.runtime.call import tensors_in
+
+pytestmark = pytest.mark.vllm
+
+HEADS = {"head_dim": 128, "num_attention_heads": 8}
+
+
+def compile_keys(call):
+    """What Triton would tell each launch's kernel by."""
+    from infernel.runtime import template as slots
+
+    plan = slots.Template(call, H100)
+    buffers = [(x.dtype, x.data_ptr() % 16 == 0) for x in tensors_in(vars(call).values())]
+    buffers += [(dtype, True) for _, dtype in plan.scratch]
+
+    def key(value, is_specialised=True):
+        value = plan.numbers[value.index] if isinstance(value, slots.NumberSlot) else value
+        if isinstance(value, slots.BufferSlot | slots.DescriptorSlot):
+            return buffers[getattr(value, "buffer", value).index]
+        if type(value) is int:
+            return is_specialised and slots._specialisation(value, 0)
+        return tuple(map(key, value)) if isinstance(value, tuple) else type(value) is float or repr(value)
+
+    for kernel, _, arguments, options in plan.steps:
+        pairs = zip(slots._parameters(kernel.fn, slots._unspecialised(kernel)), arguments, strict=True)
+        parts = (repr(value) if is_constant else key(value, special) for (_, is_constant, special), value in pairs)
+        yield kernel.fn.__name__, repr(options), *parts
+
+
+class Rehearsal(DryRun):
+    def __init__(self):
+        super().__init__()
+        self.keys = set()
+
+    def prepare(self, call):
+        self.keys.update(compile_keys(call))
+        return NOT_RUN
+
+
+class Traffic:
+    def __init__(self):
+        self.keys = set()
+
+    def prepare(self, call):
+        self.keys.update(compile_keys(call))
+        return TorchBackend().prepare(call)
+
+
+@pytest.mark.parametrize(("model_type", "changes"), [("qwen3_moe", HEADS), ("deepseek_v3", {})])
+def test_traffic_needs_no_kernel_that_the_rehearsal_missed(model_type, changes, tmp_path):
+    tiny(model_type, **changes | {"num_hidden_layers": 2}).save_pretrained(tmp_path)
+    draw = random.Random(0)
+    with engine(tmp_path, dtype="bfloat16", max_num_seqs=12, max_num_batched_tokens=100) as llm:
+        from vllm import SamplingParams
+
+        with infernel.use_backend(rehearsal := Rehearsal()):
+            llm.collective_rpc("rehearse")
+        filters = {"temperature": [0, 0, 0.7, 1.0], "top_k": [0, 0, 5], "top_p": [1.0, 1.0, 0.9]}
+        with infernel.use_backend(traffic := Traffic()):
+            for requests in 1, 1, 2, 3, 5, 24:
+                prompts = [draw.choices(range(300), k=draw.choice([2, 7, 30, 140])) for _ in range(requests)]
+                settings = [{name: draw.choice(values) for name, values in filters.items()} for _ in prompts]
+                llm.generate(
+                    [{"prompt_token_ids": prompt} for prompt in prompts],
+                    [SamplingParams(max_tokens=draw.randint(1, 6), **item) for item in settings],
+                )
+    assert len(traffic.keys) > 10
+    missed = traffic.keys - rehearsal.keys
+    assert not missed, f"{sorted(key[0] for key in missed)}, such as {min(missed, key=str)}"
