@@ -67,6 +67,7 @@ def test_a_server_answers_a_chat_with_transformers_tokens(tmp_path):
     expected = model.generate(**prompt, max_new_tokens=24, do_sample=False)[0, prompt["input_ids"].shape[1] :]
     assert answer["choices"][0]["token_ids"] == expected.tolist()
     assert log.read_text().count(" serves:") == 1
+    assert "found no GPU" in log.read_text()
     for op in "paged_attention", "write_cache", "rms_norm", "gated_activation", "sample":
         assert f"{op}(" in log.read_text()
 

@@ -1,4 +1,4 @@
-"""SGLang's and vLLM's binaries of routing, sorting, row movement and a grouped product."""
+"""SGLang's and vLLM's binaries of routing, sorting, row movement and a grouped GEMM."""
 
 from functools import partial
 

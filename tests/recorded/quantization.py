@@ -1,4 +1,4 @@
-"""SGLang's and vLLM's binaries of the quantizers and the quantized products, beside the compatibility calls."""
+"""SGLang's and vLLM's binaries of the quantizers and the quantized GEMMs, beside the compatibility calls."""
 
 from functools import partial
 

@@ -1,1 +1,1 @@
-"""Mixture of experts: routing, sorting, row movement and the experts' products."""
+"""Mixture of experts: routing, sorting, row movement and the experts' GEMMs."""

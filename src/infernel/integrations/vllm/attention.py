@@ -152,8 +152,8 @@ class Impl(AttentionImpl[Metadata]):
     def _caches(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         """vLLM's cache is `[blocks, heads, page, key and value]`, and bytes if it is fp8."""
         cache = kv_cache.view(FP8_CACHES[self.kv_cache_dtype]) if self.kv_cache_dtype in FP8_CACHES else kv_cache
-        keys, values = cache.transpose(1, 2).chunk(2, -1)
-        return keys, values
+        cache = cache.transpose(1, 2)
+        return cache[..., : self.head_size], cache[..., self.head_size :]
 
     def _scales(self, layer: Any) -> dict[str, Any]:
         is_fp8 = self.kv_cache_dtype in FP8_CACHES

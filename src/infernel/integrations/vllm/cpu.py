@@ -6,9 +6,11 @@ Our ops take their PyTorch path, and the Triton kernels of vLLM's own model runn
 import os
 from typing import Any
 
+from vllm.logger import init_logger
 from vllm.platforms.cpu import CpuPlatform
 
 from infernel.integrations.vllm.platform import InfernelPlatform
+from infernel.integrations.vllm.start import logger
 
 # The workers are spawned, and inherit these. vLLM keeps Triton without a driver only if no device is visible.
 os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
@@ -20,6 +22,11 @@ class InfernelCpuPlatform(InfernelPlatform, CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
         """The wheel has none for CPUs."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        init_logger(logger.name).warning_once("vLLM found no GPU, so infernel runs it on the CPU. That is very slow.")
+        super().check_and_update_config(vllm_config)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:

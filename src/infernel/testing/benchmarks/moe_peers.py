@@ -1,4 +1,4 @@
-"""Other libraries' routers, sorts and products, called with the native ops' arguments."""
+"""Other libraries' routers, sorts and GEMMs, called with the native ops' arguments."""
 
 from collections.abc import Callable
 from functools import partial
@@ -61,9 +61,9 @@ def torch_grouped(x: Tensor, weight: Tensor, offsets: Tensor, out: Tensor) -> Wo
 
 def deep_gemm(x: Tensor, weight: Tensor, offsets: Tensor, x_scales: Tensor, weight_scales: Tensor, out: Tensor) -> Work:
     """It needs each expert to have a multiple of 128 rows."""
-    product = peers.deep_gemm().m_grouped_fp8_gemm_nt_contiguous
+    gemm = peers.deep_gemm().m_grouped_fp8_gemm_nt_contiguous
     experts = torch.arange(len(weight), device=x.device, dtype=torch.int32).repeat_interleave(offsets.diff())
-    return partial(product, (x, x_scales), (weight, weight_scales), out, experts)
+    return partial(gemm, (x, x_scales), (weight, weight_scales), out, experts)
 
 
 def vllm_layer(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, **rest: Tensor) -> Work:
