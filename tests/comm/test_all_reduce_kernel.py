@@ -198,7 +198,7 @@ def compile_for_every_target():
             print(gpu.arch, ranks, rows, dtype, has_norm, flush=True)
             kernel = compile_kernel(gpu, ranks, (rows, 4096), dtype, has_norm)
             assert kernel.metadata.shared <= gpu.shared_memory
-            if gpu.capability and not has_norm:
+            if gpu.vendor == "nvidia" and not has_norm:
                 assert not resource_usage(kernel)["STACK"], "it spills registers"
                 assert "global.b16" not in kernel.asm["ptx"], "it moves single elements"
 
