@@ -17,6 +17,7 @@ DENSE = {"attention", "norm", "activation", "sampler"}
         ("llama", DENSE, {"paged_attention", "write_cache", "rms_norm", "gated_activation", "sample"}),
         ("gemma2", DENSE, {"paged_attention", "rms_norm", "gated_activation"}),
         ("gemma3_text", DENSE, {"paged_attention", "rms_norm", "gated_activation"}),
+        ("granite_swa", DENSE | {"rope"}, {"paged_attention", "apply_rope"}),  # It has sinks.
         ("bloom", {"attention"}, {"paged_attention"}),
         ("qwen3_moe", {"attention", "norm", "routing", "moe"}, {"route_tokens", "fused_moe"}),
         (

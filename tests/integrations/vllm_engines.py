@@ -23,10 +23,13 @@ CONFIGS = {
         **{"q_lora_rank": 48, "kv_lora_rank": 256, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 24},
         **{"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
         **{"num_key_value_heads": 4, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5},
+        "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+        | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0},
         "topk_method": "noaux_tc",
         "scoring_func": "sigmoid",
     },
     "bloom": {},
+    "granite_swa": {"sliding_window": 20, "layer_types": WINDOWS["layer_types"]},
 }
 # The last shares two pages with the first, and the first is cut into chunks that share a batch with decodes.
 _TOKENS = torch.randint(3, 300, (120,), generator=torch.Generator().manual_seed(0)).tolist()

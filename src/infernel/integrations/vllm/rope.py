@@ -4,7 +4,9 @@ from typing import Any
 
 from torch import Tensor
 from vllm import ir
+from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding, RotaryEmbeddingBase
+from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import DeepseekScalingRotaryEmbedding
 
 import infernel
 from infernel.integrations.vllm.families import Coverage
@@ -39,7 +41,16 @@ def _rotate(
     return query, key
 
 
+class DeepseekRope(DeepseekScalingRotaryEmbedding):
+    """Its YaRN is all in the table, yet stock's does not use the IR op."""
+
+    def forward(self, positions: Tensor, query: Tensor, key: Tensor, offsets: Tensor | None = None) -> Any:
+        positions = positions if offsets is None else positions + offsets
+        return ir.ops.rotary_embedding(positions, query, key, self.head_size, self.cos_sin_cache, self.is_neox_style)
+
+
 def register() -> None:
+    CustomOp.register_oot(DeepseekRope, name="DeepseekScalingRotaryEmbedding")
     ir.ops.rotary_embedding.register_impl("infernel", supports_args=_serves, inplace=True)(_rotate)
     ir.ops.rotary_embedding_query_only.register_impl("infernel", supports_args=_serves_query, inplace=True)(
         _rotate_query
@@ -50,7 +61,8 @@ def describe(module: Any) -> Coverage | None:
     if not isinstance(module, RotaryEmbeddingBase):
         is_transformers = type(module).__module__.startswith("transformers.") and "Rotary" in type(module).__name__
         return Coverage("rope", "the model is Transformers' own, which has no hook for it") if is_transformers else None
-    if type(module).forward_native is not RotaryEmbedding.forward_native or module.use_flashinfer:
+    is_plain = type(module).forward_native is RotaryEmbedding.forward_native and not module.use_flashinfer
+    if not (is_plain or isinstance(module, DeepseekRope)):
         return Coverage("rope", f"{type(module).__name__} does not use vLLM's IR op")
     first = ir.ops.rotary_embedding.get_priority()[0]
     return Coverage("rope", None if first == "infernel" else f"--ir-op-priority puts {first} first")
