@@ -7,6 +7,7 @@ from torch import Tensor
 
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require_tensor
+from infernel.runtime.formats import round_in_range
 from infernel.runtime.op import define_op
 
 
@@ -73,9 +74,7 @@ class LightningAttention(Call):
     def reference(self, precision: torch.dtype) -> None:
         decay = self.slopes.to(precision).neg().exp().view(-1, 1, 1)
         outer = self.key.float()[..., None] * self.value[:, :, None]
-        limits, size = torch.finfo(self.key.dtype), outer.abs()
-        fits = (size >= limits.tiny) & (size <= limits.max)
-        state = decay * self.state + torch.where(fits, outer.type(self.key.dtype), outer)
+        state = decay * self.state + round_in_range(outer, self.key.dtype)
         self.out.copy_((self.query.to(precision)[:, :, None] @ state)[:, :, 0])
         self.new_state.copy_(state)
 

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from infernel.device.axes import Axes, axes_of, loose_axes_of, pointer_at, rows_at
 from infernel.device.pdl import await_inputs
+from infernel.device.rounding import round_in_range
 from infernel.device.strided import Vector, load_at, vector_of
 from infernel.recurrent.lightning import LightningAttention
 from infernel.recurrent.tuning import LIGHTNING, LightningConfig
@@ -46,9 +47,7 @@ def lightning_attention_kernel(
         keys = tl.load(pointer_at(key, where), is_row, 0.0).to(tl.float32)
         queries = tl.load(pointer_at(query, where), is_row, 0.0).to(tl.float32)
         outer = keys[:, None] * values.to(tl.float32)[None, :]
-        rounded = outer.to(values.dtype).to(tl.float32)
-        if values.dtype == tl.float16:
-            rounded = tl.where((tl.abs(outer) >= 2.0**-14) & (tl.abs(outer) <= 65504), rounded, outer)
+        rounded = round_in_range(outer, values.dtype)
         updated = decay * past + rounded
         tl.store(rows_at(new_state, where, column), updated, mask)
         result += tl.sum(queries[:, None] * updated, 0)

@@ -1,6 +1,7 @@
-"""Facts about quantized formats that references and kernels share."""
+"""Facts about number formats that references and kernels share."""
 
 import torch
+from torch import Tensor
 
 SMALLEST_POWER_OF_TWO_SCALE = 1e-10
 LARGEST_FLOAT = torch.finfo(torch.float32).max
@@ -11,3 +12,9 @@ def group_size_of(count: int, depth: int, stated: int | None) -> int:
     if stated is None:
         return depth // count
     return depth if stated == -1 else min(stated, depth)
+
+
+def round_in_range(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """`values` rounded to `dtype`, except outside its normal range."""
+    size, limits = values.abs(), torch.finfo(dtype)
+    return values.to(dtype).to(values.dtype).where((size >= limits.tiny) & (size <= limits.max), values)

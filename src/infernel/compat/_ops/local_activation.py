@@ -12,6 +12,7 @@ from infernel.quant.absmax import E4M3S, reciprocal
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
+from infernel.runtime.formats import round_in_range
 from infernel.runtime.op import define_op
 
 
@@ -27,11 +28,6 @@ def activate_local_rows(
         out: `[rows, width]`, in one of those three dtypes or in e4m3, which saturates.
     """
     _run(x, ids, scales, out, first_expert, expert_count)
-
-
-def _round(values: Tensor, dtype: torch.dtype) -> Tensor:
-    size, limits = values.abs(), torch.finfo(dtype)
-    return values.to(dtype).to(values.dtype).where((size >= limits.tiny) & (size <= limits.max), values)
 
 
 @dataclass
@@ -60,9 +56,10 @@ class ActivateLocalRows(Call):
         experts = local_experts(self.ids, self.first_expert, self.expert_count)
         (rows,) = (experts >= 0).nonzero(as_tuple=True)
         (gate, up), dtype = self.x[rows].to(precision).tensor_split(2, 1), self.x.dtype
-        values = _round(_round(F.silu(gate), dtype) * up, dtype)
+        values = round_in_range(round_in_range(F.silu(gate), dtype) * up, dtype)
         if self.scales is not None:
-            values = _round(values * _round(reciprocal(self.scales[experts[rows]]), dtype)[:, None], dtype)
+            factors = round_in_range(reciprocal(self.scales[experts[rows]]), dtype)
+            values = round_in_range(values * factors[:, None], dtype)
         put_rows(self.out, rows, values)
 
     def is_empty(self) -> bool:

@@ -11,6 +11,7 @@ from infernel.device.absmax import reciprocal
 from infernel.device.activation import activate
 from infernel.device.fp8 import fp8_as_bytes, fp8_format, to_fp8
 from infernel.device.pdl import await_inputs
+from infernel.device.rounding import round_in_range
 from infernel.device.strided import (
     Heads,
     Rows,
@@ -33,15 +34,6 @@ from infernel.runtime.variants import Variant
 @triton.jit
 def _encoded(values: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     return values if FP8 is None else to_fp8(values, FP8)
-
-
-@triton.jit
-def _round(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """To DTYPE, except outside the normal range of fp16."""
-    rounded = values.to(DTYPE).to(tl.float32)
-    if tl.float16 == DTYPE:
-        rounded = tl.where((tl.abs(values) >= 2.0**-14) & (tl.abs(values) <= 65504.0), rounded, values)
-    return rounded
 
 
 @triton.jit(do_not_specialize=["row_count", "slot_count"])
@@ -95,10 +87,10 @@ def activation_kernel(
     mask = is_local[:, None] & is_column
     gate = tl.load(row_pointers(x, row, column), mask, 0.0).to(tl.float32)
     up = tl.load(row_pointers(x, row, TILE.width + column), mask, 0.0).to(tl.float32)
-    values = _round(_round(activate(gate, "silu"), DTYPE) * up, DTYPE)
+    values = round_in_range(round_in_range(activate(gate, "silu"), DTYPE) * up, DTYPE)
     if scales is not None:
-        factor = _round(reciprocal(load_at(scales, expert, is_local, 1.0)), DTYPE)
-        values = _round(values * factor[:, None], DTYPE)
+        factor = round_in_range(reciprocal(load_at(scales, expert, is_local, 1.0)), DTYPE)
+        values = round_in_range(values * factor[:, None], DTYPE)
     tl.store(row_pointers(out, row, column), _encoded(values, FP8), mask)
 
 
