@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from infernel.runtime.call import Call
-from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
+from infernel.runtime.checks import FLOATS, check_tensor, require
 from infernel.runtime.op import define_op
 
 
@@ -33,8 +33,7 @@ def rms_norm(
         out: Like `x`, and may be `x`. Allocated if absent.
     """
     if out is None:
-        require_tensor("x", x)
-        out = torch.empty_like(x)
+        out = torch.empty_like(x) if isinstance(x, Tensor) else x  # The op then refuses it by name.
     _run(x, weight, residual, out, eps, weight_offset)
     return out
 

@@ -1,7 +1,7 @@
 """Runs a template straight through the compiled kernels' launchers, on NVIDIA GPUs."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +19,11 @@ from infernel.runtime.template import BufferSlot, DescriptorSlot, NumberSlot, Te
 TRITON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 Filled = list[tuple[Callable[..., None], tuple[Any, ...]]]
+"""Each launch's function with its arguments, which are numbers and constants and so keep no tensor alive."""
+
+# A model's steps pass the same addresses again and again: its weights stay, and the allocator reuses its blocks.
+_FILLED: dict[tuple[Any, ...], Filled] = {}
+MAX_FILLED = 4096
 
 
 def padded_bytes(numel: int, dtype: torch.dtype) -> int:
@@ -47,33 +52,47 @@ class DirectLauncher(Launcher):
             self.launches.append((start, self.gather.picker(arguments)))
 
     def runner(self, numbers: Numbers) -> Runner:
-        if not self.template.scratch:
-            return partial(self._launch, numbers, None)
+        return _Run(self, numbers).launch
+
+    def fill(self, numbers: Numbers, pointers: list[int], stream: int) -> Filled:
+        values = [*pointers, stream, *numbers, *self.gather.tail]
+        for place, pick in self.gather.nested:
+            values[place] = pick(values)
+        return [(start, pick(values)) for start, pick in self.launches]
+
+
+class _Run:
+    """A launcher with one call's numbers."""
+
+    __slots__ = ("is_new", "launcher", "numbers", "offsets")
+
+    def __init__(self, launcher: DirectLauncher, numbers: Numbers) -> None:
+        self.launcher, self.numbers, self.is_new = launcher, numbers, True
         # All scratch is one allocation, since each costs as much host time as half a launch.
-        sizes = (padded_bytes(numbers[size], dtype) for size, dtype in self.template.scratch)
-        return partial(self._launch, numbers, (0, *accumulate(sizes)))
+        scratch = launcher.template.scratch
+        self.offsets = scratch and (0, *accumulate(padded_bytes(numbers[size], dtype) for size, dtype in scratch))
 
-    def _launch(self, numbers: Numbers, offsets: Numbers | None, arguments: object, pointers: list[Any]) -> None:
-        if self.may_be_elsewhere and torch._C._cuda_getDevice() != self.index:
-            with torch.cuda.device(self.index):
-                return self._launch(numbers, offsets, arguments, pointers)
-        if self.has_descriptors:
+    def launch(self, arguments: object, pointers: list[Any]) -> None:
+        launcher = self.launcher
+        if launcher.may_be_elsewhere and torch._C._cuda_getDevice() != launcher.index:
+            with torch.cuda.device(launcher.index):
+                return self.launch(arguments, pointers)
+        if launcher.has_descriptors:
             make_context_current()
-        if offsets:
-            scratch = torch.empty(offsets[-1], dtype=torch.uint8, device=self.device)
-            pointers += map(scratch.data_ptr().__add__, offsets[:-1])
-        for start, values in _filled(self, numbers, *pointers, self.current_stream(self.index)):
+        if self.offsets:
+            scratch = torch.empty(self.offsets[-1], dtype=torch.uint8, device=launcher.device)
+            pointers += map(scratch.data_ptr().__add__, self.offsets[:-1])
+        key = (self, stream := launcher.current_stream(launcher.index), *pointers)
+        if (filled := _FILLED.get(key)) is None:
+            filled = launcher.fill(self.numbers, pointers, stream)
+            if len(_FILLED) >= MAX_FILLED:
+                _FILLED.clear()
+            # Many counts come only once, and what is kept for them brings the garbage collector's full pass nearer.
+            if not self.is_new:
+                _FILLED[key] = filled
+            self.is_new = False
+        for start, values in filled:
             start(*values)
-
-
-# A model's steps pass the same addresses again and again: its weights stay, and the allocator reuses its blocks.
-@lru_cache(maxsize=4096)
-def _filled(launcher: DirectLauncher, numbers: Numbers, *addresses: int) -> Filled:
-    """Each launch's function with its arguments, which are numbers and constants and so keep no tensor alive."""
-    values = [*addresses, *numbers, *launcher.gather.tail]
-    for place, pick in launcher.gather.nested:
-        values[place] = pick(values)
-    return [(start, pick(values)) for start, pick in launcher.launches]
 
 
 def _entry_point(kernel: Any, grid: tuple[Any, ...], stream: Any, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
