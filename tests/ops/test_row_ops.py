@@ -3,6 +3,7 @@
 import pytest
 import torch
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
+from transformers.models.gemma4.modeling_gemma4 import Gemma4RMSNorm
 from transformers.models.gptj import modeling_gptj
 
 from infernel import apply_rope, gated_activation, rms_norm, rope_and_write_cache, write_cache
@@ -16,6 +17,11 @@ def test_gemmas_norm_matches_transformers(device):
     x = Inputs(device, torch.float32).normal(5, 200)
     module.weight.copy_(x[0])
     torch.testing.assert_close(rms_norm(x, module.weight, 0.1, weight_offset=1), module(x))
+
+
+def test_the_norm_with_no_weight_matches_gemma_4s(device):
+    x = Inputs(device, torch.float32).normal(5, 3, 512)
+    torch.testing.assert_close(rms_norm(x, None, 0.1), Gemma4RMSNorm(512, 0.1, with_scale=False)(x))
 
 
 def test_the_norm_uses_the_sum_before_it_is_rounded(device):
@@ -68,6 +74,7 @@ def test_fused_rope_stores_what_the_two_ops_would(device):
         (lambda x: rms_norm(x, torch.ones(5)), "weight"),
         (lambda x: rms_norm(x, torch.ones(6), -1.0), "eps"),
         (lambda x: rms_norm(x, torch.ones(6), residual=x[:1]), "residual"),
+        (lambda x: rms_norm(x, None, weight_offset=1.0), "weight_offset"),
         (lambda x: gated_activation(x[..., :5]), "x"),
         (lambda x: gated_activation(x, activation="relu"), "activation"),
         (lambda x: apply_rope(x, None, torch.ones(4, 8), torch.arange(2)), "cos_sin"),

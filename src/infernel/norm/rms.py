@@ -12,7 +12,7 @@ from infernel.runtime.op import define_op
 
 def rms_norm(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: float = 1e-6,
     *,
     residual: Tensor | None = None,
@@ -26,7 +26,7 @@ def rms_norm(
 
     Args:
         x: `[..., width]`, fp16, bf16 or fp32.
-        weight: `[width]`, in any of those dtypes.
+        weight: `[width]`, in any of those dtypes, or `None` for a weight of 1.
         eps: Added to the mean square.
         residual: Like `x`. It is overwritten with `z`; the norm uses `z` before that rounding.
         weight_offset: 1 for Gemma.
@@ -34,7 +34,7 @@ def rms_norm(
     """
     if out is None:
         out = torch.empty_like(x) if isinstance(x, Tensor) else x  # The op then refuses it by name.
-    _run(x, weight, residual, out, eps, weight_offset)
+    _run(x, x if weight is None else weight, residual, out, eps, weight_offset, weight is not None)
     return out
 
 
@@ -46,6 +46,8 @@ class RmsNorm(Call):
     out: Tensor
     eps: float
     weight_offset: float
+    has_weight: bool = True
+    """If not, `weight` is any tensor and is not read: the released schema requires one."""
 
     variants = ("infernel.norm.rms_kernel:PORTABLE",)
     writes = ("residual", "out")
@@ -53,7 +55,10 @@ class RmsNorm(Call):
     def check(self) -> None:
         check_tensor("x", self.x, FLOATS)
         require(self.x.ndim, "x", "have shape [..., width]", "a scalar")
-        check_tensor("weight", self.weight, FLOATS, self.x.shape[-1:])
+        if self.has_weight:
+            check_tensor("weight", self.weight, FLOATS, self.x.shape[-1:])
+        else:
+            require(not self.weight_offset, "weight_offset", "be 0 with no weight", self.weight_offset)
         check_tensor("residual", self.residual, self.x.dtype, self.x.shape)
         check_tensor("out", self.out, self.x.dtype, self.x.shape)
         require(self.eps >= 0, "eps", "be 0 or more", self.eps)
@@ -63,10 +68,10 @@ class RmsNorm(Call):
         if self.residual is not None:
             z = z + self.residual.type(precision)
             self.residual.copy_(z)
-        weight = self.weight.type(precision)
-        if self.weight_offset:
+        weight = self.weight.type(precision) if self.has_weight else None
+        if weight is not None and self.weight_offset:
             weight = weight + self.weight_offset
-        self.out.copy_(torch.rms_norm(z, weight.shape, weight, self.eps))
+        self.out.copy_(torch.rms_norm(z, z.shape[-1:], weight, self.eps))
 
     def is_empty(self) -> bool:
         return not self.x.numel()

@@ -50,7 +50,9 @@ def rms_norm_kernel(
         is_column = (column < WIDTH)[None, :]
         mask = is_row & is_column
         z = _load_sum(x, residual, row, column, mask)
-        gain = tl.load(row_pointers(weight, tl.zeros((1,), tl.int32), column), is_column).to(tl.float32)
+        gain = 1.0
+        if weight is not None:
+            gain = tl.load(row_pointers(weight, tl.zeros((1,), tl.int32), column), is_column).to(tl.float32)
         if WEIGHT_OFFSET != 0:
             gain += WEIGHT_OFFSET
         if residual is not None:
@@ -66,7 +68,7 @@ def _plan(call: RmsNorm, target: Target, config: NormConfig) -> Plan:
     rows = max(1, config.min_tile // columns)
     arguments = {
         "x": rows_of(call.x),
-        "weight": rows_of(call.weight),
+        "weight": rows_of(call.weight if call.has_weight else None),
         "residual": rows_of(call.residual),
         "out": rows_of(call.out),
         "row_count": row_count,

@@ -118,6 +118,7 @@ ENTRIES = [
             Sample("prompts by table", partial(table_write, prompts=True, layouts=VLLM_LAYOUT), [torch.float16]),
             Sample("prompts by table, e5m2", partial(table_write, prompts=True, layouts=COLOSSAL_LAYOUT, fp8=E5M2)),
             Sample("prompts cut at a maximum length", _capped_prompts),
+            Sample("heads of 512", partial(cache_write, shape=(3, 8, 2, 512), layouts=("HND", "HND"), fp8=E4M3)),
             Sample(
                 "a prefill's slots",
                 partial(whole_pages, blocks=65, heads=1, size=16, layouts=VLLM_LAYOUT),

@@ -45,6 +45,7 @@ ENTRIES = [
             Sample("heads of a fused QKV", _heads_of_fused_qkv),
             Sample("transposed", _transposed),
             Sample("no rows", partial(norm_rows, shape=(0, 64))),
+            Sample("no weight, in place", partial(rows_with_residual, shape=(5, 3, 512), weight=None)),
         ],
     )
 ]

@@ -132,6 +132,7 @@ ENTRIES = [
             Sample("layer norm, GPT-J, partial", partial(with_key_norm, size=80, rotary_size=22, interleaved=True)),
             Sample("layer norm, out of place", partial(out_of_place, make=with_key_norm, size=120, rotary_size=32)),
             Sample("out of place, partial", partial(out_of_place, size=80, rotary_size=36, interleaved=True)),
+            Sample("heads of 512", partial(rotation, heads=(4, 1), size=512), [torch.bfloat16]),
         ],
     ),
     Entry(
@@ -149,6 +150,7 @@ ENTRIES = [
                 partial(rotated_write, rotary_size=32, interleaved=True, layouts=("HND", "HND"), fp8=E4M3),
             ),
             Sample("per-token cos and sin, by table", partial(rotated_table_write, layouts=COLOSSAL_LAYOUT)),
+            Sample("heads of 512", partial(rotated_write, heads=4, shape=(3, 8, 2, 512)), [torch.bfloat16]),
         ],
     ),
     Entry(
