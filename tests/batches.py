@@ -24,6 +24,7 @@ from infernel.testing.ops.cache import E4M3, cache_write
 from infernel.testing.ops.mla import mla_batch, new_rows, rows_to_gather
 from infernel.testing.ops.moe_routing import DEEPSEEK, random_ids
 from infernel.testing.ops.quantizers import awq_weight
+from infernel.testing.ops.rope import qwen3_5_write
 from infernel.testing.ops.sampling import random_bitmask, random_probs
 from infernel.testing.ops.sparse_attention import lines, sparse_batch
 
@@ -78,6 +79,11 @@ def _rope(inputs, count):
 
 def _write(inputs, count):
     return cache_write(inputs, count, (count + 1, 4, 2, 64), hostile=False)
+
+
+def _qwen3_5_write(inputs, count):
+    arguments = qwen3_5_write(inputs, tokens=count, shape=(count + 1, 4, 2, 96), hostile=False)
+    return arguments | {"positions": arguments["positions"].contiguous()}
 
 
 def _gather_cos_sin(inputs, count):
@@ -187,6 +193,7 @@ BATCHES = [
     Batch(infernel.gated_activation, _rows),
     Batch(infernel.apply_rope, _rope),
     Batch(infernel.rope_and_write_cache, lambda inputs, count: _rope(inputs, count) | _write(inputs, count)),
+    Batch(infernel.rope_and_write_cache, _qwen3_5_write, by_row=False, variant="QK norm, M-RoPE"),
     Batch(gather_cos_sin, _gather_cos_sin),
     Batch(infernel.write_cache, _write),
     Batch(infernel.advance_step, _step),

@@ -49,7 +49,7 @@ NOT_LIMITS = {
     *("scale", "key_scale", "value_scale", "cache_scale", "global_scale", "base", "eps", "weight_offset", "seed"),
     *("page_size", "block_size", "latent_size", "group_size", "max_queries", "bits", "zero_offset"),
     *("sparsity.head_step", "sparsity.rank", "min_peak", "limits", "threshold_single", "threshold_sum"),
-    *("first_expert", "expert_count", "groups", "top_groups", "shared_experts"),
+    *("first_expert", "expert_count", "groups", "top_groups", "shared_experts", "sections"),
     *("route_tokens.top_k", "build_tree.top_k"),
 }
 # Calls in which an option applies, where the op's batch is not one.

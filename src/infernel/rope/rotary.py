@@ -1,11 +1,13 @@
-"""Rope, alone and fused with the cache write."""
+"""Rope and M-RoPE, alone and fused with the QK norm and the cache write."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from infernel.cache.write import WriteCache
+from infernel.rope.sections import axis_of_each_pair, check_sections
 from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
@@ -21,6 +23,12 @@ def apply_rope(
     positions: Tensor | None,
     *,
     interleaved: bool = False,
+    sections: Sequence[int] | None = None,
+    interleave_sections: bool = False,
+    query_weight: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
 ) -> None:
     """Rotates the first `rotary_size` channels of every head in place, in fp32, and rounds once.
 
@@ -35,8 +43,19 @@ def apply_rope(
             `(cos, sin)` of its two halves.
         positions: `[tokens]`, int32 or int64, each a row of the table. With `None`, token `t` takes row `t`.
         interleaved: Pair `a, b = 2i, 2i + 1` (GPT-J) instead of `i, i + rotary_size / 2` (NeoX).
+        sections: For M-RoPE, how many pairs turn by each axis, such as time, height and width. They add up to
+            `rotary_size / 2`, and `positions` is then `[axes, tokens]`. The axes take their pairs one after another.
+        interleave_sections: As in Qwen3-VL, pair `i` takes axis `i % axes` while that has pairs left, and else axis 0.
+        query_weight: `[head_size]`, fp16, bf16 or fp32. With it, each whole head first goes through `rms_norm`
+            (QK norm), with no rounding in between.
+        key_weight: Likewise. With a key, give both weights or neither.
+        eps: That norm's.
+        weight_offset: That norm's: 1 for Qwen3.5 and Gemma 3.
     """
-    run_rope(query, key, *split_table(cos_sin), positions, interleaved, None, None, None, None, None, 0.0, None, None)
+    run_rope(
+        *(query, key, *split_table(cos_sin), positions, interleaved, None, None, None, None, None, eps, None, None),
+        *(section_list(sections), interleave_sections, query_weight, key_weight, weight_offset),
+    )
 
 
 def rope_and_write_cache(
@@ -52,6 +71,12 @@ def rope_and_write_cache(
     interleaved: bool = False,
     key_scale: Tensor | float = 1.0,
     value_scale: Tensor | float = 1.0,
+    sections: Sequence[int] | None = None,
+    interleave_sections: bool = False,
+    query_weight: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
 ) -> None:
     """`apply_rope` and then `write_cache` in one launch, except that `key` is left as it was.
 
@@ -60,6 +85,7 @@ def rope_and_write_cache(
     run_rope_and_write(
         *(query, key, value, *split_table(cos_sin), positions, key_cache, value_cache, slots),
         *(None, None, interleaved, key_scale, value_scale),
+        *(section_list(sections), interleave_sections, query_weight, key_weight, weight_offset, eps),
     )
 
 
@@ -70,9 +96,14 @@ def split_table(cos_sin: CosSinTable) -> tuple[Tensor, Tensor | None]:
     return cos_sin
 
 
+def section_list(sections: Sequence[int] | None) -> list[int] | None:
+    """Anything else is left for the op to refuse."""
+    return list(sections) if isinstance(sections, tuple) else sections  # type: ignore[return-value]
+
+
 @dataclass
 class Rope(Call):
-    """`compat._ops.extended.apply_rope` describes the fields that have defaults."""
+    """`compat._ops.extended.apply_rope` describes the fields that `apply_rope` lacks."""
 
     query: Tensor
     key: Tensor | None
@@ -89,6 +120,11 @@ class Rope(Call):
     eps: float = 0.0
     query_out: Tensor | None = None
     key_out: Tensor | None = None
+    sections: list[int] | None = None
+    interleave_sections: bool = False
+    query_weight: Tensor | None = None
+    key_weight: Tensor | None = None
+    weight_offset: float = 0.0
 
     variants = ("infernel.rope.rotary_kernel:PORTABLE",)
     writes = ("query", "key", "query_out", "key_out")
@@ -119,10 +155,30 @@ class Rope(Call):
         check_tensor("norm_weight", self.norm_weight, FLOATS, [head_size])
         check_tensor("norm_bias", self.norm_bias, FLOATS, [head_size])
         require(self.eps >= 0, "eps", "be 0 or more", self.eps)
+        self._check_qk_norm(head_size)
+
+    def _check_qk_norm(self, head_size: int) -> None:
+        check_tensor("query_weight", self.query_weight, FLOATS, [head_size])
+        check_tensor("key_weight", self.key_weight, FLOATS, [head_size])
+        if self.query_weight is None:
+            require(self.key_weight is None, "key_weight", "come with query_weight", None)
+            require(not self.weight_offset, "weight_offset", "be 0 with no query_weight", self.weight_offset)
+        else:
+            is_matched = (self.key_weight is None) == (self.key is None)
+            require(is_matched, "key_weight", "be given if key is, and only then", "one of the two")
+            require(self.norm_weight is None, "norm_weight", "be None when query_weight is given", "both")
 
     def _check_rows(self, tokens: int) -> None:
         rows = self.cos_sin.shape[0]
-        check_tensor("positions", self.positions, INDICES, [tokens])
+        if self.sections is None:
+            check_tensor("positions", self.positions, INDICES, [tokens])
+            require(not self.interleave_sections, "interleave_sections", "come with sections", None)
+        else:
+            check_sections(self.sections, self.rotary_size // 2)
+            require(self.positions is not None, "positions", "come with sections", None)
+            check_tensor("positions", self.positions, INDICES, [len(self.sections), tokens])
+            for name in "offsets", "long_start":
+                require(getattr(self, name) is None, name, "be None when sections are given", "both")
         check_tensor("offsets", self.offsets, INDICES, [tokens])
         require(rows or not tokens, "cos_sin", "have a row for each position", "no rows")
         if self.positions is None:
@@ -163,12 +219,22 @@ class Rope(Call):
     def rotated(self, precision: torch.dtype) -> tuple[Tensor, Tensor]:
         """Rotated copies of the query and the key. An absent key has no heads."""
         rows, half = self._table_rows(), self.rotary_size // 2
-        table = self.cos_sin.index_select(0, rows)
+        table = self.cos_sin.index_select(0, rows.flatten())
         if self.sin is not None:
-            table = torch.cat([table, self.sin.index_select(0, rows)], 1)
+            table = torch.cat([table, self.sin.index_select(0, rows.flatten())], 1)
+        if self.sections is not None:
+            axis = axis_of_each_pair(self.sections, self.interleave_sections, table.device).repeat(2)
+            table = table.view(*rows.shape, 2 * half).gather(0, axis.expand(1, rows.shape[1], -1))
         cos, sin = table.type(precision).view(-1, 2, half).split_with_sizes((1, 1), 1)
         parts = self.query, self.query[:, :0] if self.key is None else self.key
         heads = torch.cat(parts, 1).type(precision)
+        counts = [part.shape[1] for part in parts]
+        if self.query_weight is not None:
+            for part, weight in zip(heads.split(counts, 1), (self.query_weight, self.key_weight), strict=True):
+                if weight is not None:
+                    part.copy_(
+                        torch.rms_norm(part, weight.shape, weight.type(precision) + self.weight_offset, self.eps)
+                    )
         if self.interleaved:
             a, b = heads[..., 0 : 2 * half : 2], heads[..., 1 : 2 * half : 2]
         else:
@@ -176,7 +242,7 @@ class Rope(Call):
         a_sin, b_sin = a * sin, b * sin
         a.mul_(cos).sub_(b_sin)
         b.mul_(cos).add_(a_sin)
-        query, key = heads.split_with_sizes([part.shape[1] for part in parts], 1)
+        query, key = heads.split_with_sizes(counts, 1)
         return query, key
 
     def is_empty(self) -> bool:
@@ -199,14 +265,22 @@ class RopeAndWriteCache(Call):
     interleaved: bool
     key_scale: Tensor | float
     value_scale: Tensor | float
+    sections: list[int] | None = None
+    interleave_sections: bool = False
+    query_weight: Tensor | None = None
+    key_weight: Tensor | None = None
+    weight_offset: float = 0.0
+    eps: float = 0.0
 
     variants = ("infernel.rope.rotary_kernel:PORTABLE_WITH_WRITE",)
     writes = ("query", "key_cache", "value_cache")
 
     def steps(self) -> tuple[Rope, WriteCache]:
         caches, scales = (self.key_cache, self.value_cache), (self.key_scale, self.value_scale)
+        names = "sections", "interleave_sections", "query_weight", "key_weight", "weight_offset", "eps"
+        options = {name: getattr(self, name) for name in names}
         return (
-            Rope(self.query, self.key, self.cos_sin, self.sin, self.positions, self.interleaved),
+            Rope(self.query, self.key, self.cos_sin, self.sin, self.positions, self.interleaved, **options),
             WriteCache(self.key, self.value, *caches, self.slots, *scales, self.block_table, self.seq_lens),
         )
 

@@ -4,6 +4,7 @@ Each function takes all that its namesake in `infernel` does, and runs the same 
 these forms, so that the options are checked, compiled and timed with the rest.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from infernel.attention.sparse.index import BLOCK_SIZE, SparseIndex, allocate_in
 from infernel.cache.write import run_write
 from infernel.compat._ops.appending_mla import append_and_attend
 from infernel.quant.absmax import E4M3, RANGES, allocate, run_quantize
-from infernel.rope.rotary import CosSinTable, run_rope, run_rope_and_write, split_table
+from infernel.rope.rotary import CosSinTable, run_rope, run_rope_and_write, section_list, split_table
 from infernel.runtime.checks import require, require_tensor
 
 
@@ -30,9 +31,14 @@ def apply_rope(
     long_offset: Tensor | None = None,
     norm_weight: Tensor | None = None,
     norm_bias: Tensor | None = None,
-    eps: float = 1e-5,
+    eps: float = 1e-6,
     query_out: Tensor | None = None,
     key_out: Tensor | None = None,
+    sections: Sequence[int] | None = None,
+    interleave_sections: bool = False,
+    query_weight: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    weight_offset: float = 0.0,
 ) -> None:
     """With ixformer's shifted positions and key norm, and SGLang's separate results.
 
@@ -51,6 +57,7 @@ def apply_rope(
     run_rope(
         *(query, key, *split_table(cos_sin), positions, interleaved, offsets, long_start, long_offset),
         *(norm_weight, norm_bias, eps, query_out, key_out),
+        *(section_list(sections), interleave_sections, query_weight, key_weight, weight_offset),
     )
 
 
@@ -99,11 +106,18 @@ def rope_and_write_cache(
     interleaved: bool = False,
     key_scale: Tensor | float = 1.0,
     value_scale: Tensor | float = 1.0,
+    sections: Sequence[int] | None = None,
+    interleave_sections: bool = False,
+    query_weight: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
 ) -> None:
     """With the `block_table` and `seq_lens` of `write_cache` above, and one sequence for each token."""
     run_rope_and_write(
         *(query, key, value, *split_table(cos_sin), positions, key_cache, value_cache, slots),
         *(block_table, seq_lens, interleaved, key_scale, value_scale),
+        *(section_list(sections), interleave_sections, query_weight, key_weight, weight_offset, eps),
     )
 
 

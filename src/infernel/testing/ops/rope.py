@@ -62,6 +62,28 @@ def with_key_norm(inputs: Inputs, **shape: Any) -> Arguments:
     }
 
 
+def with_qk_norm(
+    inputs: Inputs, make: Callable[..., Arguments] = rotation, weight_offset: float = 0.0, **shape: Any
+) -> Arguments:
+    arguments = make(inputs, **shape)
+    weights = {name: inputs.normal(arguments["query"].shape[2], std=0.5) for name in ("query_weight", "key_weight")}
+    return arguments | weights | {"weight_offset": weight_offset}
+
+
+def with_sections(
+    inputs: Inputs,
+    sections: Sequence[int],
+    interleave: bool = False,
+    rotate: Callable[..., Arguments] = rotation,
+    **shape: Any,
+) -> Arguments:
+    """The positions are cut from a wider buffer, as an engine's are."""
+    arguments = rotate(inputs, rotary_size=2 * sum(sections), **shape)
+    tokens, rows = len(arguments["query"]), len(arguments["cos_sin"])
+    positions = torch.stack([inputs.permutation(rows) for _ in sections])[:, :tokens]
+    return arguments | {"positions": positions, "sections": tuple(sections), "interleave_sections": interleave}
+
+
 def out_of_place(inputs: Inputs, make: Callable[..., Arguments] = rotation, **shape: Any) -> Arguments:
     arguments = make(inputs, **shape)
     return arguments | {f"{name}_out": inputs.poisoned(*arguments[name].shape) for name in ("query", "key")}
@@ -88,6 +110,12 @@ def rotated_write(
 ) -> Arguments:
     arguments = cache_write(inputs, tokens, **write)
     return rotation(inputs, tokens, (heads, 0), arguments["key"].shape[2], rotary_size, interleaved) | arguments
+
+
+def qwen3_5_write(inputs: Inputs, **write: Any) -> Arguments:
+    """It turns 64 channels of each head."""
+    sections = {"sections": (11, 11, 10), "interleave": True, "rotate": rotated_write}
+    return with_qk_norm(inputs, with_sections, 1.0, **sections, **write)
 
 
 def rotated_table_write(inputs: Inputs, query_heads: int = 6, **write: Any) -> Arguments:
@@ -133,6 +161,10 @@ ENTRIES = [
             Sample("layer norm, out of place", partial(out_of_place, make=with_key_norm, size=120, rotary_size=32)),
             Sample("out of place, partial", partial(out_of_place, size=80, rotary_size=36, interleaved=True)),
             Sample("heads of 512", partial(rotation, heads=(4, 1), size=512), [torch.bfloat16]),
+            Sample("M-RoPE", partial(with_sections, sections=(16, 24, 24), size=128), [torch.bfloat16]),
+            Sample("M-RoPE, four axes, GPT-J", partial(with_sections, sections=(3, 0, 9, 6), interleaved=True)),
+            Sample("QK norm, partial", partial(with_qk_norm, size=80, rotary_size=36)),
+            Sample("QK norm, GPT-J", partial(with_qk_norm, size=72, interleaved=True, weight_offset=1.0)),
         ],
     ),
     Entry(
@@ -151,6 +183,8 @@ ENTRIES = [
             ),
             Sample("per-token cos and sin, by table", partial(rotated_table_write, layouts=COLOSSAL_LAYOUT)),
             Sample("heads of 512", partial(rotated_write, heads=4, shape=(3, 8, 2, 512)), [torch.bfloat16]),
+            Sample("QK norm", partial(with_qk_norm, make=rotated_write, shape=(7, 16, 3, 128))),
+            Sample("QK norm, interleaved M-RoPE, e4m3", partial(qwen3_5_write, shape=(3, 8, 2, 256), fp8=E4M3)),
         ],
     ),
     Entry(
