@@ -21,6 +21,7 @@ from infernel.testing.ops import gemm, moe_gemms, speculative
 from infernel.testing.ops.attention import packed_sequences, paged_batch, partitioned_batch
 from infernel.testing.ops.attention_states import lightning_step, two_results
 from infernel.testing.ops.cache import E4M3, cache_write
+from infernel.testing.ops.logits import every_option, scored_tokens
 from infernel.testing.ops.mla import mla_batch, new_rows, rows_to_gather
 from infernel.testing.ops.moe_routing import DEEPSEEK, random_ids
 from infernel.testing.ops.quantizers import awq_weight
@@ -136,6 +137,16 @@ def _logits(inputs, count):
     return {"logits": inputs.normal(count, 4100, std=3), "logprobs": logprobs, **_draws(inputs, count)}
 
 
+def _logits_by_request(inputs, count):
+    settings = {"temperature": inputs.normal(4).exp(), "seed": inputs.permutation(4)}
+    return {"logits": inputs.normal(count, 300), "requests": inputs.permutation(count) % 4, **settings}
+
+
+def _to_process(inputs, count):
+    requests = inputs.permutation(count + 5)[:count] % 6
+    return {"logits": inputs.normal(count, 500), "requests": requests, **every_option(inputs, 6, 500, 40)}
+
+
 def _probs(inputs, count):
     return {"probs": random_probs(inputs, count, 4100), "top_k": 40, "top_p": 0.9}
 
@@ -232,6 +243,9 @@ BATCHES = [
     Batch(infernel.grouped_nvfp4_matmul, _grouped(moe_gemms.nvfp4_gemm, **EXPERT), by_row=False),
     Batch(infernel.fused_moe, _layer("float")),
     Batch(infernel.fused_moe, _layer("fp8 blocks"), SIXTEEN_BITS, variant="fp8"),
+    Batch(infernel.process_logits, _to_process),
+    Batch(infernel.top_logprobs, lambda inputs, count: scored_tokens(inputs, (count, 4200), 5)),
+    Batch(infernel.sample, _logits_by_request, FP32, variant="by request"),
     Batch(infernel.sample, _logits, FP32),
     Batch(infernel.sample_probs, lambda inputs, count: _probs(inputs, count) | _draws(inputs, count), FP32),
     Batch(infernel.renormalize_probs, _probs, FP32),

@@ -50,6 +50,7 @@ NOT_LIMITS = {
     *("page_size", "block_size", "latent_size", "group_size", "max_queries", "bits", "zero_offset"),
     *("sparsity.head_step", "sparsity.rank", "min_peak", "limits", "threshold_single", "threshold_sum"),
     *("first_expert", "expert_count", "groups", "top_groups", "shared_experts", "sections"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty", "top_logprobs.count"),
     *("route_tokens.top_k", "build_tree.top_k"),
 }
 # Calls in which an option applies, where the op's batch is not one.

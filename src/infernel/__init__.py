@@ -42,6 +42,8 @@ from infernel.runtime.explain import explain
 from infernel.runtime.mode import set_mode
 from infernel.runtime.warm_up import warm_up
 from infernel.sampling.bitmask import apply_token_bitmask
+from infernel.sampling.logprobs import top_logprobs
+from infernel.sampling.process import process_logits
 from infernel.sampling.renormalize import renormalize_probs
 from infernel.sampling.sample import sample, sample_probs
 from infernel.speculative.tree import DraftTree, build_tree
@@ -84,6 +86,7 @@ __all__ = [
     "nvfp4_matmul",
     "packing",
     "paged_attention",
+    "process_logits",
     "qserve_matmul",
     "quantize",
     "quantize_nvfp4",
@@ -99,6 +102,7 @@ __all__ = [
     "set_mode",
     "sort_by_expert",
     "sparse_attention",
+    "top_logprobs",
     "use_backend",
     "varlen_attention",
     "verify_tree_greedy",

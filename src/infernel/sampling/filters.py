@@ -76,6 +76,11 @@ def as_column(setting: Setting, like: Tensor) -> Tensor:
     return torch.as_tensor(setting, dtype=torch.float32, device=like.device).to(like.dtype).reshape(-1, 1)
 
 
+def possible_logits(logits: Tensor, precision: torch.dtype) -> Tensor:
+    """A copy in which NaN is `-inf`, and `inf` the largest fp32."""
+    return logits.to(precision).nan_to_num(-torch.inf, torch.finfo(torch.float32).max, -torch.inf)
+
+
 def limits(top_k: Setting, top_p: Setting, values: Tensor) -> tuple[Tensor, Tensor]:
     """The two settings as columns, with infinity where they are off."""
     count, mass = as_column(top_k, values), as_column(top_p, values)

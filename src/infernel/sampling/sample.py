@@ -1,6 +1,6 @@
 """Drawing tokens from logits or from probabilities."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,8 +18,10 @@ from infernel.sampling.filters import (
     check_rows,
     check_setting,
     kept_by_rank,
+    possible_logits,
     traced_settings,
 )
+from infernel.sampling.requests import by_request, count_requests, gather_by_request, request_bounds
 
 
 def sample(
@@ -33,6 +35,7 @@ def sample(
     vocab_size: int | None = None,
     seed: Tensor | int | torch.Generator | None = None,
     offset: Tensor | None = None,
+    requests: Tensor | None = None,
     logprobs: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -55,6 +58,9 @@ def sample(
             generator must be registered with a CUDA graph, and breaks the graph of `torch.compile`.
         offset: Integers, `[rows]` or one element; 0 if absent. It is only read: pass what changes from one step to
             the next, such as the sequences' lengths.
+        requests: int32 or int64 `[rows]`, each row's request. The settings and `seed` then have an entry for each
+            request, unless they are numbers or scalar tensors. Such an entry reads as 0 in a row whose request is
+            negative or past the tensors.
         logprobs: fp32 `[rows]`. Receives each token's log-probability after the mask and the temperature (1 in a
             greedy row), and before the filters.
         out: int32 or int64 `[rows]`. Allocated as int64 if absent.
@@ -70,7 +76,8 @@ def sample(
         top_k, top_p, min_p, temperature = traced_settings(
             logits, top_k=top_k, top_p=top_p, min_p=min_p, temperature=temperature
         )
-    _sample(logits, out, top_k, top_p, min_p, *_randomness(seed, logits), offset, temperature, bitmask, logprobs)
+    randomness = _randomness(seed, logits)
+    _sample(logits, out, top_k, top_p, min_p, *randomness, offset, temperature, bitmask, logprobs, requests)
     return out
 
 
@@ -148,13 +155,13 @@ class Draws(Call):
 
     unbounded = ("top_k", "seeds", "offset", "bitmask")
 
-    def check_draws(self, count: int) -> None:
+    def check_draws(self, count: int, request_count: int) -> None:
         check_tensor("out", self.out, INDICES, (count,))
-        check_setting("top_k", self.top_k, count, whole=True)
-        check_setting("top_p", self.top_p, count)
-        check_setting("min_p", self.min_p, count)
+        check_setting("top_k", self.top_k, request_count, whole=True)
+        check_setting("top_p", self.top_p, request_count)
+        check_setting("min_p", self.min_p, request_count)
         check_tensor("uniforms", self.uniforms, torch.float32, (count,))
-        check_setting("seed", self.seeds, count, whole=True)
+        check_setting("seed", self.seeds, request_count, whole=True)
         require(-(2**63) <= self.seed < 2**63, "seed", "fit in int64", self.seed)
         check_setting("offset", self.offset, count, whole=True)
         require(
@@ -182,23 +189,38 @@ class Sample(Draws):
     temperature: Tensor | float
     bitmask: Tensor | None
     logprobs: Tensor | None
+    requests: Tensor | None = None
 
     variants = ("infernel.sampling.sample_kernel:PORTABLE_LOGITS",)
     writes = ("out", "logprobs")
 
+    def request_tensors(self) -> dict[str, Tensor]:
+        filters = {"top_k": self.top_k, "top_p": self.top_p, "min_p": self.min_p}
+        return by_request(temperature=self.temperature, **filters, seeds=self.seeds)
+
     def check(self) -> None:
         check_rows("logits", self.values)
-        count = self.values.shape[0]
-        self.check_draws(count)
-        check_setting("temperature", self.temperature, count)
+        count, tensors = self.values.shape[0], self.request_tensors()
+        check_tensor("requests", self.requests, INDICES, (count,))
+        request_count = count_requests(tensors, self.requests, count)
+        if self.requests is not None:
+            for name, tensor in tensors.items():
+                check_tensor("seed" if name == "seeds" else name, tensor, None, (request_count,))
+        self.check_draws(count, request_count)
+        check_setting("temperature", self.temperature, request_count)
         if not isinstance(self.temperature, Tensor):
             require(self.temperature >= 0, "temperature", "be 0 or more", self.temperature)
         check_tensor("bitmask", self.bitmask, torch.int32, (count, "words"))
         check_tensor("logprobs", self.logprobs, torch.float32, (count,))
 
+    def bounds(self) -> Bounds:
+        return request_bounds(self.request_tensors(), self.requests)
+
     def reference(self, precision: torch.dtype) -> None:
-        largest = torch.finfo(torch.float32).max
-        logits = self.values.to(precision).nan_to_num(-torch.inf, largest, -torch.inf)
+        if self.requests is not None:
+            gathered = gather_by_request(self.request_tensors(), self.requests)
+            return replace(self, **gathered, requests=None).reference(precision)  # type: ignore[arg-type]
+        logits = possible_logits(self.values, precision)
         if self.bitmask is not None:
             logits.masked_fill_(forbidden_tokens(self.bitmask, logits.shape[1]), -torch.inf)
         temperature = as_column(self.temperature, logits)
@@ -226,7 +248,8 @@ class SampleProbs(Draws):
     def check(self) -> None:
         check_rows("probs", self.values)
         check_tensor("rows", self.rows, INDICES, ("draws",))
-        self.check_draws((self.values if self.rows is None else self.rows).shape[0])
+        draws = (self.values if self.rows is None else self.rows).shape[0]
+        self.check_draws(draws, draws)
         require(self.values.shape[0] or not self.out.shape[0], "probs", "have a row to draw from", "none")
 
     def bounds(self) -> Bounds:

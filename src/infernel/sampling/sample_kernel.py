@@ -1,5 +1,7 @@
 """The samplers' last kernel."""
 
+from dataclasses import replace
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,6 +16,7 @@ from infernel.runtime.variants import Variant
 from infernel.sampling.cutoff_device import IS_GREEDY, ROW_MAX, ROW_SUM, SCALE_LOG2, search_cutoff
 from infernel.sampling.cutoff_kernel import plan_cutoff
 from infernel.sampling.filters import Setting
+from infernel.sampling.requests_kernel import plan_gather
 from infernel.sampling.row_device import INFINITY, PerRow, Source, find_row, load_values, per_row, source_of, weight_of
 from infernel.sampling.sample import Draws, Sample, SampleProbs
 from infernel.sampling.tiling import choose_config
@@ -105,7 +108,9 @@ def _plan(
 
 def _plan_logits(call: Sample, target: Target, config: CutoffConfig) -> Plan:
     source = source_of(call.values, is_logits=True, bitmask=call.bitmask)
-    return _plan(call, source, target, config, temperature=call.temperature, logprobs=call.logprobs)
+    launches, gathered = plan_gather(call.request_tensors(), call.requests)
+    call = replace(call, **gathered)  # type: ignore[arg-type]
+    return [*launches, *_plan(call, source, target, config, temperature=call.temperature, logprobs=call.logprobs)]
 
 
 def _plan_probs(call: SampleProbs, target: Target, config: CutoffConfig) -> Plan:

@@ -45,6 +45,28 @@ class BitmaskConfig:
     """The tokens of one program, a power of 2 from 32 up."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProcessConfig:
+    block_size: int
+    """The tokens of one program, a power of 2 from 32 up."""
+    num_warps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogprobsConfig:
+    """All are powers of 2."""
+
+    chunk: int
+    """The tokens of one program of the pass over the logits."""
+    num_warps: int
+    group: int
+    """The tokens that share a maximum. Smaller groups make more maxima to search, and fewer candidates."""
+    min_slots: int
+    """Counts up to this share one compiled kernel."""
+    keys_per_warp: int
+    """Of the search."""
+
+
 CUTOFF = Table(
     sm_90=CutoffTuning(
         small_batch=CutoffConfig(chunk=2048, bins=64, top_k_bins=64),
@@ -54,3 +76,5 @@ CUTOFF = Table(
     )
 )
 BITMASK = Table(sm_90=BitmaskConfig(block_size=2048))
+PROCESS = Table(sm_90=ProcessConfig(block_size=2048, num_warps=4))
+LOGPROBS = Table(sm_90=LogprobsConfig(chunk=4096, num_warps=4, group=128, min_slots=32, keys_per_warp=1024))

@@ -30,7 +30,13 @@ def random_bitmask(inputs: Inputs, rows: int, words: int) -> Tensor:
 
 def _settings(inputs: Inputs, **settings: Any) -> Arguments:
     """Lists become tensors."""
-    dtypes = {"top_k": torch.int32, "rows": torch.int32, "seed": torch.int64, "offset": torch.int64}
+    dtypes = {
+        "top_k": torch.int32,
+        "rows": torch.int32,
+        "requests": torch.int32,
+        "seed": torch.int64,
+        "offset": torch.int64,
+    }
     return {
         name: inputs.tensor(value, dtypes.get(name, torch.float32)) if isinstance(value, list) else value
         for name, value in settings.items()
@@ -79,6 +85,12 @@ def _mixed_batch(inputs: Inputs) -> Arguments:
     )
 
 
+def _by_request(inputs: Inputs) -> Arguments:
+    """The last two rows have none."""
+    settings = {"temperature": [0.7, 0.0, 2.0], "top_k": [40, 3, -1], "top_p": [1.0, 0.5, 0.9], "seed": [3, 4, 2**40]}
+    return logits_batch(inputs, (6, 600), requests=[2, 0, 2, 1, -1, 3], offset=[*range(6)], min_p=0.01, **settings)
+
+
 def masked_logits(inputs: Inputs, shape: tuple[int, int]) -> Arguments:
     return {"logits": inputs.normal(*shape), "bitmask": random_bitmask(inputs, shape[0], ceil_div(shape[1], 32))}
 
@@ -103,6 +115,7 @@ ENTRIES = [
             ),
             Sample("no filter", partial(logits_batch, shape=(3, 8300), temperature=1.5, seed=5, offset=[9]), FP16),
             Sample("no rows", partial(logits_batch, shape=(0, 64), seed=0), FP32),
+            Sample("settings by request", _by_request, BF16),
         ],
     ),
     Entry(
