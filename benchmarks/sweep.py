@@ -56,7 +56,9 @@ def compile_setting(sweep: Sweep, setting: Setting, gpu: Target) -> None:
     """Into Triton's disk cache. It needs no GPU."""
     for entry, benchmark in sweep.benchmarks():
         with sweep.applied(setting), set_mode(batch_invariant=benchmark.batch_invariant):
-            compile_for(gpu, partial(entry.function, **benchmark.make(Inputs("meta", benchmark.dtype))))
+            compile_for(
+                gpu, partial(benchmark.function or entry.function, **benchmark.make(Inputs("meta", benchmark.dtype)))
+            )
 
 
 def time_sweep(sweep: Sweep, device: torch.device) -> dict[str, list[float | str]]:
@@ -68,7 +70,14 @@ def time_sweep(sweep: Sweep, device: torch.device) -> dict[str, list[float | str
         for setting in [{}, *sweep.settings]:
             try:
                 with sweep.applied(setting), set_mode(batch_invariant=benchmark.batch_invariant):
-                    row.append(round(time_on_device([partial(entry.function, **item) for item in inputs], device), 2))
+                    row.append(
+                        round(
+                            time_on_device(
+                                [partial(benchmark.function or entry.function, **item) for item in inputs], device
+                            ),
+                            2,
+                        )
+                    )
             except Exception as error:  # Such as too much shared memory.
                 row.append(repr(error)[:200])
     return times

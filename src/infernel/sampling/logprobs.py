@@ -77,7 +77,10 @@ class TopLogprobs(Call):
         inside = ids.clamp(0, logits.shape[1] - 1)
         chosen = logits.gather(1, inside).where(inside == ids, -torch.inf)
         self.ids.copy_(ids)
-        self.logprobs.copy_(logits.log_softmax(1).gather(1, inside).where(chosen.isfinite(), -torch.inf))
+        # On a CPU, `log_softmax` adds up a long row less accurately.
+        row_max = logits.amax(1, keepdim=True)
+        logprobs = chosen - row_max - (logits - row_max).logsumexp(1, keepdim=True)
+        self.logprobs.copy_(logprobs.where(chosen.isfinite(), -torch.inf))
         self.ranks.copy_((logits >= chosen[:, :1]).sum(1))
 
     def is_empty(self) -> bool:

@@ -56,10 +56,9 @@ def summarise_kernel(
     _, given = _load_given(source, tokens, row, GROUPING.width)
     maxes = tl.max(values, 1)
     chunk_max = tl.maximum(tl.max(maxes), lowest(source))
-    weights = tl.sum(weight_of(source, values, chunk_max, LOG2_E), 1)
+    chunk_sum = tl.sum(weight_of(source, values, chunk_max, LOG2_E))
     # Columns past the row count too if the given logit is -inf. The rank is clamped later.
-    rank = tl.sum(tl.where(values >= given, 1.0, 0.0), 1)
-    chunk_sum, chunk_rank = tl.split(tl.sum(tl.join(weights, rank), 0))
+    chunk_rank = tl.sum(tl.where(values >= given, 1.0, 0.0))
     tl.store(group_maxes + program * GROUPS + group, maxes)
     tl.store(summaries + program * FIELDS + CHUNK_MAX, chunk_max)
     tl.store(summaries + program * FIELDS + CHUNK_SUM, chunk_sum)

@@ -33,6 +33,17 @@ def _load_listed(
     return token, (token >= start) & (token < end)
 
 
+@triton.jit
+def _mark_hits(
+    hits: tl.tensor, tokens: Heads, request: tl.tensor, length: tl.tensor, start: tl.tensor, end: tl.tensor
+) -> tl.tensor:
+    if tokens is not None:
+        for first in range(0, length, hits.shape[0]):
+            _, is_mine = _load_listed(tokens, request, first + tl.arange(0, hits.shape[0]), length, start, end)
+            hits |= is_mine.to(tl.int32)
+    return hits
+
+
 @triton.jit(do_not_specialize=["request_count", "longest_allowed", "longest_banned", "longest_bias"])
 def process_logits_kernel(
     logits: Heads,
@@ -61,16 +72,16 @@ def process_logits_kernel(
 ) -> None:
     """One program processes BLOCK_SIZE tokens of a row. Memory bandwidth limits it.
 
-    Registers cannot be indexed, so a row that has lists is scattered to in `out`, while that is in L2, and read back.
+    Registers cannot be indexed, so a block that has listed tokens is edited in `out`, while in L2, and read back.
     """
     await_inputs(PDL)
     BLOCKS: tl.constexpr = (WIDTH + BLOCK_SIZE - 1) // BLOCK_SIZE
     row, start = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS * BLOCK_SIZE
     end = tl.minimum(start + BLOCK_SIZE, WIDTH)
-    word = tl.program_id(0) % BLOCKS * (BLOCK_SIZE // 32) + tl.arange(0, BLOCK_SIZE // 32)[:, None]
+    word = tl.program_id(0) % BLOCKS * (BLOCK_SIZE // 32) + tl.arange(0, BLOCK_SIZE // 32)
     # A thread takes 4 neighbours whatever their dtype, so that nothing passes through shared memory.
     bit = tl.max_contiguous(tl.arange(0, 32), 4)[None, :]
-    column = 32 * word + bit
+    column = 32 * word[:, None] + bit
     in_row = column < WIDTH
     x = tl.load(matrix_pointers(logits, row, column), in_row).to(tl.float32)
     request = row if requests is None else tl.load(requests.pointer + row * requests.stride).to(tl.int64)
@@ -87,8 +98,12 @@ def process_logits_kernel(
             words = tl.load(matrix_pointers(prompt_mask, request, word), (32 * word < WIDTH) & is_penalised, 0)
 
     result = matrix_pointers(out, row, column)
-    if (allowed_count > 0) | (banned_count > 0) | (bias_count > 0):
-        tl.store(result, tl.where(allowed_count > 0, -INFINITY, x), in_row)
+    hits = _mark_hits(tl.zeros((ENTRIES,), tl.int32), allowed_tokens, request, allowed_count, start, end)
+    hits = _mark_hits(hits, banned_tokens, request, banned_count, start, end)
+    hits = _mark_hits(hits, bias_tokens, request, bias_count, start, end)
+    x = tl.where(allowed_count > 0, -INFINITY, x)
+    if tl.max(hits) > 0:
+        tl.store(result, x, in_row)
         tl.debug_barrier()
         entry = tl.arange(0, ENTRIES)
         if allowed_tokens is not None:
@@ -109,12 +124,11 @@ def process_logits_kernel(
                 tl.store(matrix_pointers(out, row, banned), -INFINITY, is_banned)
             tl.debug_barrier()
         x = tl.load(result, in_row, cache_modifier=".cg")
-        tl.debug_barrier()
 
     if output_counts is not None:
         is_seen = counts > 0
         if prompt_mask is not None:
-            is_seen |= (words >> bit) & 1 != 0
+            is_seen |= (words[:, None] >> bit) & 1 != 0
         reciprocal = tl.div_rn(1.0, tl.where(is_penalised, repetition, 1.0))
         x = tl.where(is_seen, x * tl.where(x > 0, reciprocal, repetition), x)
         x = tl.where(counts > 0, x - (frequency * counts.to(tl.float32) + presence), x)

@@ -76,5 +76,5 @@ CUTOFF = Table(
     )
 )
 BITMASK = Table(sm_90=BitmaskConfig(block_size=2048))
-PROCESS = Table(sm_90=ProcessConfig(block_size=2048, num_warps=4))
+PROCESS = Table(sm_90=ProcessConfig(block_size=1024, num_warps=2))
 LOGPROBS = Table(sm_90=LogprobsConfig(chunk=4096, num_warps=4, group=128, min_slots=32, keys_per_warp=1024))

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -52,6 +52,7 @@ def fits_a_cpu(benchmark: Benchmark) -> bool:
 
 def run_benchmark(entry: Entry, benchmark: Benchmark, trial: Trial) -> None:
     """Fills in the trial's row. The peers run only on a GPU."""
+    entry = replace(entry, function=benchmark.function or entry.function)
     peers = {**benchmark.peers, **benchmark.stand_ins} if trial.device.type == "cuda" else {}
     with set_mode(batch_invariant=benchmark.batch_invariant or None):
         peers = agreeing_peers(entry, benchmark, peers, trial)

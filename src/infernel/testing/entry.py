@@ -77,6 +77,8 @@ class Benchmark:
     batch_invariant: bool = False
     crosses_host_link: bool = False
     """The bytes go between the GPU and the host's memory."""
+    function: Callable[..., Any] | None = None
+    """Takes the op's place, in a row that times it together with the ops around it."""
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def _sglang_bitmask(logits: Tensor, bitmask: Tensor) -> Callable[[], Any]:
     return partial(peers.sglang().apply_token_bitmask_inplace_cuda, logits, bitmask)
 
 
-def _share_outside(draw: Outcome) -> float:
+def share_outside(draw: Outcome) -> float:
     """Of the tokens drawn, those that the filters should have dropped. Top-p allows for the order of a sum in fp32."""
     probs = draw["probs"].double() if "probs" in draw else draw["logits"].double().softmax(1)
     own, top_k = probs.gather(1, draw["out"].long()[:, None]), draw.get("top_k", probs.shape[1])
@@ -56,7 +56,7 @@ def _mass_moved(ours: Outcome, theirs: Outcome) -> dict[str, float]:
 
 
 # Each side has its own random numbers.
-IN_SUPPORT = Agreement({"out": 0}, lambda *sides: {"out": max(map(_share_outside, sides))})
+IN_SUPPORT = Agreement({"out": 0}, lambda *sides: {"out": max(map(share_outside, sides))})
 SAME_DISTRIBUTION = Agreement({"out": 5e-4}, _mass_moved)
 
 

@@ -85,8 +85,8 @@ ENTRIES = [
             Sample("every option, by request", _by_request),
             Sample("penalties that all rows share", _numbers, FP16),
             Sample(
-                "only a bias",
-                lambda inputs: {"logits": inputs.normal(2, 4100), **token_list(inputs, "bias", [9, 0], 9, 4100)},
+                "a bias in few blocks",
+                lambda inputs: {"logits": inputs.normal(2, 4100), **token_list(inputs, "bias", [2, 0], 9, 4100)},
                 FP32,
             ),
             Sample("no rows", lambda inputs: {"logits": inputs.normal(0, 64)}, BF16),
