@@ -84,7 +84,7 @@ def _write(inputs, count):
 
 def _qwen3_5_write(inputs, count):
     arguments = qwen3_5_write(inputs, tokens=count, shape=(count + 1, 4, 2, 96), hostile=False)
-    return arguments | {"positions": arguments["positions"].contiguous()}
+    return arguments | {"cos_sin": inputs.normal(50, 64, std=0.5), "positions": arguments["positions"] % 50}
 
 
 def _gather_cos_sin(inputs, count):

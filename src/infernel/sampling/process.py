@@ -151,7 +151,7 @@ class ProcessLogits(Call):
     def reference(self, precision: torch.dtype) -> None:
         call = self
         if self.requests is not None:
-            call = replace(self, **gather_by_request(self.request_tensors(), self.requests))  # type: ignore[arg-type]
+            call = replace(self, **gather_by_request(self.request_tensors(), self.requests))
         x = call._penalised(call._edited(self.logits.to(precision, copy=True)))
         if self.requests is not None:
             x = x.where(((self.requests >= 0) & (self.requests < self.request_count()))[:, None], self.logits)

@@ -139,7 +139,7 @@ def _plan(call: ProcessLogits, target: Target, config: ProcessConfig) -> Plan:
     (rows, width), request_count = call.logits.shape, call.request_count()
     vectors = {name: tensor for name, tensor in call.request_tensors().items() if tensor.ndim == 1}
     launches, gathered = plan_gather(vectors, call.requests)
-    call = replace(call, **gathered)  # type: ignore[arg-type]
+    call = replace(call, **gathered)
     matrices = "logits", "out", "bias", "output_counts", "prompt_mask"
     arguments: dict[str, object] = {
         **{name: heads_of(getattr(call, name)) for name in matrices},

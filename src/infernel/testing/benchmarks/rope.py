@@ -115,7 +115,7 @@ def _qk_norm_benchmark(
     label: str, tokens: int, heads: tuple[int, int, int], make: Callable[..., Arguments], fp8: torch.dtype | None = None
 ) -> Benchmark:
     query_heads, kv_heads, size = heads
-    shape = {"tokens": tokens, "heads": query_heads, "shape": (512, 16, kv_heads, size), "fp8": fp8}
+    shape: Arguments = {"tokens": tokens, "heads": query_heads, "shape": (512, 16, kv_heads, size), "fp8": fp8}
     # A code of e4m3 may be one step off.
     cached = E4M3_STEP if fp8 else ROUNDINGS
     return Benchmark(

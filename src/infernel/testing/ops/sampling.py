@@ -87,7 +87,12 @@ def _mixed_batch(inputs: Inputs) -> Arguments:
 
 def _by_request(inputs: Inputs) -> Arguments:
     """The last two rows have none."""
-    settings = {"temperature": [0.7, 0.0, 2.0], "top_k": [40, 3, -1], "top_p": [1.0, 0.5, 0.9], "seed": [3, 4, 2**40]}
+    settings: Arguments = {
+        "temperature": [0.7, 0.0, 2.0],
+        "top_k": [40, 3, -1],
+        "top_p": [1.0, 0.5, 0.9],
+        "seed": [3, 4, 2**40],
+    }
     return logits_batch(inputs, (6, 600), requests=[2, 0, 2, 1, -1, 3], offset=[*range(6)], min_p=0.01, **settings)
 
 
