@@ -26,6 +26,7 @@ from infernel.testing.ops.mla import mla_batch, new_rows, rows_to_gather
 from infernel.testing.ops.moe_routing import DEEPSEEK, random_ids
 from infernel.testing.ops.quantizers import awq_weight
 from infernel.testing.ops.rope import qwen3_5_write
+from infernel.testing.ops.recurrent import conv_batch, delta_batch
 from infernel.testing.ops.sampling import random_bitmask, random_probs
 from infernel.testing.ops.sparse_attention import lines, sparse_batch
 
@@ -117,6 +118,11 @@ def _packed(inputs, count):
 
 def _prefill(inputs, count):
     return _attention(paged_batch, inputs, count, queries=lengths(inputs, count, (9, 3, 1)), heads=(4, 1))
+
+
+def _pooled(make, cycle=None, **options):
+    """The pool is never as long as the batch, so that no test takes it for a tensor of rows."""
+    return lambda inputs, count: make(inputs, lengths(inputs, count, cycle) if cycle else count, **options)
 
 
 def _sparse(inputs, count):
@@ -215,6 +221,10 @@ BATCHES = [
     Batch(partitioned_attention, partial(_attention, partitioned_batch, heads=(4, 1))),
     Batch(infernel.merge_attention, lambda inputs, count: two_results(inputs, (count, 3, 48))),
     Batch(infernel.lightning_attention, lambda inputs, count: lightning_step(inputs, (count, 2, 32, 48))),
+    Batch(infernel.gated_delta_rule, _pooled(delta_batch, heads=(1, 2), sizes=(16, 24))),
+    Batch(infernel.gated_delta_rule, _pooled(delta_batch, (9, 1, 3), heads=(1, 2)), by_row=False, variant="prefill"),
+    Batch(infernel.causal_conv1d, _pooled(conv_batch)),
+    Batch(infernel.causal_conv1d, _pooled(conv_batch, (41, 1, 2)), by_row=False, variant="prefill"),
     Batch(infernel.mla_attention, partial(_attention, mla_batch, heads=6, sizes=(64, 32))),
     Batch(infernel.write_mla_cache, partial(new_rows, sizes=(64, 32), padded=False)),
     Batch(infernel.gather_mla_cache, partial(_attention, rows_to_gather, sizes=(64, 32)), by_row=False),

@@ -51,7 +51,7 @@ NOT_LIMITS = {
     *("sparsity.head_step", "sparsity.rank", "min_peak", "limits", "threshold_single", "threshold_sum"),
     *("first_expert", "expert_count", "groups", "top_groups", "shared_experts", "sections"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty", "top_logprobs.count"),
-    *("route_tokens.top_k", "build_tree.top_k"),
+    *("route_tokens.top_k", "build_tree.top_k", "padding_slot"),
 }
 # Calls in which an option applies, where the op's batch is not one.
 MAKERS = {"max_length": lambda inputs, count: table_write(inputs, (18, 3), prompts=True, hostile=False)}

@@ -35,6 +35,8 @@ from infernel.quant.fp8 import convert_fp8
 from infernel.quant.fused import gated_activation_and_quantize, rms_norm_and_quantize
 from infernel.quant.nvfp4 import quantize_nvfp4
 from infernel.quant.per_tensor import quantize_per_tensor
+from infernel.recurrent.conv import causal_conv1d
+from infernel.recurrent.delta_rule import gated_delta_rule
 from infernel.recurrent.lightning import lightning_attention
 from infernel.rope.rotary import apply_rope, rope_and_write_cache
 from infernel.runtime.backend import use_backend
@@ -66,6 +68,7 @@ __all__ = [
     "block_scaled_matmul",
     "build_tree",
     "cache_view",
+    "causal_conv1d",
     "combine_rows",
     "convert_fp8",
     "copy_blocks",
@@ -74,6 +77,7 @@ __all__ = [
     "fused_moe",
     "gated_activation",
     "gated_activation_and_quantize",
+    "gated_delta_rule",
     "gather_mla_cache",
     "gather_rows",
     "gptq_matmul",

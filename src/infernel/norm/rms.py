@@ -1,4 +1,4 @@
-"""RMS norm: plain, with a residual, and Gemma's."""
+"""RMS norm: plain, with a residual, gated, and Gemma's."""
 
 from dataclasses import dataclass
 
@@ -17,12 +17,13 @@ def rms_norm(
     *,
     residual: Tensor | None = None,
     weight_offset: float = 0.0,
+    gate: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Normalises each row by its root mean square, in fp32, and rounds once.
 
         z = x + residual
-        out = z / sqrt(mean(z * z) + eps) * (weight_offset + weight)
+        out = z / sqrt(mean(z * z) + eps) * (weight_offset + weight) * silu(gate)
 
     Args:
         x: `[..., width]`, fp16, bf16 or fp32.
@@ -30,11 +31,12 @@ def rms_norm(
         eps: Added to the mean square.
         residual: Like `x`. It is overwritten with `z`; the norm uses `z` before that rounding.
         weight_offset: 1 for Gemma.
+        gate: Like `x`, for the norm after a gated delta rule. If absent, its factor is left out.
         out: Like `x`, and may be `x`. Allocated if absent.
     """
     if out is None:
         out = torch.empty_like(x) if isinstance(x, Tensor) else x  # The op then refuses it by name.
-    _run(x, x if weight is None else weight, residual, out, eps, weight_offset, weight is not None)
+    _run(x, x if weight is None else weight, residual, out, eps, weight_offset, weight is not None, gate)
     return out
 
 
@@ -48,6 +50,7 @@ class RmsNorm(Call):
     weight_offset: float
     has_weight: bool = True
     """If not, `weight` is any tensor and is not read: the released schema requires one."""
+    gate: Tensor | None = None
 
     variants = ("infernel.norm.rms_kernel:PORTABLE",)
     writes = ("residual", "out")
@@ -60,6 +63,7 @@ class RmsNorm(Call):
         else:
             require(not self.weight_offset, "weight_offset", "be 0 with no weight", self.weight_offset)
         check_tensor("residual", self.residual, self.x.dtype, self.x.shape)
+        check_tensor("gate", self.gate, self.x.dtype, self.x.shape)
         check_tensor("out", self.out, self.x.dtype, self.x.shape)
         require(self.eps >= 0, "eps", "be 0 or more", self.eps)
 
@@ -71,7 +75,8 @@ class RmsNorm(Call):
         weight = self.weight.type(precision) if self.has_weight else None
         if weight is not None and self.weight_offset:
             weight = weight + self.weight_offset
-        self.out.copy_(torch.rms_norm(z, z.shape[-1:], weight, self.eps))
+        z = torch.rms_norm(z, z.shape[-1:], weight, self.eps)
+        self.out.copy_(z if self.gate is None else z * torch.nn.functional.silu(self.gate.type(precision)))
 
     def is_empty(self) -> bool:
         return not self.x.numel()

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from infernel.device.activation import activate
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Rows, row_pointers, rows_of
 from infernel.norm.rms import RmsNorm
@@ -25,6 +26,7 @@ def rms_norm_kernel(
     x: Rows,
     weight: Rows,
     residual: Rows,
+    gate: Rows,
     out: Rows,
     row_count: tl.int64,
     eps: tl.float32,
@@ -55,6 +57,8 @@ def rms_norm_kernel(
             gain = tl.load(row_pointers(weight, tl.zeros((1,), tl.int32), column), is_column).to(tl.float32)
         if WEIGHT_OFFSET != 0:
             gain += WEIGHT_OFFSET
+        if gate is not None:
+            gain = gain * activate(tl.load(row_pointers(gate, row, column), mask, 0.0).to(tl.float32), "silu")
         if residual is not None:
             tl.store(row_pointers(residual, row, column), z, mask)
         total = sum_of_squares if WIDTH > COLUMNS else tl.sum(z * z, 1)
@@ -70,6 +74,7 @@ def _plan(call: RmsNorm, target: Target, config: NormConfig) -> Plan:
         "x": rows_of(call.x),
         "weight": rows_of(call.weight if call.has_weight else None),
         "residual": rows_of(call.residual),
+        "gate": rows_of(call.gate),
         "out": rows_of(call.out),
         "row_count": row_count,
         "eps": call.eps,

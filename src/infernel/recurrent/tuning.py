@@ -1,7 +1,13 @@
 """The recurrent ops' tuned numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
+
+from infernel.recurrent.conv import CausalConv1d
+from infernel.recurrent.delta_rule import GatedDeltaRule
+from infernel.runtime.plan import ceil_div, clamp, next_power_of_2
+from infernel.runtime.target import Target
 from infernel.runtime.variants import Table
 
 
@@ -15,3 +21,63 @@ class LightningConfig:
 
 
 LIGHTNING = Table(sm_90=LightningConfig(max_columns=64, tile=8192, num_warps=8))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaStepConfig:
+    tile: int
+    """The elements of a head's state that a program holds."""
+    num_warps: int
+    registers: int
+    """For each thread. Left to itself the assembler saves registers by holding loads back."""
+
+
+DELTA_STEP = Table(sm_90=DeltaStepConfig(tile=1024, num_warps=1, registers=96))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaChunkConfig:
+    chunk: int
+    rows: int
+    """Of a head's state, to a program of the scan."""
+    lead: int
+    """Where two programs share a strip, the percentage of the chunks whose outputs the first writes. Otherwise 0."""
+    stages: int
+    num_warps: int
+    solve_registers: int
+    """A limit for each thread of the solve, whose latencies only other programs on its SM can hide."""
+
+
+DELTA_CHUNK = Table(sm_90=DeltaChunkConfig(chunk=64, rows=64, lead=74, stages=3, num_warps=4, solve_registers=168))
+
+
+def delta_chunk_config(call: GatedDeltaRule, target: Target) -> DeltaChunkConfig:
+    config, (_, heads, value_size, key_size) = DELTA_CHUNK[target], call.states.shape
+    rows = clamp(next_power_of_2(value_size), 16, config.rows)
+    # A size class, so that a warm-up on powers of two meets each choice.
+    strips = next_power_of_2(call.slots.shape[0]) * heads * ceil_div(value_size, rows)
+    config = replace(config, rows=rows, lead=config.lead if 2 * strips <= target.sm_count else 0)
+    if call.query.dtype != torch.bfloat16 or key_size > 128:
+        return replace(config, chunk=16, rows=min(rows, 32), stages=1)
+    if target.shared_memory < 220 * 1024:
+        return replace(config, chunk=32, stages=2)
+    if strips > target.sm_count and value_size > rows:
+        return replace(config, rows=2 * rows, num_warps=2 * config.num_warps)
+    return config
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvConfig:
+    tokens: int
+    """Of one sequence, to a program. With `query_starts` it is at least the widest convolution's history."""
+    max_columns: int
+    num_warps: int
+
+
+CONV_DECODE = Table(sm_90=ConvConfig(tokens=1, max_columns=256, num_warps=4))
+CONV_DRAFT = Table(sm_90=ConvConfig(tokens=8, max_columns=256, num_warps=4))
+CONV_PREFILL = Table(sm_90=ConvConfig(tokens=32, max_columns=128, num_warps=4))
+
+
+def conv_config(call: CausalConv1d, target: Target) -> ConvConfig:
+    return (CONV_DECODE if call.query_starts is None else CONV_PREFILL if call.accepted is None else CONV_DRAFT)[target]

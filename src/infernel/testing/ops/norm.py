@@ -19,6 +19,12 @@ def rows_with_residual(inputs: Inputs, shape: tuple[int, ...], **options: Any) -
     return {"x": x, "weight": inputs.normal(shape[-1]), "residual": inputs.normal(*shape), "out": x, **options}
 
 
+def gated_heads(inputs: Inputs, shape: tuple[int, int, int]) -> Arguments:
+    """The gate is the last third of a projection's output."""
+    tokens, heads, size = shape
+    return norm_rows(inputs, shape, gate=inputs.normal(tokens, 3 * heads, size, std=3)[:, 2 * heads :])
+
+
 def _heads_of_fused_qkv(inputs: Inputs) -> Arguments:
     heads = inputs.normal(9, 7, 72)[:, 1:6]
     return {"x": heads, "weight": inputs.normal(72, dtype=torch.float32), "out": heads}
@@ -46,6 +52,7 @@ ENTRIES = [
             Sample("transposed", _transposed),
             Sample("no rows", partial(norm_rows, shape=(0, 64))),
             Sample("no weight, in place", partial(rows_with_residual, shape=(5, 3, 512), weight=None)),
+            Sample("gated", partial(gated_heads, shape=(7, 3, 72))),
         ],
     )
 ]
