@@ -18,8 +18,8 @@ from infernel.recurrent.delta_device import Sizes, chunk_tile, inverse_norms, lo
 from infernel.recurrent.delta_step_kernel import is_chunked
 from infernel.recurrent.sequences_device import COUNTS, entry, find_tile, is_slot
 
-# A stronger decay leaves nothing either, and would cost the running sums their precision.
-LEAST_LOG2_DECAY = tl.constexpr(-48.0)
+# This decay is 0 in fp32, and a stronger one would only cost the running sums their precision.
+LEAST_LOG2_DECAY = tl.constexpr(-160.0)
 MATRICES, GAINS = tl.constexpr(2), tl.constexpr(3)
 
 

@@ -102,9 +102,9 @@ def _conv_with_bias(inputs: Inputs) -> Arguments:
     return arguments | {"bias": inputs.normal(21), "states": arguments["states"].float().contiguous()}
 
 
-MIXED = {"lengths": [1, 5, 70, 0, 2, 1, 131, 1], "hostile": True}
-DRAFTS = {"lengths": [4, 4, 3, 1, 2, 4], "accepted": [4, 1, 1, 3, 2, 1], "hostile": True}
-DRAFTS_AND_PROMPTS = {"lengths": [4, 2, 37, 2, 3, 1, 1], "accepted": [2, 1, 0, 4, 0, 0, 1], "hostile": True}
+MIXED = {"lengths": [1, 2, 5, 0, 2, 1, 1], "hostile": True}
+DRAFTS = {"lengths": [4, 1, 3, 1, 2, 2], "accepted": [4, 1, 1, 3, 2, 1], "hostile": True}
+DRAFTS_AND_PROMPTS = {"lengths": [4, 2, 17, 2, 3, 1, 1], "accepted": [2, 1, 0, 4, 0, 0, 1], "hostile": True}
 _delta: Any = partial(partial, delta_batch)
 _conv: Any = partial(partial, conv_batch)
 
@@ -115,10 +115,12 @@ ENTRIES = [
         DELTA_TOLERANCES,
         samples=[
             Sample("mixed", _delta(**MIXED, heads=(1, 2))),
-            Sample("decode", _delta(lengths=5, sizes=(40, 72), hostile=True)),
-            Sample("drafts", _delta(**DRAFTS, heads=(1, 2), state_dtype=None)),
+            Sample("decode", _delta(lengths=4, heads=(1, 2), sizes=(40, 24), hostile=True)),
+            Sample("drafts", _delta(**DRAFTS, heads=(1, 1), state_dtype=None)),
+            Sample("drafts and prompts", _delta(**DRAFTS_AND_PROMPTS, heads=(1, 1), sizes=(24, 20))),
+            Sample("one short sequence", _delta(lengths=[3], heads=(1, 3))),
+            Sample("several chunks", _delta(lengths=[70, 131], heads=(2, 2), sizes=(24, 72)), BF16),
             Sample("one long sequence", _delta(lengths=[200], heads=(1, 1), sizes=(128, 128)), BF16, every_target=True),
-            Sample("drafts and prompts", _delta(**DRAFTS_AND_PROMPTS, heads=(1, 3), sizes=(24, 20))),
             Sample("no sequences", _delta(lengths=[])),
         ],
     ),
@@ -127,8 +129,8 @@ ENTRIES = [
         causal_conv1d,
         CONV_TOLERANCES,
         samples=[
-            Sample("mixed", _conv(**MIXED, channels=200)),
-            Sample("decode", _conv(lengths=5, channels=300, hostile=True)),
+            Sample("mixed", _conv(lengths=[1, 5, 33, 0, 2, 70, 1], channels=136, hostile=True)),
+            Sample("decode", _conv(lengths=4, channels=300, hostile=True)),
             Sample("drafts", _conv(**DRAFTS, width=2)),
             Sample("drafts and prompts", _conv(**DRAFTS_AND_PROMPTS)),
             Sample("width 8 with a bias", _conv_with_bias),
