@@ -25,8 +25,8 @@ from infernel.testing.ops.logits import every_option, scored_tokens
 from infernel.testing.ops.mla import mla_batch, new_rows, rows_to_gather
 from infernel.testing.ops.moe_routing import DEEPSEEK, random_ids
 from infernel.testing.ops.quantizers import awq_weight
-from infernel.testing.ops.rope import qwen3_5_write
 from infernel.testing.ops.recurrent import conv_batch, delta_batch
+from infernel.testing.ops.rope import qwen3_5_write
 from infernel.testing.ops.sampling import random_bitmask, random_probs
 from infernel.testing.ops.sparse_attention import lines, sparse_batch
 

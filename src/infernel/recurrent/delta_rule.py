@@ -117,7 +117,7 @@ class GatedDeltaRule(PooledCall):
             out, states[active] = _chunk_rule(states[active], *self._inputs(token, is_token, precision))
             self.out[token[is_token]] = out.transpose(1, 2)[is_token].to(self.out.dtype)
             if chunk == 1 and first < self.max_drafts():
-                slot = (self.slots if self.accepted is None else self.slots[:, first])[runs.index]
+                slot = (self.slots if self.accepted is None else self.slots[:, first])[runs.sequence]
                 kept = active & self.is_slot(slot)
                 self.states[slot[kept]] = states[kept].to(self.states.dtype)
         if chunk > 1:

@@ -15,7 +15,7 @@ from infernel.runtime.checks import INDICES, check_tensor, require
 class Runs(NamedTuple):
     """For the references: the sequences that have tokens and a state, with an entry for each."""
 
-    index: Tensor
+    sequence: Tensor
     start: Tensor
     length: Tensor
     slot: Tensor
