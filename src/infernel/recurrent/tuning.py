@@ -48,22 +48,28 @@ class DeltaChunkConfig:
     """A limit for each thread of the solve, whose latencies only other programs on its SM can hide."""
 
 
-DELTA_CHUNK = Table(sm_90=DeltaChunkConfig(chunk=64, rows=64, lead=74, stages=3, num_warps=4, solve_registers=168))
+_FEW_SEQUENCES = DeltaChunkConfig(chunk=64, rows=64, lead=74, stages=3, num_warps=4, solve_registers=168)
+_MANY_SEQUENCES = replace(_FEW_SEQUENCES, rows=128, num_warps=8)
+_SMALL_TILES = replace(_FEW_SEQUENCES, chunk=32, stages=2)
+_FP32_TILES = replace(_FEW_SEQUENCES, chunk=16, rows=32, stages=1)
+# The large tiles overflow sm_100's tensor memory.
+DELTA_CHUNK = Table(sm_90=(_FEW_SEQUENCES, _MANY_SEQUENCES), sm_100=(_SMALL_TILES, _SMALL_TILES))
 
 
 def delta_chunk_config(call: GatedDeltaRule, target: Target) -> DeltaChunkConfig:
-    config, (_, heads, value_size, key_size) = DELTA_CHUNK[target], call.states.shape
-    rows = clamp(next_power_of_2(value_size), 16, config.rows)
-    # A size class, so that a warm-up on powers of two meets each choice.
-    strips = next_power_of_2(call.slots.shape[0]) * heads * ceil_div(value_size, rows)
-    config = replace(config, rows=rows, lead=config.lead if 2 * strips <= target.sm_count else 0)
+    _, heads, value_size, key_size = call.states.shape
+    # By size class, so that a warm-up on powers of two meets each choice.
+    states = next_power_of_2(call.slots.shape[0]) * heads
     if call.query.dtype != torch.bfloat16 or key_size > 128:
-        return replace(config, chunk=16, rows=min(rows, 32), stages=1)
-    if target.shared_memory < 220 * 1024:
-        return replace(config, chunk=32, stages=2)
-    if strips > target.sm_count and value_size > rows:
-        return replace(config, rows=2 * rows, num_warps=2 * config.num_warps)
-    return config
+        config = _FP32_TILES
+    elif target.shared_memory < 220 * 1024:
+        config = _SMALL_TILES
+    else:
+        few, many = DELTA_CHUNK[target]
+        config = many if value_size > few.rows and states * ceil_div(value_size, few.rows) > target.sm_count else few
+    rows = clamp(next_power_of_2(value_size), 16, config.rows)
+    is_shared = 2 * states * ceil_div(value_size, rows) <= target.sm_count
+    return replace(config, rows=rows, lead=config.lead if is_shared else 0)
 
 
 @dataclass(frozen=True, kw_only=True)
