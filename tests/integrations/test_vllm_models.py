@@ -105,6 +105,18 @@ def test_a_compiled_model_keeps_our_ops(tmp_path):
     assert called >= {"rms_norm", "apply_rope", "gated_activation", "fused_moe", "mla_attention"}
 
 
+def test_padding_goes_to_no_expert(tmp_path):
+    tiny("qwen3_moe").save_pretrained(tmp_path)
+    with engine(tmp_path) as llm:
+        from vllm.forward_context import set_forward_context
+
+        (router,) = llm.apply_model(lambda model: model.model.layers[0].mlp.experts.router)
+        logits, is_padding = torch.randn(5, 6), torch.arange(5) >= 3
+        with set_forward_context(None, llm.llm_engine.vllm_config, is_padding=is_padding):
+            _, ids = router.select_experts(torch.randn(5, 128), logits)
+    assert ids.tolist() == [*logits[:3].topk(2).indices.tolist(), [-1, -1], [-1, -1]]
+
+
 @pytest.mark.parametrize(
     "ranks",
     [{"tensor_parallel_size": 2, "enable_expert_parallel": True}, {"pipeline_parallel_size": 2}],

@@ -36,17 +36,17 @@ _TOKENS = torch.randint(3, 300, (120,), generator=torch.Generator().manual_seed(
 PROMPTS = [_TOKENS[:5], _TOKENS[10:100], _TOKENS[10:80] + _TOKENS[:9]]
 
 
-def tiny(model_type, kind=transformers.AutoModelForCausalLM, **changes):
+def tiny(model_type, kind=transformers.AutoModelForCausalLM, std=0.1, **changes):
     config = transformers.AutoConfig.for_model(model_type, **SHAPE | CONFIGS.get(model_type, {}) | changes)
-    return randomized(kind.from_config(config, attn_implementation="eager"))
+    return randomized(kind.from_config(config, attn_implementation="eager"), std)
 
 
-def randomized(model):
+def randomized(model, std):
     """Norms and routers' biases too, so that dropping one shows."""
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.eval().requires_grad_(False).state_dict().items():
         if tensor.is_floating_point():
-            tensor.normal_(1 if "norm" in name.lower() and "weight" in name else 0, 0.1, generator=generator)
+            tensor.normal_(1 if "norm" in name.lower() and "weight" in name else 0, std, generator=generator)
     return model
 
 

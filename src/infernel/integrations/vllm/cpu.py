@@ -24,9 +24,17 @@ class InfernelCpuPlatform(InfernelPlatform, CpuPlatform):
         """The wheel has none for CPUs."""
 
     @classmethod
+    def get_pass_manager_cls(cls) -> str:
+        return f"{__package__}.passes.CpuPassManager"
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         init_logger(logger.name).warning_once("vLLM found no GPU, so infernel runs it on the CPU. That is very slow.")
+        compilation = vllm_config.compilation_config
+        as_on_a_gpu = compilation.mode, compilation.ir_enable_torch_wrap
         super().check_and_update_config(vllm_config)
+        compilation.mode, compilation.ir_enable_torch_wrap = as_on_a_gpu
+        compilation.compile_sizes = compilation.compile_sizes or []  # vLLM does so only where it has CUDA graphs.
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:

@@ -28,6 +28,15 @@ class InfernelPlatform:
         cls._stock().apply_config_platform_defaults(vllm_config)
         # This enters the key of vLLM's compile cache, which would otherwise hand stock's graph to us and ours to stock.
         vllm_config.additional_config["infernel"] = [infernel.__version__, *chosen_families()]
+        # These take seconds to set up, and fuse only stock's quantizers, which our linear layers do not call.
+        passes = vllm_config.compilation_config.pass_config
+        for name in ("fuse_norm_quant", "fuse_act_quant") if "linear" in chosen_families() else ():
+            setattr(passes, name, bool(getattr(passes, name)))
+
+    @classmethod
+    def get_pass_manager_cls(cls) -> str:
+        is_ours = "norm" in chosen_families()
+        return f"{__package__}.passes.PassManager" if is_ours else cls._stock().get_pass_manager_cls()
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.custom_op import PluggableLayer
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
@@ -65,6 +66,9 @@ class Router(FusedMoERouter):
         if self.why_stock:
             return super()._compute_routing(hidden_states, router_logits, indices_type, **options)
         weights, ids = infernel.route_tokens(router_logits, self.top_k, **_options(self))
+        # The tokens that pad a batch to its graph's size would each wake more experts.
+        if ids.shape[0] > 1 and (is_padding := get_moe_padding_mask(ids.shape[0])) is not None:
+            ids.masked_fill_(is_padding[:, None], -1)
         # In a rehearsal they hold garbage, which stock's experts would follow.
         return weights, ids.zero_() if is_rehearsing() else ids
 

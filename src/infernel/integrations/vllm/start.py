@@ -17,6 +17,7 @@ HOOKS = (
     "vllm.platforms.interface:Platform.get_default_ir_op_priority",
     "vllm.platforms.interface:Platform.get_mla_prefill_backend_cls",
     "vllm.platforms.interface:Platform.get_moe_backends",
+    "vllm.platforms.interface:Platform.get_pass_manager_cls",
     "vllm.v1.attention.backend:AttentionBackend.forward_includes_kv_cache_update",
     "vllm.v1.attention.backend:AttentionBackend.supported_kv_cache_layouts",
     "vllm.v1.worker.gpu.sample.sampler:Sampler._sample_random",
