@@ -2,8 +2,8 @@
 
 python benchmarks/vllm_agreement.py FOLDER [--only REGEX] [--limit SECONDS]
 
-The models are small and seeded. Every engine scores the same tokens: prompts in chunks that share batches with
-decodes, forced decode steps, and the same again from the prefix cache. The plugin runs with vLLM's defaults
+The models are small and seeded. Every engine scores the same tokens: prompts in chunks, forced decode steps that
+share batches with them, and those again after the prefix cache. The plugin runs with vLLM's defaults
 (torch.compile, CUDA graphs, the engine in its own process), and stock runs eagerly. Distances are mean absolute
 differences. A case agrees if ours from stock is at most 1.5 times that between stock's two, in prefill and in decode.
 
@@ -129,17 +129,17 @@ def score(case: Case, side: str, folder: Path) -> dict[str, Any]:
         from vllm.model_inspection import collect_layer_backends
 
         results["backends"] = [repr(layer) for layer in llm.apply_model(collect_layer_backends)[0]]
-    pairs = sequences()
-    for prompt_scores in 0, None:  # A request that scores its prompt does not read the prefix cache.
-        options = {"temperature": 0, "logprobs": 0, "prompt_logprobs": prompt_scores, "ignore_eos": True}
-        settings = [SamplingParams(max_tokens=len(rest), trace_decode_token_ids=rest, **options) for _, rest in pairs]
-        outputs = llm.generate([{"prompt_token_ids": prompt} for prompt, _ in pairs], settings, use_tqdm=False)
-        for (prompt, forced), output in zip(pairs, outputs, strict=True):
+    pairs, options = sequences(), {"temperature": 0, "ignore_eos": True}
+    prompts = [{"prompt_token_ids": prompt} for prompt, _ in pairs]
+    forcing = [SamplingParams(max_tokens=len(x), trace_decode_token_ids=x, logprobs=0, **options) for _, x in pairs]
+    for _ in "new", "from the prefix cache":
+        for (_, forced), output in zip(pairs, llm.generate(prompts, forcing, use_tqdm=False), strict=True):
             steps = zip(forced, output.outputs[0].logprobs, strict=True)
             results["decode"] += [found[token].logprob for token, found in steps]
-            if prompt_scores is not None:
-                steps = zip(prompt[1:], output.prompt_logprobs[1:], strict=True)
-                results["prefill"] += [found[token].logprob for token, found in steps]
+    outputs = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0, **options), use_tqdm=False)
+    for (prompt, _), output in zip(pairs, outputs, strict=True):
+        steps = zip(prompt[1:], output.prompt_logprobs[1:], strict=True)
+        results["prefill"] += [found[token].logprob for token, found in steps]
     return results
 
 

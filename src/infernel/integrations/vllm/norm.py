@@ -29,19 +29,21 @@ def _serves_sum(
 def _norm_of_sum(
     x: Tensor, x_residual: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
+    """The sum goes into `x`. The residual often comes from an earlier graph, and would be copied to be written."""
     assert weight is not None
-    return infernel.rms_norm(x, weight, epsilon, residual=x_residual, out=x), x_residual
+    return infernel.rms_norm(x_residual, weight, epsilon, residual=x, out=x.new_empty(x.shape)), x
 
 
 class GemmaNorm(GemmaRMSNorm):
     """Stock adds 1 to the weight before the IR op, which would be a launch of its own."""
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
-        # The caller may still hold the residual. Inductor drops the copy where it does not.
-        total = None if residual is None else residual.to(x.dtype, copy=True)
-        options: dict[str, Any] = {"residual": total, "weight_offset": 1.0, "out": x.new_empty(x.shape)}
-        out = infernel.rms_norm(x, self.weight, self.variance_epsilon, **options)
-        return out if total is None else (out, total)
+        options: dict[str, Any] = {"weight_offset": 1.0, "out": x.new_empty(x.shape)}
+        if residual is None:
+            return infernel.rms_norm(x, self.weight, self.variance_epsilon, **options)
+        total = x.clone()  # The caller may still hold it. Inductor drops the copy where it does not.
+        out = infernel.rms_norm(residual.to(x.dtype), self.weight, self.variance_epsilon, residual=total, **options)
+        return out, total
 
 
 def register() -> None:
