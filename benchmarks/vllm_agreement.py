@@ -210,7 +210,8 @@ def main(arguments: argparse.Namespace) -> bool:
 
 
 def child(scratch: Path, name: str, side: str) -> None:
-    os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+    # Transformers is imported before vLLM can set the last, without which asking for a GPU spoils vLLM's fork.
+    os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", PYTORCH_NVML_BASED_CUDA_CHECK="1")
     case, folder = CASES[name], scratch / name
     results = write_checkpoint(case, folder) if side == "fp32" else score(case, side, folder)
     (draft := scratch / f"{name}.{side}.draft").write_text(json.dumps(results))
