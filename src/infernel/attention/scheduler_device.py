@@ -1,4 +1,6 @@
-"""The tile scheduler: it divides a batch on the GPU, from the actual lengths, with no host sync.
+"""The tile scheduler for decode, where a launch of its own would cost too much: each program finds its own tile.
+
+It reads the actual lengths on the GPU, with no host sync. Other batches take `work_list_kernel`.
 
 An item is one tile of a sequence's queries over one split of its keys, and a work tile is an item for one group of
 heads. Of `slots` items that the GPU can run at once, each sequence gets its share by cost, rounded down, and at
@@ -17,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.attention.tile_device import Spec
-from infernel.attention.tuning import SplitKvConfig
+from infernel.attention.tuning import PortableConfig
 from infernel.device.pdl import prefetch
 from infernel.device.strided import Vector, heads_of, load_at, vector_of
 from infernel.runtime.plan import ceil_div
@@ -42,6 +44,7 @@ class Schedule:
     slots: int
     min_split: int
     max_splits: int
+    scratch_rows: int
 
 
 def mean_queries(call: Batch) -> int:
@@ -49,37 +52,41 @@ def mean_queries(call: Batch) -> int:
     return 1 if call.query_starts is None else (call.query.shape[0] - 1) // call.seq_lens.shape[0] + 1
 
 
+def most_tiles(call: Batch, spec: Spec, sequences: int) -> int:
+    """That so many of the call's sequences can have, for each group of heads."""
+    if call.query_starts is None:
+        return sequences * ceil_div(spec.group_size, spec.block_m)
+    return (call.query.shape[0] * spec.group_size + sequences * (spec.block_m - 1)) // spec.block_m
+
+
 def divide_batch(
-    call: Batch, spec: Spec, config: SplitKvConfig, programs_per_sm: int, target: Target
+    call: Batch, spec: Spec, config: PortableConfig, target: Target
 ) -> Iterator[tuple[dict[str, Any], int]]:
     """For each launch: what an attention kernel and its merge both take, and the most work tiles that it can have."""
-    tokens, sequences = call.query.shape[0], call.seq_lens.shape[0]
+    sequences = call.seq_lens.shape[0]
     # No usual layout has a token stride that follows the count. Fixing these saves a third of a replay's steps.
     int(call.query.stride(0)), int(call.out.stride(0))
     if target.batch_invariant:
         # A sequence's share of the slots depends on the others. With none to share, nothing is split or merged.
         slots, lanes = 0, config.max_sequences
     else:
-        slots = max(1, target.sm_count * programs_per_sm // spec.groups)
+        slots = max(1, target.sm_count * config.programs_per_sm // spec.groups)
         lanes = 1 if sequences == 1 else config.max_sequences
+    scratch_rows = slots * spec.groups * spec.block_m
     shared = {
         "seq_lens": vector_of(call.seq_lens),
         "query_starts": vector_of(call.query_starts),
         "out": heads_of(call.out),
         "lse": heads_of(call.lse),
-        "scratch": Scratch(slots * spec.groups * spec.block_m * (spec.value_columns + 2)),
+        "scratch": Scratch(scratch_rows * (spec.value_columns + 2)),
         "SPEC": spec,
-        "SCHEDULE": Schedule(lanes, slots, config.min_split, config.max_splits),
+        "SCHEDULE": Schedule(lanes, slots, config.min_split, config.max_splits, scratch_rows),
     }
-    for first, count in _even_runs(sequences, config.max_sequences):
-        if call.query_starts is None:
-            tiles = count * ceil_div(spec.group_size, spec.block_m)
-        else:
-            tiles = (tokens * spec.group_size + count * (spec.block_m - 1)) // spec.block_m
-        yield shared | {"first": first, "count": count}, (tiles + slots) * spec.groups
+    for first, count in even_runs(sequences, config.max_sequences):
+        yield shared | {"first": first, "count": count}, (most_tiles(call, spec, count) + slots) * spec.groups
 
 
-def _even_runs(total: int, longest: int) -> list[tuple[int, int]]:
+def even_runs(total: int, longest: int) -> list[tuple[int, int]]:
     """The start and length of each. A template then fixes only how many they are."""
     if total <= longest:
         return [(0, total)]
@@ -107,7 +114,7 @@ def prefetch_metadata(
 
 
 @triton.jit
-def _describe(seq_lens: Vector, query_starts: Vector, sequence: tl.tensor, is_sequence: tl.tensor) -> tl.tuple:
+def describe(seq_lens: Vector, query_starts: Vector, sequence: tl.tensor, is_sequence: tl.tensor) -> tl.tuple:
     """A sequence's length, first query row and number of queries."""
     length = load_at(seq_lens, sequence, is_sequence).to(tl.int32)
     if query_starts is None:
@@ -129,7 +136,7 @@ def locate(
 ) -> tl.tuple:
     """`(sequence, tile, split, splits)` for an item of sequences `first` to `first + count`. 0 splits: no item."""
     lane = tl.arange(0, SCHEDULE.lanes)
-    keys, _, queries = _describe(seq_lens, query_starts, first + lane, lane < count)
+    keys, _, queries = describe(seq_lens, query_starts, first + lane, lane < count)
     if SPEC.window is not None:
         keys = tl.minimum(keys, SPEC.window + SPEC.lookahead + SPEC.block_m // SPEC.group_size)
     keys = tl.maximum(keys, 0)
@@ -153,11 +160,30 @@ def tile_extent(
     seq_lens: Vector, query_starts: Vector, sequence: tl.tensor, tile: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tuple:
     """The sequence's first query row and that query's position, and the tile's range of (token, head) pairs."""
-    length, first_row, queries = _describe(seq_lens, query_starts, sequence, sequence >= 0)
+    length, first_row, queries = describe(seq_lens, query_starts, sequence, sequence >= 0)
     pairs = queries * SPEC.group_size
     # Later tiles see more keys, so they start first.
     first_pair = (tl.cdiv(pairs, SPEC.block_m) - 1 - tile) * SPEC.block_m
     return first_row, length - queries, first_pair, tl.minimum(first_pair + SPEC.block_m, pairs)
+
+
+@triton.jit
+def key_range(
+    first_position: tl.tensor,
+    first_pair: tl.tensor,
+    last_pair: tl.tensor,
+    length: tl.tensor,
+    capacity: tl.tensor,
+    SPEC: tl.constexpr,
+) -> tl.tuple:
+    """From the first key that any of a tile's pairs sees, up to the last."""
+    if SPEC.lookahead > 0:
+        capacity = tl.minimum(capacity, length)
+    end = tl.minimum(first_position + (last_pair - 1) // SPEC.group_size + (1 + SPEC.lookahead), capacity)
+    start = tl.zeros_like(end)
+    if SPEC.window is not None:
+        start = tl.maximum(first_position + first_pair // SPEC.group_size + 1 - SPEC.window, start)
+    return start, tl.maximum(end, 0)
 
 
 @triton.jit

@@ -1,16 +1,28 @@
 """Split-KV, as in flash-decoding: where a tile's splits leave their parts, and the kernel that merges them."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from infernel.attention.scheduler_device import Batch, divide_batch, locate, tile_extent
-from infernel.attention.tile_device import QueryRows, Spec
-from infernel.attention.tuning import SPLIT_MERGE, PortableConfig
+from infernel.attention.tile_device import QueryRows, Spec, tokens_and_heads
+from infernel.attention.tuning import SPLIT_MERGE, ListConfig, PortableConfig
+from infernel.attention.work_list_device import FIELDS, PART_COUNT, TILE_COUNTER, load_work_tile
 from infernel.device.pdl import await_inputs
-from infernel.device.softmax import LOWEST, SoftmaxState, absorb_parts, empty_state, log_sum_exp, normalised
-from infernel.device.strided import Heads, Vector, head_pointers
+from infernel.device.softmax import (
+    LOWEST,
+    SoftmaxState,
+    absorb_parts,
+    empty_state,
+    fold,
+    log_sum_exp,
+    normalised,
+    sink_statistics,
+)
+from infernel.device.strided import Heads, Vector, head_pointers, heads_of, load_at, vector_of
 from infernel.runtime.plan import Launch, Plan, clamp, next_power_of_2
 from infernel.runtime.target import Target
 
@@ -42,13 +54,20 @@ def store_result(
 
 
 @triton.jit
-def scratch_pointers(
-    scratch: tl.tensor, item: tl.tensor, group: tl.tensor, row: tl.tensor, SPEC: tl.constexpr, SCHEDULE: tl.constexpr
-) -> tl.tuple:
-    """Where a split keeps a row's max, its sum and the first column of its result."""
-    SCRATCH_ROWS: tl.constexpr = SCHEDULE.slots * SPEC.groups * SPEC.block_m
-    index = (item * SPEC.groups + group) * SPEC.block_m + row
-    return scratch + index, scratch + SCRATCH_ROWS + index, scratch + 2 * SCRATCH_ROWS + index * SPEC.value_columns
+def scratch_pointers(scratch: tl.tensor, row: tl.tensor, SPEC: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+    """Where a row of scratch has its max, its sum and the first column of its result."""
+    return scratch + row, scratch + ROWS + row, scratch + 2 * ROWS + row * SPEC.value_columns
+
+
+@triton.jit
+def store_part(
+    scratch: tl.tensor, part: tl.tensor, is_row: tl.tensor, state: SoftmaxState, SPEC: tl.constexpr, ROWS: tl.constexpr
+) -> None:
+    """Leaves a split's result for the merge."""
+    maxes, sums, results = scratch_pointers(scratch, part + tl.arange(0, SPEC.block_m), SPEC, ROWS)
+    tl.store(maxes, state.row_max, is_row)
+    tl.store(sums, state.row_sum, is_row)
+    tl.store(results[:, None] + tl.arange(0, SPEC.value_columns)[None, :], normalised(state), is_row[:, None])
 
 
 @triton.jit
@@ -56,98 +75,126 @@ def store_split(
     out: Heads,
     lse: Heads,
     scratch: tl.tensor,
-    item: tl.tensor,
-    group: tl.tensor,
+    part: tl.tensor,
     splits: tl.tensor,
     rows: QueryRows,
     state: SoftmaxState,
     SPEC: tl.constexpr,
-    SCHEDULE: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    """Stores the result of a tile that is not split, or else leaves this split's part for the merge."""
-    token, head, _, is_row = rows
+    """Stores the result of a tile that is not split, or else its part."""
     if splits == 1:
-        store_result(out, lse, token, head, is_row, state, 0, SPEC)
+        store_result(out, lse, rows.token, rows.head, rows.is_row, state, 0, SPEC)
     else:
-        maxes, sums, parts = scratch_pointers(scratch, item, group, tl.arange(0, SPEC.block_m), SPEC, SCHEDULE)
-        tl.store(maxes, state.row_max, is_row)
-        tl.store(sums, state.row_sum, is_row)
-        tl.store(parts[:, None] + tl.arange(0, SPEC.value_columns)[None, :], normalised(state), is_row[:, None])
+        store_part(scratch, part, rows.is_row, state, SPEC, ROWS)
+
+
+@triton.jit
+def sink_state(sinks: Vector, head: tl.tensor, is_row: tl.tensor, COLUMNS: tl.constexpr) -> SoftmaxState:
+    """What a result starts from. A split starts from nothing, and the merge adds the sinks."""
+    state = empty_state(head.shape[0], COLUMNS)
+    if sinks is not None:
+        row_max, row_sum = sink_statistics(tl.where(is_row, load_at(sinks, head, is_row), float("-inf")))
+        state = SoftmaxState(row_max, row_sum, state.acc)
+    return state
+
+
+class Parts(NamedTuple):
+    """Of one tile."""
+
+    scratch: tl.tensor
+    first: tl.tensor
+    stride: tl.tensor
+    """In rows of scratch. So is `first`."""
+    count: tl.tensor
 
 
 @triton.jit
 def _merge_rows(
-    scratch: tl.tensor,
-    splits: tl.tuple,
+    state: SoftmaxState,
+    parts: Parts,
     row: tl.tensor,
     is_row: tl.tensor,
     column: tl.tensor,
     SPEC: tl.constexpr,
-    SCHEDULE: tl.constexpr,
+    ROWS: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> SoftmaxState:
     """A tile for each split. Summing one tile of them all would go through shared memory, with many bank conflicts."""
-    first_item, count, group = splits
-    row_max, row_sum, acc = empty_state(CONFIG.rows_at_once, column.shape[0])
-    for first in range(0, count, CONFIG.splits_at_once):
-        parts: tl.tuple = ()
-        new_max = row_max
+    for first in range(0, parts.count, CONFIG.splits_at_once):
+        loaded: tl.tuple = ()
         for part in tl.static_range(CONFIG.splits_at_once):
-            maxes, sums, results = scratch_pointers(scratch, first_item + first + part, group, row, SPEC, SCHEDULE)
-            mask = is_row & (first + part < count)
+            place = parts.first + (first + part) * parts.stride + row
+            maxes, sums, results = scratch_pointers(parts.scratch, place, SPEC, ROWS)
+            mask = is_row & (first + part < parts.count)
             result = tl.load(results[:, None] + column[None, :], mask[:, None], 0.0)
-            part_max = tl.load(maxes, mask, LOWEST)
-            parts += ((part_max, tl.load(sums, mask, 0.0), result),)
-            new_max = tl.maximum(new_max, part_max)
-        rescale = tl.exp2(row_max - new_max)
-        row_max, row_sum, acc = new_max, row_sum * rescale, acc * rescale[:, None]
+            loaded += ((tl.load(maxes, mask, LOWEST), tl.load(sums, mask, 0.0), result),)
         for part in tl.static_range(CONFIG.splits_at_once):
-            part_max, part_sum, result = parts[part]
-            weight = part_sum * tl.exp2(part_max - row_max)
-            row_sum, acc = row_sum + weight, acc + weight[:, None] * result
-    return SoftmaxState(row_max, row_sum, acc)
+            part_max, part_sum, result = loaded[part]
+            state = fold(state, part_max, part_sum, result)
+    return state
 
 
 @triton.jit
 def _merge_line(
-    scratch: tl.tensor,
-    splits: tl.tuple,
+    state: SoftmaxState,
+    parts: Parts,
     row: tl.tensor,
     column: tl.tensor,
     PARTS: tl.constexpr,
     SPEC: tl.constexpr,
-    SCHEDULE: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> SoftmaxState:
     """Some columns of one row, from all splits at once."""
-    first_item, count, group = splits
     part = tl.arange(0, PARTS)[:, None]
-    maxes, sums, results = scratch_pointers(scratch, first_item + part, group, row[None, :], SPEC, SCHEDULE)
-    mask = part < count
+    maxes, sums, results = scratch_pointers(parts.scratch, parts.first + part * parts.stride + row[None, :], SPEC, ROWS)
+    mask = part < parts.count
     lines = tl.load(results[:, :, None] + column[None, None, :], mask[:, :, None], 0.0)
-    state = empty_state(1, column.shape[0])
     return absorb_parts(state, tl.load(maxes, mask, LOWEST), tl.load(sums, mask, 0.0), lines, 1.0)
 
 
 @triton.jit
-def _store_merged(
+def _merge_share(
     out: Heads,
     lse: Heads,
+    sinks: Vector,
+    parts: Parts,
     tile: tl.tuple,
-    row: tl.tensor,
-    state: SoftmaxState,
-    first_column: tl.tensor,
+    split: tl.tensor,
     SPEC: tl.constexpr,
+    ROWS: tl.constexpr,
+    CONFIG: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> None:
+    """The programs of a tile's splits share out some columns of its rows, and each merges all splits of its share.
+
+    Latency limits it, so it goes by rows or by lines, whichever takes fewer trips to memory. Only the first keeps the
+    order that batch invariance needs.
+    """
+    LINES: tl.constexpr = SHAPE.columns // SHAPE.line
     first_row, first_pair, last_pair, group = tile
-    pair = first_pair + row
-    token, head = first_row + pair // SPEC.group_size, group * SPEC.group_size + pair % SPEC.group_size
-    store_result(out, lse, token, head, pair < last_pair, state, first_column, SPEC)
+    rows, origin = last_pair - first_pair, tl.program_id(1) * SHAPE.columns
+    if SPEC.segment is None and parts.count * parts.count > CONFIG.splits_at_once * LINES * rows:
+        for line in range(split, rows * LINES, parts.count):
+            row, start = line // LINES + tl.arange(0, 1), origin + line % LINES * SHAPE.line
+            token, head = tokens_and_heads(first_row, first_pair + row, group, SPEC)
+            one = sink_state(sinks, head, row < rows, SHAPE.line)
+            one = _merge_line(one, parts, row, start + tl.arange(0, SHAPE.line), SHAPE.parts, SPEC, ROWS)
+            store_result(out, lse, token, head, row < rows, one, start, SPEC)
+    else:
+        for lead in range(split * CONFIG.rows_at_once, rows, parts.count * CONFIG.rows_at_once):
+            some, column = lead + tl.arange(0, CONFIG.rows_at_once), origin + tl.arange(0, SHAPE.columns)
+            tokens, heads = tokens_and_heads(first_row, first_pair + some, group, SPEC)
+            state = sink_state(sinks, heads, some < rows, SHAPE.columns)
+            state = _merge_rows(state, parts, some, some < rows, column, SPEC, ROWS, CONFIG)
+            store_result(out, lse, tokens, heads, some < rows, state, origin, SPEC)
 
 
 @triton.jit(do_not_specialize=["first", "count"])
 def merge_splits_kernel(
     seq_lens: Vector,
     query_starts: Vector,
+    sinks: Vector,
     out: Heads,
     lse: Heads,
     scratch: tl.tensor,
@@ -156,55 +203,83 @@ def merge_splits_kernel(
     SPEC: tl.constexpr,
     SCHEDULE: tl.constexpr,
     CONFIG: tl.constexpr,
-    PARTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    LINE: tl.constexpr,
+    SHAPE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The programs of a tile's splits share out COLUMNS columns of its rows, and each merges all splits of its share.
-
-    Latency limits it, so it goes by rows or by lines, whichever takes fewer trips to memory.
-    """
+    """One program finds its split as the attention kernel did, and merges that split's share. Latency limits it."""
     item, group = tl.program_id(0) // SPEC.groups, tl.program_id(0) % SPEC.groups
     # The lengths may be read early: the attention kernel had waited for them before it let this one start.
     sequence, tile, split, splits = locate(seq_lens, query_starts, first, count, item, SPEC, SCHEDULE)
     first_row, _, first_pair, last_pair = tile_extent(seq_lens, query_starts, sequence, tile, SPEC)
     await_inputs(PDL)
-    if splits < 2:
-        return
-    LINES: tl.constexpr = COLUMNS // LINE
-    rows, origin = last_pair - first_pair, tl.program_id(1) * COLUMNS
-    parts, extent = (item - split, splits, group), (first_row, first_pair, last_pair, group)
-    if splits * splits > CONFIG.splits_at_once * LINES * rows:
-        for line in range(split, rows * LINES, splits):
-            row, start = line // LINES + tl.arange(0, 1), origin + line % LINES * LINE
-            merged_line = _merge_line(scratch, parts, row, start + tl.arange(0, LINE), PARTS, SPEC, SCHEDULE)
-            _store_merged(out, lse, extent, row, merged_line, start, SPEC)
-    else:
-        for lead in range(split * CONFIG.rows_at_once, rows, splits * CONFIG.rows_at_once):
-            some = lead + tl.arange(0, CONFIG.rows_at_once)
-            state = _merge_rows(
-                scratch, parts, some, some < rows, origin + tl.arange(0, COLUMNS), SPEC, SCHEDULE, CONFIG
-            )
-            _store_merged(out, lse, extent, some, state, origin, SPEC)
+    if splits > 1:
+        stride = tl.full((), SPEC.groups * SPEC.block_m, tl.int32)
+        parts = Parts(scratch, tl.program_id(0) * SPEC.block_m - split * stride, stride, splits)
+        extent = first_row, first_pair, last_pair, group
+        _merge_share(out, lse, sinks, parts, extent, split, SPEC, SCHEDULE.scratch_rows, CONFIG, SHAPE)
 
 
-def merge_launch(shared: dict[str, Any], target: Target) -> Launch:
-    """`shared` is from `divide_batch`."""
-    spec, schedule, config = shared["SPEC"], shared["SCHEDULE"], SPLIT_MERGE[target]
-    parts = next_power_of_2(min(schedule.slots, schedule.max_splits))
-    columns = min(config.columns, spec.value_columns)
-    line = min(columns, clamp(config.line_tile // parts, config.min_line, config.max_line))
-    sizes = {"CONFIG": config, "PARTS": parts, "COLUMNS": columns, "LINE": line}
-    return Launch(merge_splits_kernel, (schedule.slots * spec.groups, spec.value_columns // columns), shared | sizes)
+@triton.jit
+def merge_listed_splits_kernel(
+    work_list: tl.tensor,
+    sinks: Vector,
+    out: Heads,
+    lse: Heads,
+    scratch: tl.tensor,
+    SPEC: tl.constexpr,
+    SIZE: tl.constexpr,
+    CONFIG: tl.constexpr,
+    SHAPE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program merges the shares of some of a work list's splits. Latency limits it."""
+    # Likewise the list.
+    count = tl.load(work_list + PART_COUNT)
+    number = tl.load(work_list + FIELDS + tl.program_id(0), tl.program_id(0) < count, 0)
+    await_inputs(PDL)
+    tl.store(work_list + TILE_COUNTER, 0, tl.program_id(0) + tl.program_id(1) == 0)
+    for index in range(tl.program_id(0), count, tl.num_programs(0)):
+        work = load_work_tile(work_list, number, SIZE)
+        number = tl.load(work_list + FIELDS + index + tl.num_programs(0), index + tl.num_programs(0) < count, 0)
+        rows = work.last_pair - work.first_pair
+        parts = Parts(scratch, work.part - work.split * rows, rows, work.splits)
+        extent = work.first_row, work.first_pair, work.last_pair, work.group
+        _merge_share(out, lse, sinks, parts, extent, work.split, SPEC, SIZE.scratch_rows, CONFIG, SHAPE)
+
+
+@dataclass(frozen=True)
+class MergeShape:
+    parts: int
+    columns: int
+    """To a program."""
+    line: int
+
+
+def _merge_launch(kernel: Any, programs: int, most_splits: int, arguments: dict[str, Any], target: Target) -> Launch:
+    config, parts, width = SPLIT_MERGE[target], next_power_of_2(most_splits), arguments["SPEC"].value_columns
+    columns = min(config.columns, width)
+    shape = MergeShape(parts, columns, min(columns, clamp(config.line_tile // parts, config.min_line, config.max_line)))
+    return Launch(kernel, (programs, width // columns), arguments | {"CONFIG": config, "SHAPE": shape})
+
+
+def merge_listed(
+    call: Batch, shared: dict[str, Any], config: ListConfig, target: Target, sinks: Tensor | None = None
+) -> Launch:
+    """`shared` is from `list_work`."""
+    programs = min(shared["SIZE"].max_parts, target.sm_count * SPLIT_MERGE[target].programs_per_sm)
+    arguments = shared | {"out": heads_of(call.out), "lse": heads_of(call.lse), "sinks": vector_of(sinks)}
+    return _merge_launch(merge_listed_splits_kernel, programs, config.max_splits, arguments, target)
 
 
 def plan_split_kv(
     kernel: Any, inputs: dict[str, Any], call: Batch, spec: Spec, config: PortableConfig, target: Target
 ) -> Plan:
-    """Runs `kernel` with a program for each work tile that there can be, and then the merge."""
+    """Runs `kernel`, whose programs find their own tiles, with one for each that there can be. Then the merge."""
     launches = []
-    for shared, max_tiles in divide_batch(call, spec, config, config.programs_per_sm, target):
-        attend = Launch(kernel, (max_tiles,), shared | inputs, config.num_warps, config.num_stages, config.options)
-        launches += [attend, merge_launch(shared, target)]
+    for shared, max_tiles in divide_batch(call, spec, config, target):
+        slots, merged = shared["SCHEDULE"].slots, shared | {"sinks": inputs.get("sinks")}
+        launches += [
+            Launch(kernel, (max_tiles,), shared | inputs, config.num_warps, config.num_stages, config.options),
+            _merge_launch(merge_splits_kernel, slots * spec.groups, min(slots, config.max_splits), merged, target),
+        ]
     return launches

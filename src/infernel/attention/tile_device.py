@@ -28,6 +28,8 @@ class Spec:
     lookahead: int
     softcap: float | None = None
     window: int | None = None
+    segment: int | None = None
+    """In batch-invariant mode, keys are attended this many at a time, and the results folded from the last to the first."""
 
 
 class QueryRows(NamedTuple):
@@ -37,6 +39,11 @@ class QueryRows(NamedTuple):
     head: tl.tensor
     position: tl.tensor
     is_row: tl.tensor
+
+
+@triton.jit
+def tokens_and_heads(first_row: tl.tensor, pair: tl.tensor, group: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    return first_row + pair // SPEC.group_size, group * SPEC.group_size + pair % SPEC.group_size
 
 
 @triton.jit

@@ -9,27 +9,49 @@ MIN_DOT = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class SplitKvConfig:
-    """For any kernel that takes its work from the tile scheduler."""
+class ListConfig:
+    """For the work list. Costs are in steps of a wide tile's main loop."""
 
-    block_n: int
-    """Keys to a step of the main loop."""
-    num_stages: int
-    min_split: int
-    """No split is made shorter than this many keys."""
+    narrow_rows: int
+    """A tile of up to this many (token, head) pairs has a cheaper step, which memory limits."""
+    narrow_step: float = 0.6
+    tile_cost: float = 1.0
+    """Of a work tile's start and end."""
+    row_cost: float = 0.015
+    """Of each row that a split leaves in scratch."""
+    merge_cost: float = 1.5
+    min_split: float = 1.0
     max_splits: int = 128
-    max_sequences: int = 256
-    """A power of two. Every program reads all of its launch's lengths, so larger batches take several launches."""
+    """A power of two."""
+    mixed_share: float = 0.1
+    """With more than this share of the work in each kind of tile, a batch is mixed."""
+    mixed_waves: float = 3.0
+    """Then tiles are split so that each program gets about this many,"""
+    mixed_split: float = 12.0
+    """but not below this cost."""
+    parts_per_program: int = 16
+    tiles_of_scratch: int = 4
+    """For each program."""
+    max_sequences: int = 1024
+    """A power of two. Larger batches take several lists."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class PortableConfig(SplitKvConfig):
+class PortableConfig:
     block_m: int
     """(Token, query head) pairs to a program."""
+    block_n: int
+    """Keys to a step of the main loop."""
     num_warps: int
+    num_stages: int
     programs_per_sm: int = 1
     """Splitting aims at this many programs, all resident at once."""
     max_registers: int | None = None
+    min_split: int = 128
+    """Where programs find their own tiles, no split is made shorter than this many keys."""
+    max_splits: int = 128
+    max_sequences: int = 256
+    """A power of two. Each such program reads all of its launch's lengths, so larger batches take several launches."""
 
     @property
     def options(self) -> dict[str, int]:
@@ -37,12 +59,15 @@ class PortableConfig(SplitKvConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HopperConfig(SplitKvConfig):
-    """The first consumer warpgroup has what these leave of an SM's registers."""
+class HopperConfig:
+    """The first consumer warpgroup has what the others leave of an SM's registers."""
 
+    block_n: int
+    num_stages: int
     consumer_registers: int
-    """For each thread of the second consumer."""
+    """For each thread."""
     producer_registers: int
+    schedule: ListConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,10 +82,14 @@ class SplitMergeConfig:
     """The elements in the lines of all splits."""
     min_line: int
     max_line: int
+    programs_per_sm: int
+    """For a work list's splits."""
 
 
 SPLIT_MERGE = Table(
-    sm_90=SplitMergeConfig(columns=128, rows_at_once=8, splits_at_once=4, line_tile=1024, min_line=32, max_line=64)
+    sm_90=SplitMergeConfig(
+        columns=128, rows_at_once=8, splits_at_once=4, line_tile=1024, min_line=32, max_line=64, programs_per_sm=4
+    )
 )
 
 

@@ -36,8 +36,14 @@ def tma_descriptor(
     return TmaDescriptor(buffer, tuple(shape), (row_stride, 1), describe)
 
 
+@gluon.constexpr_function
+def lines(bits: int) -> gl.BlockedLayout:
+    """A warpgroup's hold on a tile with elements of so many bits: eight threads to 128 bytes of a row."""
+    return gl.BlockedLayout([1, 128 // bits], [4, 8], [4, 1], [1, 0])
+
+
 LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-"""A warpgroup's hold on a 16-bit tile, with eight threads to 128 bytes of a row."""
+"""That of a 16-bit tile."""
 # Triton numbers its own barriers from 0, and needs one for each warpgroup and one more.
 PING_PONG_BARRIER = gl.constexpr(8)
 
@@ -48,10 +54,15 @@ def mma_layout(columns: int, operand_bits: int = 16) -> gl.NVMMADistributedLayou
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // operand_bits])
 
 
+@gluon.constexpr_function
+def _swizzled(columns: int, bits: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(128, columns * bits // 8), bits, 2)
+
+
 @gluon.jit
 def make_tiles(DTYPE: gl.constexpr, SHAPE: gl.constexpr) -> gl.shared_memory_descriptor:
     """`[count, rows, columns]`, as the tensor cores read them."""
-    return gl.allocate_shared_memory(DTYPE, SHAPE, gl.NVMMASharedLayout(128, DTYPE.primitive_bitwidth, 2))
+    return gl.allocate_shared_memory(DTYPE, SHAPE, _swizzled(SHAPE[2], DTYPE.primitive_bitwidth))
 
 
 @gluon.jit
@@ -126,17 +137,44 @@ def consumer_release(pipeline: Pipeline, stage: gl.tensor) -> None:
 
 
 @gluon.jit
-def _meet(INSTRUCTION: gl.constexpr, HALF: gl.constexpr) -> None:
-    barrier = gl.to_tensor(PING_PONG_BARRIER + HALF)
-    gl.inline_asm_elementwise(INSTRUCTION + " $1, 256;", "=r,r", [barrier], gl.int32, is_pure=False, pack=1)
+def _meet(INSTRUCTION: gl.constexpr, barrier: gl.tensor, THREADS: gl.constexpr) -> None:
+    operands = [gl.to_tensor(barrier), gl.to_tensor(THREADS)]
+    gl.inline_asm_elementwise(INSTRUCTION + " $1, $2;", "=r,r,n", operands, gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
-def ping_pong_wait(HALF: gl.constexpr) -> None:
-    """FlashAttention 3's ping-pong: warpgroups 0 and 1 alternate on the tensor cores. Half 1 signals first."""
-    _meet("bar.sync", HALF)
+def release_by_barrier(stage: gl.tensor, BARRIERS: gl.constexpr, THREADS: gl.constexpr) -> None:
+    """`consumer_release` on a named barrier for each stage, from BARRIERS on, for THREADS with the producer's.
+
+    Each warp arrives by itself. Before an mbarrier's one arrival, Triton makes the warpgroup wait for its slowest warp.
+    """
+    _meet("bar.arrive", BARRIERS + stage, THREADS)
 
 
 @gluon.jit
-def ping_pong_signal(HALF: gl.constexpr) -> None:
-    _meet("bar.arrive", 1 - HALF)
+def acquire_by_barrier(
+    pipeline: Pipeline, count: gl.tensor, BARRIERS: gl.constexpr, THREADS: gl.constexpr
+) -> gl.tensor:
+    STAGES: gl.constexpr = pipeline.full.shape[0]
+    if count >= STAGES:
+        _meet("bar.sync", BARRIERS + count % STAGES, THREADS)
+    return count % STAGES
+
+
+@gluon.jit
+def drain_by_barrier(pipeline: Pipeline, count: gl.tensor, BARRIERS: gl.constexpr, THREADS: gl.constexpr) -> None:
+    """After `count` tiles, so that no barrier is left half way."""
+    STAGES: gl.constexpr = pipeline.full.shape[0]
+    for more in gl.static_range(STAGES):
+        acquire_by_barrier(pipeline, count + more, BARRIERS, THREADS)
+
+
+@gluon.jit
+def ping_pong_wait(CONSUMER: gl.constexpr) -> None:
+    """FlashAttention 3's ping-pong: warpgroups take turns on the tensor cores. The last one signals first."""
+    _meet("bar.sync", PING_PONG_BARRIER + CONSUMER, 256)
+
+
+@gluon.jit
+def ping_pong_signal(CONSUMER: gl.constexpr, CONSUMERS: gl.constexpr = 2) -> None:
+    _meet("bar.arrive", PING_PONG_BARRIER + (CONSUMER + 1) % CONSUMERS, 256)

@@ -28,6 +28,36 @@ def empty_state(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> SoftmaxState:
 
 
 @triton.jit
+def sink_statistics(sinks: tl.tensor) -> tl.tuple:
+    """The row max and row sum of one logit that has no value."""
+    logits = sinks.to(tl.float32) * LOG2_E
+    return tl.maximum(logits, LOWEST), (logits > LOWEST).to(tl.float32)
+
+
+@triton.jit
+def fold_statistics(row_max: tl.tensor, row_sum: tl.tensor, part_max: tl.tensor, part_sum: tl.tensor) -> tl.tuple:
+    """The new row max and row sum, and the factors of the accumulator and of a part's normalised result.
+
+    Batch invariance rests on every kernel folding with these very operations, and then `fma(part, weight, acc * rescale)`.
+    """
+    new_max = tl.maximum(row_max, part_max)
+    rescale, weight = tl.exp2(row_max - new_max), part_sum * tl.exp2(part_max - new_max)
+    return new_max, tl.fma(row_sum, rescale, weight), rescale, weight
+
+
+@triton.jit
+def fold(state: SoftmaxState, part_max: tl.tensor, part_sum: tl.tensor, part: tl.tensor) -> SoftmaxState:
+    row_max, row_sum, rescale, weight = fold_statistics(state.row_max, state.row_sum, part_max, part_sum)
+    return SoftmaxState(row_max, row_sum, tl.fma(part, weight[:, None], state.acc * rescale[:, None]))
+
+
+@triton.jit
+def inverse(row_sum: tl.tensor) -> tl.tensor:
+    """Finite for a row with no key, whose accumulator is zeros."""
+    return 1 / tl.where(row_sum == 0, 1.0, row_sum)
+
+
+@triton.jit
 def absorb_keys(state: SoftmaxState, scores: tl.tensor, gain: tl.tensor, values: tl.tensor) -> SoftmaxState:
     """Adds keys whose logits are `scores * gain`. A positive gain for each row folds into the exponent for free."""
     row_max, row_sum, acc = state
@@ -54,8 +84,7 @@ def absorb_parts(
 @triton.jit
 def normalised(state: SoftmaxState) -> tl.tensor:
     """Zeros for a row with no key."""
-    _, row_sum, acc = state
-    return acc * (1 / tl.where(row_sum == 0, 1.0, row_sum))[:, None]
+    return state.acc * inverse(state.row_sum)[:, None]
 
 
 @triton.jit

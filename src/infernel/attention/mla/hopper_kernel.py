@@ -11,26 +11,18 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from infernel.attention import hopper_device as hopper
-from infernel.attention.hopper_device import WARPGROUP_M, Outputs, TileScheduler
+from infernel.attention.hopper_device import WARPGROUP_M, Outputs, Sight, misaligned, row_strides, rows_of
 from infernel.attention.limits import MAX_KEYS
 from infernel.attention.mla.cache_device import pages_of
 from infernel.attention.mla.op import MlaAttention
 from infernel.attention.mla.spec import spec_of
 from infernel.attention.mla.tuning import HOPPER_TUNING
-from infernel.attention.persistent_kernel import (
-    END,
-    FIELDS,
-    FIRST_PAIR,
-    FIRST_ROW,
-    LAST_PAIR,
-    SEQUENCE,
-    START,
-    misaligned,
-    plan_persistent,
-    row_strides,
-)
 from infernel.attention.scheduler_device import mean_queries
+from infernel.attention.split_kv_kernel import merge_listed
+from infernel.attention.tile_device import tokens_and_heads
 from infernel.attention.tuning import HopperConfig
+from infernel.attention.work_list_device import END, FIELDS, FIRST_PAIR, FIRST_ROW, LAST_PAIR, SEQUENCE, START
+from infernel.attention.work_list_kernel import list_work
 from infernel.device.pdl import await_inputs
 from infernel.device.pipeline import (
     LINES,
@@ -38,6 +30,7 @@ from infernel.device.pipeline import (
     consumer_release,
     consumer_wait,
     copy_rows,
+    finish_copies,
     make_pipeline,
     make_tiles,
     make_vectors,
@@ -46,8 +39,8 @@ from infernel.device.pipeline import (
     producer_commit,
     producer_commit_copies,
 )
-from infernel.device.softmax import LOG2_E
-from infernel.runtime.plan import Plan
+from infernel.device.softmax import LOG2_E, inverse
+from infernel.runtime.plan import Launch, Plan
 from infernel.runtime.target import Feature, Target
 from infernel.runtime.variants import Variant
 
@@ -88,37 +81,46 @@ def _copy_stage(pipeline: Pipeline, stage: gl.tensor, latents: gl.tensor, rope: 
 
 
 @gluon.jit
+def _pass_work(shared: SharedStorage, taken: gl.tensor, work: gl.tensor) -> gl.tensor:
+    stage = producer_acquire(shared.query, taken)
+    hopper.copy_work(shared.work_copies.index(stage), work)
+    return stage
+
+
+@gluon.jit
 def _producer(
     shared: SharedStorage,
     inputs: gl.tuple,
-    scheduler: TileScheduler,
+    work_list: gl.tensor,
     SPEC: gl.constexpr,
+    SIZE: gl.constexpr,
     PAGES: gl.constexpr,
     ROPE_PAGES: gl.constexpr,
     HEAD_STRIDES: gl.constexpr,
     ROPE_HEAD_STRIDE: gl.constexpr,
 ) -> None:
     """Takes work tiles until none is left, and gathers their queries and pages into the pipelines."""
-    queries, keys, _, work_copies = shared
+    queries, keys = shared.query, shared.key
     query, query_stride, rope_query, rope_query_stride, cache, rope_cache, block_table, table_row_stride = inputs
-    work, taken, count = hopper.first_work(scheduler), 0, 0
+    work, taken, count = hopper.first_work(work_list, SIZE), 0, 0
     while gl.load(work + LAST_PAIR) > 0:
         pages, end = block_table + gl.load(work + SEQUENCE) * table_row_stride, gl.load(work + END)
         step, steps = hopper.count_steps(gl.load(work + START), end, SPEC)
         block = hopper.load_blocks(pages, step, end, PAGES.page_size, SPEC)
         pair = gl.load(work + FIRST_PAIR) + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, LINES))
-        token, head = hopper.tokens_and_heads(gl.load(work + FIRST_ROW), pair, 0, SPEC)
+        token, head = tokens_and_heads(gl.load(work + FIRST_ROW), pair, 0, SPEC)
         rows = hopper.rows_at(query, token, head, query_stride, HEAD_STRIDES.query, 8)
         rope_rows = hopper.rows_at(rope_query, token, head, rope_query_stride, ROPE_HEAD_STRIDE, 8)
         is_row = pair < gl.load(work + LAST_PAIR)
-        _copy_stage(queries, hopper.begin_work(queries, work_copies, taken, work), rows, rope_rows, is_row)
+        _copy_stage(queries, _pass_work(shared, taken, work), rows, rope_rows, is_row)
         for back in range(steps):
             latents, used = hopper.cached_rows(cache, block, step - back, end, PAGES)
             rope_keys, used = hopper.cached_rows(rope_cache + SPEC.rope_offset, block, step - back, end, ROPE_PAGES)
             _copy_stage(keys, producer_acquire(keys, count + back), latents, rope_keys, used)
             block = hopper.load_blocks(pages, gl.maximum(step - back - 1, 0), end, PAGES.page_size, SPEC)
-        work, taken, count = hopper.next_work(scheduler), taken + 1, count + steps
-    hopper.producer_tail(queries, work_copies, taken, work)
+        work, taken, count = hopper.next_work(work_list, SIZE), taken + 1, count + steps
+    producer_commit_copies(queries, _pass_work(shared, taken, work))
+    finish_copies()
 
 
 @gluon.jit
@@ -128,7 +130,9 @@ def _step(
     key_count: gl.tensor,
     handoff_count: gl.tensor,
     gain: gl.tensor,
-    limit: gl.tensor,
+    sight: Sight,
+    step: gl.tensor,
+    SPEC: gl.constexpr,
 ) -> gl.tuple:
     queries, keys, handoffs, _ = shared
     row_max, row_sum, acc = state
@@ -141,7 +145,9 @@ def _step(
     qk = warpgroup_mma(queries.tiles.halves.index(0), left.permute((1, 0)), qk, is_async=True)
     qk = warpgroup_mma(queries.tiles.halves.index(1), right.permute((1, 0)), qk, is_async=True)
     scores = warpgroup_mma_wait(0, [qk])
-    weights, row_max, row_sum, rescale = hopper.online_softmax(scores, row_max, row_sum, gain, limit)
+    weights, row_max, row_sum, rescale = hopper.online_softmax(
+        hopper.masked(scores, sight, step, SPEC), row_max, row_sum, gl.zeros_like(row_max) + gain
+    )
     rounded = weights.to(left.dtype)
     slot = producer_acquire(handoffs, handoff_count)
     handoffs.tiles.weights.index(slot).store(rounded)
@@ -160,7 +166,7 @@ def _left_consumer(
     outputs: Outputs,
     lse: gl.tensor,
     SPEC: gl.constexpr,
-    SCHEDULE: gl.constexpr,
+    SIZE: gl.constexpr,
     HEAD_STRIDES: gl.constexpr,
 ) -> None:
     queries, _, handoffs, work_copies = shared
@@ -168,20 +174,19 @@ def _left_consumer(
     stage = consumer_wait(queries, taken)
     while hopper.read(work_copies.index(stage), LAST_PAIR) > 0:
         work = work_copies.index(stage)
-        steps, masked_steps, limit = hopper.plan_walk(work, 0, SPEC)
+        step, steps = hopper.count_steps(hopper.read(work, START), hopper.read(work, END), SPEC)
+        sight = hopper.sight_of(work, 0, SPEC)
         row_max, row_sum = hopper.no_keys_yet(SPEC)
         state = row_max, row_sum, gl.zeros((WARPGROUP_M, HALF), gl.float32, mma_layout(HALF))
-        for back in range(masked_steps):
-            state = _step(state, shared, count + back, count + back + taken, gain, limit + back * SPEC.block_n)
-        for back in range(masked_steps, steps):
-            state = _step(state, shared, count + back, count + back + taken, gain, None)
-        row_max, row_sum, acc = state
-        factor, slot = hopper.inverse(row_sum), producer_acquire(handoffs, count + steps + taken)
+        for back in range(steps):
+            state = _step(state, shared, count + back, count + back + taken, gain, sight, step - back, SPEC)
+        row_max, sums, acc = state
+        row_sum = hopper.whole_sums(sums, row_max)
+        factor, slot = inverse(row_sum), producer_acquire(handoffs, count + steps + taken)
         handoffs.tiles.factors.index(slot).store(factor)
         producer_commit(handoffs, slot)
-        hopper.store_statistics(row_max, row_sum, work, lse, outputs, 0, SPEC, SCHEDULE, HEAD_STRIDES)
-        result, staging = hopper.scale_rows(acc, factor), queries.tiles.halves.index(0)
-        hopper.store_result(result, work, staging, outputs, 0, 0, SPEC, SCHEDULE, HEAD_STRIDES)
+        hopper.store_statistics(row_max, row_sum, work, lse, outputs, 0, SPEC, SIZE, HEAD_STRIDES)
+        hopper.store_result(hopper.scale_rows(acc, factor), work, outputs, 0, 0, SPEC, SIZE, HEAD_STRIDES)
         consumer_release(queries, stage)
         taken, count = taken + 1, count + steps
         stage = consumer_wait(queries, taken)
@@ -189,7 +194,7 @@ def _left_consumer(
 
 @gluon.jit
 def _right_consumer(
-    shared: SharedStorage, outputs: Outputs, SPEC: gl.constexpr, SCHEDULE: gl.constexpr, HEAD_STRIDES: gl.constexpr
+    shared: SharedStorage, outputs: Outputs, SPEC: gl.constexpr, SIZE: gl.constexpr, HEAD_STRIDES: gl.constexpr
 ) -> None:
     queries, keys, handoffs, work_copies = shared
     PER_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(HALF))
@@ -208,17 +213,14 @@ def _right_consumer(
             consumer_release(handoffs, slot)
         last_slot = consumer_wait(handoffs, count + steps + taken)
         result = hopper.scale_rows(acc, handoffs.tiles.factors.index(last_slot).load(PER_ROW))
-        staging = queries.tiles.halves.index(1)
-        hopper.store_result(result, work, staging, outputs, 0, HALF, SPEC, SCHEDULE, HEAD_STRIDES)
+        hopper.store_result(result, work, outputs, 0, HALF, SPEC, SIZE, HEAD_STRIDES)
         consumer_release(handoffs, last_slot)
         consumer_release(queries, stage)
         taken, count = taken + 1, count + steps
         stage = consumer_wait(queries, taken)
 
 
-@gluon.jit(
-    do_not_specialize=["query_stride", "rope_query_stride", "out_stride", "lse_stride", "table_row_stride", "last_tile"]
-)
+@gluon.jit(do_not_specialize=["query_stride", "rope_query_stride", "out_stride", "lse_stride", "table_row_stride"])
 def hopper_mla_kernel(
     query: gl.tensor,
     rope_query: gl.tensor,
@@ -228,17 +230,15 @@ def hopper_mla_kernel(
     out: gl.tensor,
     lse: gl.tensor,
     scratch: gl.tensor,
-    work_tiles: gl.tensor,
-    tile_counter: gl.tensor,
+    work_list: gl.tensor,
     scale: gl.float32,
     query_stride: gl.int64,
     rope_query_stride: gl.int64,
     out_stride: gl.int64,
     lse_stride: gl.int64,
     table_row_stride: gl.int64,
-    last_tile: gl.int32,
     SPEC: gl.constexpr,
-    SCHEDULE: gl.constexpr,
+    SIZE: gl.constexpr,
     CONFIG: gl.constexpr,
     PAGES: gl.constexpr,
     ROPE_PAGES: gl.constexpr,
@@ -262,13 +262,12 @@ def hopper_mla_kernel(
     shared = SharedStorage(queries, make_pipeline(key_tiles, STAGES), handoffs, make_vectors(gl.int32, (1, FIELDS)))
     inputs = query, query_stride, rope_query, rope_query_stride, cache, rope_cache, block_table, table_row_stride
     outputs = Outputs(out, out_stride, lse_stride, scratch)
-    scheduler = TileScheduler(work_tiles, tile_counter, last_tile)
     await_inputs(PDL)
     gl.warp_specialize(
         [
-            (_left_consumer, (shared, scale * LOG2_E, outputs, lse, SPEC, SCHEDULE, HEAD_STRIDES)),
-            (_right_consumer, (shared, outputs, SPEC, SCHEDULE, HEAD_STRIDES)),
-            (_producer, (shared, inputs, scheduler, SPEC, PAGES, ROPE_PAGES, HEAD_STRIDES, ROPE_HEAD_STRIDE)),
+            (_left_consumer, (shared, scale * LOG2_E, outputs, lse, SPEC, SIZE, HEAD_STRIDES)),
+            (_right_consumer, (shared, outputs, SPEC, SIZE, HEAD_STRIDES)),
+            (_producer, (shared, inputs, work_list, SPEC, SIZE, PAGES, ROPE_PAGES, HEAD_STRIDES, ROPE_HEAD_STRIDE)),
         ],
         [4, 4],
         [CONFIG.consumer_registers, CONFIG.producer_registers],
@@ -283,7 +282,7 @@ def _declines(call: MlaAttention, target: Target) -> str | None:
     if not call.scale > 0:
         return "scale is not positive"
     return misaligned(
-        query=call.query, rope_query=call.rope_query, cache=call.cache, rope_cache=call.rope_cache, out=call.out
+        2, query=call.query, rope_query=call.rope_query, cache=call.cache, rope_cache=call.rope_cache, out=call.out
     )
 
 
@@ -308,13 +307,18 @@ def _plan(call: MlaAttention, target: Target, config: HopperConfig) -> Plan:
         "scale": call.scale,
         "block_table": call.block_table,
         "table_row_stride": call.block_table.stride(0),
-        "capacity": min(call.capacity, MAX_KEYS),
+        "CONFIG": config,
+        **rows_of(call),
         "PAGES": pages_of(call.cache).layout,
         "ROPE_PAGES": pages_of(call.rope_keys).layout,
         "ROPE_HEAD_STRIDE": rope_head_stride,
     }
     spec = spec_of(call, WARPGROUP_M.value, config.block_n, target)
-    return plan_persistent(hopper_mla_kernel, inputs, call, spec, config, target)
+    launches = []
+    for run in list_work(call, spec, config.schedule, target.sm_count, min(call.capacity, MAX_KEYS)):
+        attend = Launch(hopper_mla_kernel, (target.sm_count,), run.shared | inputs)
+        launches += [*run.listing, attend, merge_listed(call, run.shared, config.schedule, target)]
+    return launches
 
 
 HOPPER = Variant(

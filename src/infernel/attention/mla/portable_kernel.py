@@ -222,7 +222,7 @@ def mla_attention_kernel(
             latent_tile, rope_tile, gain * common_scale, limits, cache, rope_cache, slot_scales, keys, DTYPE, SPEC
         )
         state = SoftmaxState(row_max, row_sum, acc * common_scale)
-    store_split(out, lse, scratch, item, 0, splits, rows, state, SPEC, SCHEDULE)
+    store_split(out, lse, scratch, item * SPEC.block_m, splits, rows, state, SPEC, SCHEDULE.scratch_rows)
 
 
 def _configure(call: MlaAttention, target: Target) -> PortableConfig:

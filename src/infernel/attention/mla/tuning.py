@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from infernel.attention.tuning import HopperConfig, PortableConfig
+from infernel.attention.tuning import HopperConfig, ListConfig, PortableConfig
 from infernel.runtime.variants import Table
 
 
@@ -37,7 +37,13 @@ class HopperTuning:
 
 HOPPER_TUNING = Table(
     sm_90=HopperTuning(
-        config=HopperConfig(block_n=64, num_stages=2, min_split=128, consumer_registers=192, producer_registers=80),
+        config=HopperConfig(
+            block_n=64,
+            num_stages=2,
+            consumer_registers=192,
+            producer_registers=80,
+            schedule=ListConfig(narrow_rows=0, row_cost=0.03, min_split=2.0),
+        ),
         min_rows=17,
     )
 )

@@ -64,8 +64,10 @@ class PagedCall(Call):
     key_starts: Tensor | None = None
     lookahead: int | None = 0
     tree_mask: Tensor | None = None
+    work_list: Tensor | None = None
+    is_listed: bool = False
 
-    writes = ("out", "lse")
+    writes = ("out", "lse", "work_list")
 
     def __post_init__(self) -> None:
         self.softcap = effective_softcap(self.softcap)
@@ -98,6 +100,10 @@ class PagedCall(Call):
         """Sets of query heads that see the same keys: one for each KV head (GQA), unless sparsity tells them apart."""
         is_by_query_head = self.pattern is not None and self.pattern.head_step > 0
         return self.query.shape[1] if is_by_query_head else cache_shape(self.key_cache).heads
+
+    @property
+    def kept_list(self) -> tuple[Tensor | None, bool]:
+        return self.work_list, self.is_listed
 
     def is_empty(self) -> bool:
         return not self.query.shape[0] or not self.seq_lens.shape[0]

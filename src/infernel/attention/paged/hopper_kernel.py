@@ -1,330 +1,296 @@
-"""Prefill on Hopper, in Gluon: FlashAttention 3's ping-pong of two consumer warpgroups, with a producer of pages."""
+"""Paged attention on Hopper, in Gluon: FlashAttention 3's ping-pong of consumer warpgroups, with a producer of pages."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from infernel.attention import hopper_device as hopper
-from infernel.attention.hopper_device import WARPGROUP_M, Outputs, TileScheduler
+from infernel.attention.hopper_device import WARPGROUP_M, Outputs, misaligned, rows_of
 from infernel.attention.limits import MAX_KEYS
 from infernel.attention.paged.call import PagedCall
-from infernel.attention.paged.tuning import HOPPER_TUNING
-from infernel.attention.persistent_kernel import (
-    END,
-    FIELDS,
-    FIRST_PAIR,
-    FIRST_ROW,
-    LAST_PAIR,
-    SEQUENCE,
-    START,
-    TAG,
-    misaligned,
-    plan_persistent,
-)
-from infernel.attention.scheduler_device import mean_queries
+from infernel.attention.paged.hopper_consumer_device import Scale, consumer
+from infernel.attention.paged.hopper_producer_device import WORK_COPIES, SharedStorage, producer
+from infernel.attention.paged.portable_kernel import is_decode
+from infernel.attention.paged.tuning import HOPPER_TUNING, PagedHopperConfig
+from infernel.attention.split_kv_kernel import merge_listed
 from infernel.attention.tile_device import Spec
-from infernel.attention.tuning import HopperConfig
-from infernel.device.paged_cache import geometry_of
+from infernel.attention.work_list_device import FIELDS
+from infernel.attention.work_list_kernel import list_work
+from infernel.device.fp8 import fp8_as_bytes
+from infernel.device.paged_cache import Geometry, geometry_of
 from infernel.device.pdl import await_inputs
-from infernel.device.pipeline import (
-    LINES,
-    Pipeline,
-    consumer_release,
-    consumer_wait,
-    copy_rows,
-    make_pipeline,
-    make_tiles,
-    make_vectors,
-    mma_layout,
-    ping_pong_signal,
-    ping_pong_wait,
-    producer_acquire,
-    producer_commit_copies,
-)
-from infernel.device.softmax import LOG2_E
-from infernel.runtime.plan import Plan
+from infernel.device.pipeline import make_pipeline, make_tiles, make_vectors
+from infernel.runtime.checks import FP8
+from infernel.runtime.plan import Launch, Plan, next_power_of_2
 from infernel.runtime.target import Feature, Target
 from infernel.runtime.variants import Variant
 
-
-class SharedStorage(NamedTuple):
-    query: Pipeline
-    """Each stage has a tile for each consumer."""
-    key: Pipeline
-    value: Pipeline
-    work_copies: gl.shared_memory_descriptor
+# Shared memory for the barriers, the copies of work tiles and Triton's own needs.
+SPARE_BYTES = 2048
 
 
-@gluon.jit
-def _gather_tile(
-    pipeline: Pipeline,
-    count: gl.tensor,
-    cache: gl.tensor,
-    block: gl.tensor,
-    step: gl.tensor,
-    end: gl.tensor,
-    GEOMETRY: gl.constexpr,
-) -> None:
-    rows, used = hopper.cached_rows(cache, block, step, end, GEOMETRY)
-    stage = producer_acquire(pipeline, count)
-    copy_rows(pipeline.tiles.index(stage), rows, used)
-    producer_commit_copies(pipeline, stage)
-
-
-@gluon.jit
-def _producer(
-    shared: SharedStorage,
-    inputs: gl.tuple,
-    scheduler: TileScheduler,
-    SPEC: gl.constexpr,
-    KEYS: gl.constexpr,
-    VALUES: gl.constexpr,
-    HEAD_STRIDES: gl.constexpr,
-) -> None:
-    """Takes work tiles until none is left, and gathers their queries and pages into the pipelines."""
-    queries, keys, values, work_copies = shared
-    query, query_stride, key_cache, value_cache, block_table, table_row_stride = inputs
-    work, taken, count = hopper.first_work(scheduler), 0, 0
-    while gl.load(work + LAST_PAIR) > 0:
-        group, first_row = gl.load(work + TAG) // 2 % SPEC.groups, gl.load(work + FIRST_ROW)
-        first_pair, last_pair = gl.load(work + FIRST_PAIR), gl.load(work + LAST_PAIR)
-        pages, end = block_table + gl.load(work + SEQUENCE) * table_row_stride, gl.load(work + END)
-        step, steps = hopper.count_steps(gl.load(work + START), end, SPEC)
-        block = hopper.load_blocks(pages, step, end, KEYS.page_size, SPEC)
-        stage = hopper.begin_work(queries, work_copies, taken, work)
-        for half in gl.static_range(2):
-            pair = first_pair + half * WARPGROUP_M + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, LINES))
-            token, head = hopper.tokens_and_heads(first_row, pair, group, SPEC)
-            rows = hopper.rows_at(query, token, head, query_stride, HEAD_STRIDES.query, 8)
-            copy_rows(queries.tiles.index(2 * stage + half), rows, pair < last_pair)
-        producer_commit_copies(queries, stage)
-        key_head = key_cache + group.to(gl.int64) * KEYS.head_stride
-        value_head = value_cache + group.to(gl.int64) * VALUES.head_stride
-        _gather_tile(keys, count, key_head, block, step, end, KEYS)
-        # Keys go a step ahead of values, which is the order in which they are used.
-        for _ in range(1, steps):
-            next_block = hopper.load_blocks(pages, step - 1, end, KEYS.page_size, SPEC)
-            _gather_tile(keys, count + 1, key_head, next_block, step - 1, end, KEYS)
-            _gather_tile(values, count, value_head, block, step, end, VALUES)
-            block, step, count = next_block, step - 1, count + 1
-        work = hopper.next_work(scheduler)
-        _gather_tile(values, count, value_head, block, step, end, VALUES)
-        taken, count = taken + 1, count + 1
-    hopper.producer_tail(queries, work_copies, taken, work)
+@dataclass(frozen=True, kw_only=True)
+class HopperSpec(Spec):
+    key_part: int
+    key_rest: int
+    """The widths of a head's parts. The second may be 0."""
+    value_part: int
+    value_rest: int
+    threads: int
+    shifted: bool
+    """Whether a sequence's keys may start anywhere in its blocks."""
+    slope_stride: int | None
+    sqrt_alibi: bool
+    sink_stride: int | None
+    has_key_scales: bool
+    has_value_scales: bool
+    may_be_negative: bool
+    """The logits' scale."""
+    query_to_fp16: bool
+    query_in_registers: bool
 
 
 @gluon.jit
-def _start_qk(query: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor) -> Any:
-    BLOCK_N: gl.constexpr = keys.shape[0]
-    unused = gl.zeros((WARPGROUP_M, BLOCK_N), gl.float32, mma_layout(BLOCK_N))
-    return warpgroup_mma(query, keys.permute((1, 0)), unused, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _as_words(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """Rounded, and two to an int32: 16-bit values would be unpacked and packed again on their way round a loop."""
-    low, high = gl.split(weights.reshape(WARPGROUP_M, weights.shape[1] // 2, 2))
-    ROUND: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $2;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $1, $2;"
-    return gl.inline_asm_elementwise(ROUND, "=r,r,r", [high, low], gl.int32, is_pure=True, pack=1)
-
-
-@gluon.jit
-def _as_operand(words: gl.tensor, acc: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    halves = gl.join(words.to(gl.int16), (words >> 16).to(gl.int16)).reshape(WARPGROUP_M, 2 * words.shape[1])
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
-    return gl.convert_layout(halves.to(DTYPE, bitcast=True), LAYOUT, assert_trivial=True)
-
-
-@gluon.jit
-def _step(
-    state: gl.tuple,
-    query: gl.shared_memory_descriptor,
-    shared: SharedStorage,
-    count: gl.tensor,
-    gain: gl.tensor,
-    limit: gl.tensor,
-    HALF: gl.constexpr,
+def _make_parts(
+    DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, PART: gl.constexpr, REST: gl.constexpr
 ) -> gl.tuple:
-    """The softmax of key tile `count`, while the tensor cores multiply the tile before's weights and values."""
-    keys, values = shared.key, shared.value
-    row_max, row_sum, acc, words = state
-    operand = _as_operand(words, acc, query.dtype)
-    key_stage, value_stage = consumer_wait(keys, count), consumer_wait(values, count - 1)
-    ping_pong_wait(HALF)
-    qk = _start_qk(query, keys.tiles.index(key_stage))
-    pv = warpgroup_mma(operand, values.tiles.index(value_stage), acc, is_async=True)
-    ping_pong_signal(HALF)
-    scores = warpgroup_mma_wait(1, [qk])
-    consumer_release(keys, key_stage)
-    weights, row_max, row_sum, rescale = hopper.online_softmax(scores, row_max, row_sum, gain, limit)
-    # This wait is already over. Its branch keeps ptxas from moving the next one above the exponentials.
-    consumer_wait(values, count - 1)
-    acc, _, weights = warpgroup_mma_wait(0, [pv, operand, weights])
-    consumer_release(values, value_stage)
-    return row_max, row_sum, hopper.scale_rows(acc, rescale), _as_words(weights, query.dtype)
+    parts: gl.tuple = (make_tiles(DTYPE, (COUNT, ROWS, PART)),)
+    if REST > 0:
+        parts += (make_tiles(DTYPE, (COUNT, ROWS, REST)),)
+    return parts
 
 
-@gluon.jit
-def _consumer(
-    shared: SharedStorage,
-    gain: gl.tensor,
-    outputs: Outputs,
-    lse: gl.tensor,
-    HALF: gl.constexpr,
-    SPEC: gl.constexpr,
-    SCHEDULE: gl.constexpr,
-    HEAD_STRIDES: gl.constexpr,
-) -> None:
-    """One half of each work tile's rows."""
-    queries, keys, values, work_copies = shared
-    if HALF == 1:
-        ping_pong_signal(1)
-    taken, count = 0, 0
-    stage = consumer_wait(queries, taken)
-    while hopper.read(work_copies.index(stage), LAST_PAIR) > 0:
-        work, query = work_copies.index(stage), queries.tiles.index(2 * stage + HALF)
-        steps, masked_steps, limit = hopper.plan_walk(work, HALF * WARPGROUP_M, SPEC)
-        key_stage = consumer_wait(keys, count)
-        scores = warpgroup_mma_wait(0, [_start_qk(query, keys.tiles.index(key_stage))])
-        consumer_release(keys, key_stage)
-        row_max, row_sum = hopper.no_keys_yet(SPEC)
-        weights, row_max, row_sum, _decay = hopper.online_softmax(scores, row_max, row_sum, gain, limit)
-        acc = gl.zeros((WARPGROUP_M, SPEC.value_columns), gl.float32, mma_layout(SPEC.value_columns))
-        state = row_max, row_sum, acc, _as_words(weights, query.dtype)
-        for back in range(1, masked_steps):
-            state = _step(state, query, shared, count + back, gain, limit + back * SPEC.block_n, HALF)
-        for back in range(masked_steps, steps):
-            state = _step(state, query, shared, count + back, gain, None, HALF)
-        row_max, row_sum, acc, words = state
-        operand, value_stage = _as_operand(words, acc, query.dtype), consumer_wait(values, count + steps - 1)
-        pv = warpgroup_mma(operand, values.tiles.index(value_stage), acc, is_async=True)
-        acc, operand = warpgroup_mma_wait(0, [pv, operand])
-        consumer_release(values, value_stage)
-
-        hopper.store_statistics(row_max, row_sum, work, lse, outputs, HALF * WARPGROUP_M, SPEC, SCHEDULE, HEAD_STRIDES)
-        result = hopper.scale_rows(acc, hopper.inverse(row_sum))
-        hopper.store_result(result, work, query, outputs, HALF * WARPGROUP_M, 0, SPEC, SCHEDULE, HEAD_STRIDES)
-        consumer_release(queries, stage)
-        taken, count = taken + 1, count + steps
-        stage = consumer_wait(queries, taken)
-    if HALF == 0:
-        ping_pong_wait(0)
-
-
-@gluon.jit(do_not_specialize=["query_stride", "out_stride", "lse_stride", "table_row_stride", "last_tile"])
+@gluon.jit(
+    do_not_specialize=[
+        *("query_stride", "out_stride", "lse_stride", "table_row_stride", "key_head_stride", "value_head_stride"),
+        *("key_scales_by_sequence", "key_scales_by_head", "value_scales_by_sequence", "value_scales_by_head"),
+    ]
+)
 def hopper_attention_kernel(
     query: gl.tensor,
     key_cache: gl.tensor,
     value_cache: gl.tensor,
     block_table: gl.tensor,
+    alibi_slopes: gl.tensor,
+    sinks: gl.tensor,
+    key_scales: gl.tensor,
+    value_scales: gl.tensor,
     out: gl.tensor,
     lse: gl.tensor,
     scratch: gl.tensor,
-    work_tiles: gl.tensor,
-    tile_counter: gl.tensor,
-    scale: gl.float32,
+    work_list: gl.tensor,
+    key_scale: gl.float32,
+    value_scale: gl.float32,
     query_stride: gl.int64,
     out_stride: gl.int64,
     lse_stride: gl.int64,
     table_row_stride: gl.int64,
-    last_tile: gl.int32,
+    key_head_stride: gl.int64,
+    value_head_stride: gl.int64,
+    key_scales_by_sequence: gl.int64,
+    key_scales_by_head: gl.int64,
+    value_scales_by_sequence: gl.int64,
+    value_scales_by_head: gl.int64,
     SPEC: gl.constexpr,
-    SCHEDULE: gl.constexpr,
+    SIZE: gl.constexpr,
     CONFIG: gl.constexpr,
     KEYS: gl.constexpr,
     VALUES: gl.constexpr,
     HEAD_STRIDES: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    """A persistent program. Each of its work tiles is 128 (token, head) pairs over one split of the keys.
+    """A persistent program. Each of its work tiles is 64 (token, head) pairs for each consumer, over a range of keys.
 
-    The tensor cores limit it, as long as each half's exponentials hide behind the other's GEMMs.
+    The tensor cores limit a wide tile, as long as each consumer's exponentials hide behind the others' GEMMs. The
+    cache's bytes limit a narrow one, which only the first consumer attends.
     """
-    DTYPE: gl.constexpr = query.dtype.element_ty
-    # Wide heads leave no room for the next work tile's queries.
-    QUERY_STAGES: gl.constexpr = 2 if SPEC.key_columns <= 128 else 1
-    queries = make_pipeline(make_tiles(DTYPE, (2 * QUERY_STAGES, WARPGROUP_M, SPEC.key_columns)), QUERY_STAGES)
-    keys = make_pipeline(make_tiles(DTYPE, (CONFIG.num_stages, SPEC.block_n, SPEC.key_columns)), CONFIG.num_stages)
-    values = make_pipeline(make_tiles(DTYPE, (CONFIG.num_stages, SPEC.block_n, SPEC.value_columns)), CONFIG.num_stages)
-    shared = SharedStorage(queries, keys, values, make_vectors(gl.int32, (QUERY_STAGES, FIELDS)))
-    outputs = Outputs(out, out_stride, lse_stride, scratch)
-    scheduler = TileScheduler(work_tiles, tile_counter, last_tile)
-    inputs = query, query_stride, key_cache, value_cache, block_table, table_row_stride
-    await_inputs(PDL)
-    gl.warp_specialize(
-        [
-            (_consumer, (shared, scale * LOG2_E, outputs, lse, 0, SPEC, SCHEDULE, HEAD_STRIDES)),
-            (_consumer, (shared, scale * LOG2_E, outputs, lse, 1, SPEC, SCHEDULE, HEAD_STRIDES)),
-            (_producer, (shared, inputs, scheduler, SPEC, KEYS, VALUES, HEAD_STRIDES)),
-        ],
-        [4, 4],
-        [CONFIG.consumer_registers, CONFIG.producer_registers],
+    IS_FP8: gl.constexpr = KEYS.fp8 is not None
+    VALUE_TYPE: gl.constexpr = gl.float16 if IS_FP8 else out.dtype.element_ty
+    KEY_TYPE: gl.constexpr = query.dtype.element_ty if query.dtype.element_ty.is_fp8() else VALUE_TYPE
+    WIDENS_KEYS: gl.constexpr = IS_FP8 and not KEY_TYPE.is_fp8()
+    TURNS: gl.constexpr = CONFIG.consumers * CONFIG.query_stages
+    query_tiles = _make_parts(KEY_TYPE, TURNS, WARPGROUP_M, SPEC.key_part, SPEC.key_rest)
+    key_tiles = _make_parts(KEY_TYPE, CONFIG.num_stages, SPEC.block_n, SPEC.key_part, SPEC.key_rest)
+    value_tiles = _make_parts(VALUE_TYPE, CONFIG.num_stages, SPEC.block_n, SPEC.value_part, SPEC.value_rest)
+    key_staging = _make_parts(gl.uint8, 1, SPEC.block_n, SPEC.key_part, SPEC.key_rest) if WIDENS_KEYS else ()
+    value_staging = _make_parts(gl.uint8, 1, SPEC.block_n, SPEC.value_part, SPEC.value_rest) if IS_FP8 else ()
+    shared = SharedStorage(
+        make_pipeline(query_tiles, TURNS, CONSUMERS=1),
+        make_pipeline(key_tiles, CONFIG.num_stages, 1 if WIDENS_KEYS else 128),
+        make_pipeline(value_tiles, CONFIG.num_stages, 1 if IS_FP8 else 128),
+        make_vectors(gl.int32, (WORK_COPIES * CONFIG.consumers, FIELDS)),
     )
+    inputs = (
+        query,
+        query_stride,
+        key_cache,
+        key_head_stride,
+        value_cache,
+        value_head_stride,
+        block_table,
+        table_row_stride,
+    )
+    keys = Scale(key_scale, key_scales, key_scales_by_sequence, key_scales_by_head)
+    values = Scale(value_scale, value_scales, value_scales_by_sequence, value_scales_by_head)
+    outputs = Outputs(out, out_stride, lse_stride, scratch)
+    await_inputs(PDL)
+    # Triton 3.6 loses the constants of a list that is built up, so each is written out.
+    if CONFIG.consumers == 2:
+        gl.warp_specialize(
+            [
+                (consumer, (shared, keys, values, alibi_slopes, sinks, outputs, lse, 0, SPEC, SIZE, HEAD_STRIDES)),
+                (consumer, (shared, keys, values, alibi_slopes, sinks, outputs, lse, 1, SPEC, SIZE, HEAD_STRIDES)),
+                (
+                    producer,
+                    (shared, key_staging, value_staging, inputs, work_list, SPEC, SIZE, KEYS, VALUES, HEAD_STRIDES),
+                ),
+            ],
+            [4, 4],
+            [CONFIG.consumer_registers, CONFIG.producer_registers],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consumer, (shared, keys, values, alibi_slopes, sinks, outputs, lse, 0, SPEC, SIZE, HEAD_STRIDES)),
+                (consumer, (shared, keys, values, alibi_slopes, sinks, outputs, lse, 1, SPEC, SIZE, HEAD_STRIDES)),
+                (consumer, (shared, keys, values, alibi_slopes, sinks, outputs, lse, 2, SPEC, SIZE, HEAD_STRIDES)),
+                (
+                    producer,
+                    (shared, key_staging, value_staging, inputs, work_list, SPEC, SIZE, KEYS, VALUES, HEAD_STRIDES),
+                ),
+            ],
+            [4, 4, 4],
+            [CONFIG.consumer_registers, CONFIG.consumer_registers, CONFIG.producer_registers],
+        )
 
 
 def _declines(call: PagedCall, target: Target) -> str | None:
-    for name in "window", "softcap", "alibi_slopes", "sinks", "sparsity", "key_starts", "tree_mask":
+    for name in "sparsity", "tree_mask":
         if getattr(call, name) is not None:
             return f"it takes no {name}"
-    if call.block_table is None:
-        return "it needs a block_table"
-    if not call.logit_scale > 0:
-        return "scale is not positive"
-    head_size, head_sizes = call.query.shape[2], HOPPER_TUNING[target].by_head_size
-    if head_size not in head_sizes:
-        return f"query's head size is not one of {', '.join(map(str, head_sizes))}"
     for name in "key_cache", "value_cache":
-        if getattr(call, name).shape[-1] != head_size:
-            return f"{name}'s last dimension is not query's head size"
-    return misaligned(query=call.query, key_cache=call.key_cache, value_cache=call.value_cache, out=call.out)
+        if getattr(call, name).ndim != 4:
+            return f"{name} has its heads in chunks"
+    if call.key_cache.dtype == torch.float8_e4m3fnuz:
+        return "key_cache is in AMD's fp8"
+    return (
+        misaligned(2, out=call.out)
+        or misaligned(call.query.itemsize, query=call.query)
+        or misaligned(call.key_cache.itemsize, key_cache=call.key_cache, value_cache=call.value_cache)
+    )
 
 
 def _defers(call: PagedCall, target: Target) -> str | None:
-    min_rows = HOPPER_TUNING[target].min_rows
-    if mean_queries(call) * (call.query.shape[1] // call.head_groups) < min_rows:
-        return f"query has fewer than {min_rows} (token, head) pairs for each sequence and KV head"
-    return None
+    if target.batch_invariant or not is_decode(call, target):
+        return None
+    return "query has so few tokens that it is quicker not to list the work tiles"
 
 
-def _configure(call: PagedCall, target: Target) -> HopperConfig:
-    return HOPPER_TUNING[target].by_head_size[call.query.shape[2]]
+def _parts(cache: Tensor) -> tuple[int, int]:
+    """Two powers of two that hold a head, of at least the 32 bytes that WGMMA takes. The second may be 0."""
+    size, least = int(cache.shape[3]), 32 // cache.itemsize
+    whole = max(next_power_of_2(size), least)
+    rest = max(next_power_of_2(size - whole // 2), least)
+    return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
 
 
-def _plan(call: PagedCall, target: Target, config: HopperConfig) -> Plan:
-    assert call.block_table is not None
-    _, heads, head_size = call.query.shape
-    spec = Spec(
-        groups=call.head_groups,
-        group_size=heads // call.head_groups,
-        block_m=2 * WARPGROUP_M.value,
-        block_n=config.block_n,
-        key_columns=head_size,
-        value_columns=head_size,
-        value_size=head_size,
-        table_stride=call.block_table.stride(1),
-        lookahead=call.reach,
-    )
-    inputs = {
-        "key_cache": call.key_cache,
-        "value_cache": call.value_cache,
-        "scale": call.logit_scale,
-        "block_table": call.block_table,
-        "table_row_stride": call.block_table.stride(0),
-        "capacity": min(call.capacity, MAX_KEYS),
-        "KEYS": geometry_of(call.key_cache, target),
-        "VALUES": geometry_of(call.value_cache, target),
+def _shared_memory(call: PagedCall, config: PagedHopperConfig) -> int:
+    keys, values = sum(_parts(call.key_cache)), sum(_parts(call.value_cache))
+    staged = 0 if call.key_cache.itemsize == 2 else values + keys * (call.query.itemsize == 2)
+    rows = config.consumers * config.query_stages * WARPGROUP_M.value + config.num_stages * config.block_n
+    return rows * keys * call.query.itemsize + config.block_n * (config.num_stages * values * 2 + staged) + SPARE_BYTES
+
+
+def _configure(call: PagedCall, target: Target) -> PagedHopperConfig:
+    tuning, values = HOPPER_TUNING[target], sum(_parts(call.value_cache))
+    config = tuning.narrow_values if values <= 64 else tuning.usual if values <= 128 else tuning.wide_values
+    for smaller in {"num_stages": 2}, {"query_stages": 1}, {"block_n": 64}, {"block_n": 32}:
+        if _shared_memory(call, config) > target.shared_memory:
+            config = replace(config, **smaller)
+    return config
+
+
+def _scale_arguments(name: str, scale: Tensor | float, number: float, unused: Tensor) -> dict[str, Any]:
+    """The kernel multiplies a number by the element for a sequence and KV head, if there is a tensor."""
+    strides = 0, 0
+    if isinstance(scale, Tensor) and scale.numel() != 1:
+        strides = (0, *scale.stride())[-2:]
+    return {
+        f"{name}_scale": number if isinstance(scale, Tensor) else number * scale,
+        f"{name}_scales": scale if isinstance(scale, Tensor) else unused,
+        f"{name}_scales_by_sequence": strides[0],
+        f"{name}_scales_by_head": strides[1],
     }
-    return plan_persistent(hopper_attention_kernel, inputs, call, spec, config, target)
+
+
+def _geometry(cache: Tensor, target: Target) -> Geometry:
+    """Without the strides that may follow the token count."""
+    geometry = replace(geometry_of(cache, target), head_stride=0)
+    return replace(geometry, slot_stride=0) if geometry.page_size == 1 else geometry
+
+
+def _plan(call: PagedCall, target: Target, config: PagedHopperConfig) -> Plan:
+    is_fp8, table = call.key_cache.dtype in FP8, call.block_table
+    key_scale, value_scale = (call.key_scale, call.value_scale) if is_fp8 else (1.0, 1.0)
+    (key_part, key_rest), (value_part, value_rest) = _parts(call.key_cache), _parts(call.value_cache)
+    # A pointer that is never followed stands for an absent one, since a tuple within a tuple cannot hold None.
+    inputs = {
+        **rows_of(call),
+        **_scale_arguments("key", key_scale, call.logit_scale, call.out),
+        **_scale_arguments("value", value_scale, 1.0, call.out),
+        "key_cache": fp8_as_bytes(call.key_cache),
+        "value_cache": fp8_as_bytes(call.value_cache),
+        "key_head_stride": call.key_cache.stride(2) // (16 // call.key_cache.itemsize),
+        "value_head_stride": call.value_cache.stride(2) // (16 // call.key_cache.itemsize),
+        "block_table": call.out if table is None else table,
+        "table_row_stride": 0 if table is None else table.stride(0),
+        "alibi_slopes": call.alibi_slopes,
+        "sinks": call.sinks,
+        "KEYS": _geometry(call.key_cache, target),
+        "VALUES": _geometry(call.value_cache, target),
+        "CONFIG": config,
+    }
+    common = Spec(
+        groups=call.head_groups,
+        group_size=call.query.shape[1] // call.head_groups,
+        block_m=config.consumers * WARPGROUP_M.value,
+        block_n=config.block_n,
+        key_columns=next_power_of_2(key_part + key_rest),
+        value_columns=next_power_of_2(value_part + value_rest),
+        value_size=call.value_cache.shape[3],
+        table_stride=None if table is None else table.stride(1),
+        lookahead=call.reach,
+        softcap=call.softcap,
+        window=call.window,
+        segment=config.segment if target.batch_invariant else None,
+    )
+    inputs["SPEC"] = HopperSpec(
+        **vars(common),
+        key_part=key_part,
+        key_rest=key_rest,
+        value_part=value_part,
+        value_rest=value_rest,
+        threads=128 * (config.consumers + 1),
+        shifted=call.key_starts is not None,
+        slope_stride=None if call.alibi_slopes is None else call.alibi_slopes.stride(0),
+        sqrt_alibi=call.sqrt_alibi,
+        sink_stride=None if call.sinks is None else call.sinks.stride(0),
+        has_key_scales=isinstance(key_scale, Tensor),
+        has_value_scales=isinstance(value_scale, Tensor),
+        may_be_negative=is_fp8 or call.logit_scale < 0,
+        query_to_fp16=is_fp8 and call.query.dtype == torch.bfloat16,
+        query_in_registers=config.query_in_registers,
+    )
+    capacity, launches = min(call.capacity, MAX_KEYS), []
+    for run in list_work(call, common, config.schedule, target.sm_count, capacity, call.key_starts, call.kept_list):
+        attend = Launch(hopper_attention_kernel, (target.sm_count,), run.shared | inputs)
+        launches += [*run.listing, attend, merge_listed(call, run.shared, config.schedule, target, call.sinks)]
+    return launches
 
 
 HOPPER = Variant(
-    name="hopper",
-    needs=Feature.WGMMA,
-    batch_invariant=False,
-    declines=_declines,
-    defers=_defers,
-    configure=_configure,
-    plan=_plan,
+    name="hopper", needs=Feature.WGMMA, declines=_declines, defers=_defers, configure=_configure, plan=_plan
 )

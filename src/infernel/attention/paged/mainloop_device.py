@@ -10,12 +10,13 @@ from infernel.attention.limits import MAX_KEYS
 from infernel.attention.paged.call import PagedCall, split_scale
 from infernel.attention.paged.sparsity_device import Pattern, position_of_visible
 from infernel.attention.paged.tuning import PagedConfig
+from infernel.attention.split_kv_kernel import sink_state
 from infernel.attention.tile_device import QueryRows, Spec, fp16_factors, load_block_ids, locate_keys, look_up_pages
 from infernel.attention.tuning import MIN_DOT
 from infernel.cache.layout import cache_shape
-from infernel.device.fp8 import from_fp8
+from infernel.device.fp8 import fp8_as_bytes, from_fp8
 from infernel.device.paged_cache import Cache, cache_of, cache_pointers, cache_scale, load_chunked
-from infernel.device.softmax import LOG2_E, LOWEST, SoftmaxState, absorb_keys, capped, empty_state
+from infernel.device.softmax import LOG2_E, SoftmaxState, absorb_keys, capped
 from infernel.device.strided import Heads, Vector, head_pointers, heads_of, load_at, vector_of
 from infernel.runtime.plan import next_power_of_2
 from infernel.runtime.target import Target
@@ -81,7 +82,7 @@ def inputs_of(call: PagedCall, target: Target) -> dict[str, Any]:
     """The arguments that a kernel needs to call `attend`."""
     is_packed = call.block_table is None
     return {
-        "query": heads_of(call.query),
+        "query": heads_of(call.query)._replace(pointer=fp8_as_bytes(call.query)),
         "key_cache": cache_of(call.key_cache, split_scale(call.key_scale)[0], target, is_packed=is_packed),
         "value_cache": cache_of(call.value_cache, split_scale(call.value_scale)[0], target, is_packed=is_packed),
         "alibi_slopes": vector_of(call.alibi_slopes),
@@ -102,8 +103,10 @@ def _load_query(
     token, head, _, is_row = rows
     column = tl.arange(0, SPEC.key_columns)
     query = tl.load(
-        head_pointers(queries, token, head, column), is_row[:, None] & (column < GEOMETRY.head_size)[None, :], 0.0
+        head_pointers(queries, token, head, column), is_row[:, None] & (column < GEOMETRY.head_size)[None, :], 0
     )
+    if query.dtype == tl.uint8:
+        query = from_fp8(query, GEOMETRY.fp8)
     scale = tl.full((), scale, tl.float32) * LOG2_E
     if GEOMETRY.fp8 is not None:
         scale *= cache_scale(key_cache, kv_head)
@@ -239,36 +242,26 @@ def attend(
     alibi_slopes: Vector,
     sinks: Vector,
     scale: tl.tensor,
-    pages: tl.tensor,
-    origin: tl.tensor,
-    group: tl.tensor,
     rows: QueryRows,
-    start: tl.tensor,
-    end: tl.tensor,
-    shared_start: tl.tensor,
-    shared_end: tl.tensor,
-    blocks: tl.tuple,
+    keys: KeyRange,
+    seen_by_all: tl.tuple,
     tree: tl.tuple,
     with_sinks: tl.tensor,
     SPEC: tl.constexpr,
 ) -> SoftmaxState:
-    """The softmax state of `rows` over the keys of a `KeyRange`, whose fields come one by one.
+    """The softmax state of `rows` over `keys`.
 
-    Keys from `shared_start` to `shared_end`, a part of that range, are seen by every row. `tree` is empty, or as
-    `_in_tree` takes it.
+    `seen_by_all` is the start and end of those that need no mask. `tree` is empty, or as `_in_tree` takes it.
     """
     _, head, position, is_row = rows
-    kv_head = group // SPEC.groups_per_kv_head
+    kv_head, start, end = keys.kv_head, keys.start, keys.end
+    shared_start, shared_end = seen_by_all
     tile, gain = _load_query(query, key_cache, kv_head, scale, rows, SPEC)
     slope = gain
     if alibi_slopes is not None:
         slope = load_at(alibi_slopes, head, is_row).to(tl.float32) * LOG2_E
-    state = empty_state(SPEC.block_m, SPEC.value_columns)
-    if sinks is not None:
-        sink = tl.where(with_sinks, load_at(sinks, head, is_row).to(tl.float32) * LOG2_E, float("-inf"))
-        state = SoftmaxState(tl.maximum(sink, LOWEST), (sink > LOWEST).to(tl.float32), state.acc)
+    state = sink_state(sinks, head, is_row & with_sinks, SPEC.value_columns)
     queries = tile, gain, slope, position
-    keys = KeyRange(pages, origin, kv_head, start, end, blocks)
     first_step = start // SPEC.block_n
     last_step = tl.where(end > start, tl.cdiv(end, SPEC.block_n), first_step)
     if SPEC.peel_edges:

@@ -87,7 +87,7 @@ def paged_attention(
     _run(
         *(query, key_cache, value_cache, block_table, seq_lens, query_starts, scale, window, softcap, alibi_slopes),
         *(sqrt_alibi, sinks, listed_sparsity(sparsity), key_scale, value_scale, out, lse),
-        *(key_starts, lookahead, tree_mask),
+        *(key_starts, lookahead, tree_mask, None, False),
     )
     return out
 

@@ -1,4 +1,4 @@
-"""The paged attention kernel for any GPU: FlashAttention 2 with flash-decoding's split-KV."""
+"""The paged attention kernels for any GPU: FlashAttention 2 with flash-decoding's split-KV."""
 
 from dataclasses import replace
 
@@ -7,27 +7,103 @@ import triton
 import triton.language as tl
 
 from infernel.attention.paged.call import PagedCall, split_scale
-from infernel.attention.paged.mainloop_device import attend, inputs_of, spec_of
+from infernel.attention.paged.mainloop_device import KeyRange, attend, inputs_of, spec_of
 from infernel.attention.paged.sparsity_device import count_visible_before, visible_blocks
 from infernel.attention.paged.tuning import PORTABLE_TUNING, PagedConfig
-from infernel.attention.scheduler_device import keys_of_split, locate, mean_queries, prefetch_metadata, tile_extent
-from infernel.attention.split_kv_kernel import plan_split_kv, store_split
-from infernel.attention.tile_device import QueryRows
+from infernel.attention.scheduler_device import (
+    key_range,
+    keys_of_split,
+    locate,
+    mean_queries,
+    prefetch_metadata,
+    tile_extent,
+)
+from infernel.attention.split_kv_kernel import merge_listed, plan_split_kv, sink_state, store_part, store_result
+from infernel.attention.tile_device import QueryRows, tokens_and_heads
 from infernel.attention.tuning import MIN_DOT
+from infernel.attention.work_list_device import TILE_COUNT, WorkTile, load_work_tile
+from infernel.attention.work_list_kernel import list_work
 from infernel.cache.layout import by_slot, cache_shape
 from infernel.device.axes import Axes, loose_axes_of, pointer_at, stride_of
 from infernel.device.paged_cache import Cache
 from infernel.device.pdl import await_inputs
-from infernel.device.softmax import SoftmaxState
-from infernel.device.strided import Heads, Vector, load_at, vector_of
+from infernel.device.softmax import SoftmaxState, empty_state, fold, normalised
+from infernel.device.strided import Heads, Vector, heads_of, load_at, vector_of
 from infernel.runtime.checks import FP8
-from infernel.runtime.plan import Plan, next_power_of_2
+from infernel.runtime.plan import Launch, Plan, next_power_of_2
 from infernel.runtime.target import Target
 from infernel.runtime.variants import Variant
 
 
+@triton.jit
+def _attend_work_tile(
+    query: Heads,
+    key_cache: Cache,
+    value_cache: Cache,
+    alibi_slopes: Vector,
+    sinks: Vector,
+    scale: tl.tensor,
+    block_table: tl.tensor,
+    table_row_stride: tl.tensor,
+    key_scales: Axes,
+    value_scales: Axes,
+    tree_mask: Axes,
+    max_queries: tl.tensor,
+    out: Heads,
+    lse: Heads,
+    scratch: tl.tensor,
+    work: WorkTile,
+    blocks: tl.tuple,
+    SPEC: tl.constexpr,
+    SCRATCH_ROWS: tl.constexpr,
+) -> None:
+    pair = work.first_pair + tl.arange(0, SPEC.block_m)
+    token, head = tokens_and_heads(work.first_row, pair, work.group, SPEC)
+    rows = QueryRows(token, head, work.first_position + pair // SPEC.group_size, pair < work.last_pair)
+    shared_start = work.start
+    shared_end = tl.maximum(work.first_position + work.first_pair // SPEC.group_size + (1 + SPEC.lookahead), 0)
+    if SPEC.window is not None:
+        shared_start = work.first_position + (work.last_pair - 1) // SPEC.group_size + 1 - SPEC.window
+    tree: tl.tuple = ()
+    if tree_mask is not None:
+        shared_end, columns = tl.maximum(work.first_position, 0), tl.where(rows.is_row, max_queries, 0)
+        tree = pointer_at(tree_mask, (token,)), columns, stride_of(tree_mask, 1), work.first_position
+    pages = 0 if block_table is None else block_table + work.sequence * table_row_stride
+    kv_head = work.group // SPEC.groups_per_kv_head
+    if key_scales is not None:
+        scale *= tl.load(pointer_at(key_scales, (work.sequence, kv_head))).to(tl.float32)
+
+    total, segments = empty_state(SPEC.block_m, SPEC.value_columns), 1
+    if SPEC.segment is not None:
+        total = sink_state(sinks, head, rows.is_row, SPEC.value_columns)
+        last_segment = tl.maximum(work.end - 1, work.start) // SPEC.segment
+        segments = last_segment - work.start // SPEC.segment + 1
+    for back in range(segments):
+        start, end = work.start, work.end
+        if SPEC.segment is not None:
+            edge = (last_segment - back) * SPEC.segment
+            start, end = tl.maximum(start, edge), tl.minimum(end, edge + SPEC.segment)
+        keys = KeyRange(pages, work.origin, kv_head, start, end, blocks)
+        seen_by_all = tl.maximum(shared_start, start), tl.minimum(shared_end, end)
+        with_sinks = SPEC.segment is None and work.splits == 1
+        state = attend(
+            query, key_cache, value_cache, alibi_slopes, sinks, scale, rows, keys, seen_by_all, tree, with_sinks, SPEC
+        )
+        if value_scales is not None:
+            value_scale = tl.load(pointer_at(value_scales, (work.sequence, kv_head))).to(tl.float32)
+            state = SoftmaxState(state.row_max, state.row_sum, state.acc * value_scale)
+        if work.splits > 1:
+            store_part(scratch, work.part, rows.is_row, state, SPEC, SCRATCH_ROWS)
+        elif SPEC.segment is None:
+            store_result(out, lse, token, head, rows.is_row, state, 0, SPEC)
+        else:
+            total = fold(total, state.row_max, state.row_sum, normalised(state))
+    if SPEC.segment is not None and work.splits == 1:
+        store_result(out, lse, token, head, rows.is_row, total, 0, SPEC)
+
+
 @triton.jit(do_not_specialize=["first", "count", "table_row_stride", "capacity", "max_queries"])
-def paged_attention_kernel(
+def paged_decode_kernel(
     query: Heads,
     key_cache: Cache,
     value_cache: Cache,
@@ -53,10 +129,7 @@ def paged_attention_kernel(
     SCHEDULE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program attends a tile of (token, head) pairs that share a KV head over one split of the keys.
-
-    In decode the cache's bytes limit it; in prefill, the tensor cores and the exponentials between their GEMMs.
-    """
+    """One program finds its work tile, of a sequence with a few queries, and attends it. The cache's bytes limit it."""
     if PDL:
         prefetch_metadata(
             seq_lens, block_table, first, count, table_row_stride, capacity // key_cache.geometry.page_size, SPEC
@@ -67,68 +140,74 @@ def paged_attention_kernel(
     if splits == 0:
         return
     first_row, first_position, first_pair, last_pair = tile_extent(seq_lens, query_starts, sequence, tile, SPEC)
-    pair = first_pair + tl.arange(0, SPEC.block_m)
-    is_row = pair < last_pair
-    token, head = first_row + pair // SPEC.group_size, group * SPEC.group_size + pair % SPEC.group_size
-
-    earliest, latest = (
-        first_position + first_pair // SPEC.group_size,
-        first_position + (last_pair - 1) // SPEC.group_size,
-    )
-    start, shared_start, origin = 0, 0, 0
+    length, origin = load_at(seq_lens, sequence, sequence >= 0).to(tl.int32), 0
     if key_starts is not None:
         origin = tl.maximum(load_at(key_starts, sequence, sequence >= 0).to(tl.int32), 0)
-        capacity -= origin
-    if SPEC.lookahead > 0:
-        capacity = tl.minimum(capacity, load_at(seq_lens, sequence, sequence >= 0).to(tl.int32))
-    end = tl.minimum(tl.maximum(latest + (1 + SPEC.lookahead), 0), capacity)
-    shared_end = tl.maximum(earliest + (1 + SPEC.lookahead), 0)
-    tree: tl.tuple = ()
-    if tree_mask is not None:
-        shared_end = tl.maximum(first_position, 0)
-        tree = (
-            pointer_at(tree_mask, (token,)),
-            tl.where(is_row, max_queries, 0),
-            stride_of(tree_mask, 1),
-            first_position,
-        )
-    if SPEC.window is not None:
-        start, shared_start = tl.maximum(earliest + 1 - SPEC.window, 0), latest + 1 - SPEC.window
+    start, end = key_range(first_position, first_pair, last_pair, length, capacity - origin, SPEC)
     blocks = ()
     if SPEC.pattern is not None:
-        blocks = visible_blocks(shared_end, group, SPEC.pattern)
+        blocks = visible_blocks(tl.maximum(length, 0), group, SPEC.pattern)
         end = count_visible_before(end, blocks, SPEC.pattern)
     start, end = keys_of_split(start, end, split, splits, SPEC)
-
-    pages = 0 if block_table is None else block_table + sequence * table_row_stride
-    if key_scales is not None:
-        scale *= tl.load(pointer_at(key_scales, (sequence, group // SPEC.groups_per_kv_head))).to(tl.float32)
-    rows = QueryRows(token, head, first_position + pair // SPEC.group_size, is_row)
-    shared_start, shared_end = tl.maximum(shared_start, start), tl.minimum(shared_end, end)
-    state = attend(
-        query,
-        key_cache,
-        value_cache,
-        alibi_slopes,
-        sinks,
-        scale,
-        pages,
-        origin,
-        group,
-        rows,
-        start,
-        end,
-        shared_start,
-        shared_end,
-        blocks,
-        tree,
-        split == 0,
-        SPEC,
+    part = tl.program_id(0) * SPEC.block_m
+    work = WorkTile(
+        sequence, group, first_row, first_position, first_pair, last_pair, start, end, origin, part, split, splits
     )
-    if value_scales is not None:
-        value_scale = tl.load(pointer_at(value_scales, (sequence, group // SPEC.groups_per_kv_head))).to(tl.float32)
-        state = SoftmaxState(state.row_max, state.row_sum, state.acc * value_scale)
-    store_split(out, lse, scratch, item, group, splits, rows, state, SPEC, SCHEDULE)
+    _attend_work_tile(
+        query, key_cache, value_cache, alibi_slopes, sinks, scale, block_table, table_row_stride, key_scales,
+        value_scales, tree_mask, max_queries, out, lse, scratch, work, blocks, SPEC, SCHEDULE.scratch_rows,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["table_row_stride", "max_queries"])
+def paged_attention_kernel(
+    query: Heads,
+    key_cache: Cache,
+    value_cache: Cache,
+    alibi_slopes: Vector,
+    sinks: Vector,
+    scale: tl.float32,
+    block_table: tl.tensor,
+    out: Heads,
+    lse: Heads,
+    scratch: tl.tensor,
+    work_list: tl.tensor,
+    table_row_stride: tl.int64,
+    key_scales: Axes,
+    value_scales: Axes,
+    tree_mask: Axes,
+    max_queries: tl.int32,
+    SPEC: tl.constexpr,
+    NARROW: tl.constexpr,
+    SIZE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program attends one tile of the work list, in the shape of NARROW if that holds it.
+
+    The cache's bytes limit a narrow tile. The tensor cores, and the exponentials between their GEMMs, limit a wide one.
+    """
+    await_inputs(PDL)
+    if tl.program_id(0) >= tl.load(work_list + TILE_COUNT):
+        return
+    work = load_work_tile(work_list, tl.program_id(0), SIZE)
+    if NARROW.block_m < SPEC.block_m and work.last_pair - work.first_pair <= NARROW.block_m:
+        _attend_work_tile(
+            query, key_cache, value_cache, alibi_slopes, sinks, scale, block_table, table_row_stride, key_scales,
+            value_scales, tree_mask, max_queries, out, lse, scratch, work, (), NARROW, SIZE.scratch_rows,
+        )  # fmt: skip
+    else:
+        _attend_work_tile(
+            query, key_cache, value_cache, alibi_slopes, sinks, scale, block_table, table_row_stride, key_scales,
+            value_scales, tree_mask, max_queries, out, lse, scratch, work, (), SPEC, SIZE.scratch_rows,
+        )  # fmt: skip
+
+
+def is_decode(call: PagedCall, target: Target) -> bool:
+    """Whether the shapes alone show that no sequence has more than a few queries."""
+    if call.query_starts is None:
+        return True
+    most_queries = call.query.shape[0] - call.seq_lens.shape[0] + 1
+    return most_queries <= max(1, PORTABLE_TUNING[target].max_decode_rows // (call.query.shape[1] // call.head_groups))
 
 
 def configure(call: PagedCall, target: Target) -> PagedConfig:
@@ -142,7 +221,7 @@ def configure(call: PagedCall, target: Target) -> PagedConfig:
     config = replace(config, peel_edges=(config.peel_edges or is_transposed) and not target.batch_invariant)
     while config.block_n > MIN_DOT:
         elements = config.num_stages * config.block_n * (key_columns + value_columns) + config.block_m * key_columns
-        if elements * call.query.itemsize + 2048 <= target.shared_memory:
+        if elements * call.out.itemsize + 2048 <= target.shared_memory:
             break
         config = replace(config, block_n=config.block_n // 2)
     return config
@@ -153,10 +232,10 @@ def _tuned_config(call: PagedCall, columns: int, is_transposed: bool, target: Ta
     if call.query.dtype == torch.float32:
         return tuning.fp32
     if target.batch_invariant:
-        return tuning.medium
+        return tuning.medium if columns <= 128 else tuning.wide_invariant
     queries = mean_queries(call)
     rows = queries * (call.query.shape[1] // call.head_groups)
-    if rows <= tuning.max_decode_rows:
+    if rows <= tuning.max_decode_rows and is_decode(call, target):
         most_keys = call.seq_lens.shape[0] * call.capacity * cache_shape(call.key_cache).heads
         if most_keys <= target.sm_count * tuning.decode.block_n:
             config = tuning.small_decode
@@ -171,7 +250,7 @@ def _tuned_config(call: PagedCall, columns: int, is_transposed: bool, target: Ta
 
 
 def _plan(call: PagedCall, target: Target, config: PagedConfig) -> Plan:
-    is_scaled = call.key_cache.dtype in FP8
+    is_scaled, spec = call.key_cache.dtype in FP8, spec_of(call, config)
     inputs = inputs_of(call, target) | {
         "key_starts": vector_of(call.key_starts),
         "key_scales": loose_axes_of(split_scale(call.key_scale)[1] if is_scaled else None),
@@ -179,7 +258,20 @@ def _plan(call: PagedCall, target: Target, config: PagedConfig) -> Plan:
         "tree_mask": loose_axes_of(call.tree_mask),
         "max_queries": 0 if call.tree_mask is None else call.tree_mask.shape[1],
     }
-    return plan_split_kv(paged_attention_kernel, inputs, call, spec_of(call, config), config, target)
+    if call.pattern or (not target.batch_invariant and is_decode(call, target)):
+        return plan_split_kv(paged_decode_kernel, inputs, call, spec, config, target)
+    if target.batch_invariant:
+        # A narrow tile would sum in another order.
+        spec = narrow = replace(spec, segment=config.segment)
+    else:
+        narrow = replace(spec, block_m=min(spec.block_m, config.schedule.narrow_rows))
+    inputs |= {"out": heads_of(call.out), "lse": heads_of(call.lse), "NARROW": narrow}
+    programs, launches = target.sm_count * config.programs_per_sm, []
+    for run in list_work(call, spec, config.schedule, programs, inputs["capacity"], call.key_starts, call.kept_list):
+        grid, options = (run.most_work_tiles,), (config.num_warps, config.num_stages, config.options)
+        attend_tiles = Launch(paged_attention_kernel, grid, run.shared | inputs, *options)
+        launches += [*run.listing, attend_tiles, merge_listed(call, run.shared, config.schedule, target, call.sinks)]
+    return launches
 
 
 PORTABLE = Variant(name="portable", configure=configure, plan=_plan)

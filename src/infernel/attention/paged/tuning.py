@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from infernel.attention.tuning import HopperConfig, PortableConfig
+from infernel.attention.tuning import HopperConfig, ListConfig, PortableConfig
 from infernel.runtime.variants import Table
+
+# The keys to a split in batch-invariant mode. Shorter ones spread a decode over more SMs, and interrupt a prefill more.
+SEGMENT = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,6 +14,10 @@ class PagedConfig(PortableConfig):
     peel_edges: bool = False
     """Give partly masked steps loops of their own, so that the main loop's loads need no mask."""
     edge_stages: int = 1
+    schedule: ListConfig = ListConfig(
+        narrow_rows=16, narrow_step=0.8, tile_cost=3.0, min_split=4.0, parts_per_program=8
+    )
+    segment: int = SEGMENT
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +30,8 @@ class PortableTuning:
     max_decode_rows: int
     medium: PagedConfig
     """For up to its `block_m` pairs, heads wider than 128 and batch-invariant mode. Sized by the registers."""
+    wide_invariant: PagedConfig
+    """For heads wider than 128 in that mode, which has two accumulators."""
     prefill: PagedConfig
     """Its register limit leaves no room for more than the plain softmax."""
     long_prefill: PagedConfig
@@ -33,32 +42,46 @@ class PortableTuning:
     fp32: PagedConfig
 
 
-_PREFILL = PagedConfig(
-    block_m=128, block_n=64, num_warps=8, num_stages=2, programs_per_sm=2, min_split=512, peel_edges=True
-)
+_PREFILL = PagedConfig(block_m=128, block_n=64, num_warps=8, num_stages=2, programs_per_sm=2, peel_edges=True)
 _ANY_GPU = PortableTuning(
     decode=PagedConfig(block_m=16, block_n=128, num_warps=4, num_stages=3, min_split=128),
     small_decode=PagedConfig(block_m=16, block_n=64, num_warps=4, num_stages=2, min_split=64),
     fp8_decode=PagedConfig(block_m=16, block_n=32, num_warps=2, num_stages=3, programs_per_sm=4, min_split=64),
     max_decode_rows=32,
     medium=PagedConfig(block_m=64, block_n=64, num_warps=4, num_stages=3, programs_per_sm=2, min_split=256),
+    wide_invariant=PagedConfig(block_m=32, block_n=64, num_warps=4, num_stages=3, programs_per_sm=2),
     prefill=_PREFILL,
-    long_prefill=PagedConfig(block_m=128, block_n=128, num_warps=8, num_stages=3, min_split=512, peel_edges=True),
+    long_prefill=PagedConfig(block_m=128, block_n=128, num_warps=8, num_stages=3, peel_edges=True),
     min_long_queries=4096,
-    general_prefill=PagedConfig(block_m=128, block_n=64, num_warps=8, num_stages=3, min_split=512, peel_edges=True),
+    general_prefill=PagedConfig(block_m=128, block_n=64, num_warps=8, num_stages=3, peel_edges=True),
     fp32=PagedConfig(block_m=16, block_n=32, num_warps=4, num_stages=2, programs_per_sm=2, min_split=64),
 )
 PORTABLE_TUNING = Table(sm_90=replace(_ANY_GPU, prefill=replace(_PREFILL, max_registers=128)), other=_ANY_GPU)
 
 
 @dataclass(frozen=True, kw_only=True)
+class PagedHopperConfig(HopperConfig):
+    consumers: int = 2
+    """Warpgroups, with 64 (token, head) pairs each."""
+    query_stages: int = 1
+    query_in_registers: bool = False
+    segment: int = SEGMENT
+
+
+@dataclass(frozen=True, kw_only=True)
 class HopperTuning:
-    by_head_size: dict[int, HopperConfig]
-    min_rows: int
-    """With fewer (token, head) pairs to a sequence and KV head, the portable kernel is faster."""
+    """Each has as many of its `num_stages` as fit."""
+
+    narrow_values: PagedHopperConfig
+    """For values of up to 64 columns."""
+    usual: PagedHopperConfig
+    wide_values: PagedHopperConfig
+    """For values of more than 128, whose accumulator leaves fewer registers for the logits."""
 
 
-_HOPPER = HopperConfig(block_n=128, num_stages=2, min_split=512, consumer_registers=216, producer_registers=72)
+_HOPPER = PagedHopperConfig(
+    block_n=128, num_stages=3, consumer_registers=216, producer_registers=72, schedule=ListConfig(narrow_rows=64)
+)
 HOPPER_TUNING = Table(
-    sm_90=HopperTuning(by_head_size={64: _HOPPER, 128: _HOPPER, 256: replace(_HOPPER, block_n=64)}, min_rows=65)
+    sm_90=HopperTuning(narrow_values=_HOPPER, usual=_HOPPER, wide_values=replace(_HOPPER, block_n=64))
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from infernel.attention.paged.mainloop_device import attend, inputs_of, spec_of
+from infernel.attention.paged.mainloop_device import KeyRange, attend, inputs_of, spec_of
 from infernel.attention.paged.portable_kernel import configure
 from infernel.attention.paged.sparsity_device import count_visible_before, visible_blocks
 from infernel.attention.paged.tuning import PagedConfig
@@ -69,26 +69,8 @@ def attend_partition_kernel(
     is_row, head = member < SPEC.group_size, group * SPEC.group_size + member
     rows = QueryRows(tl.zeros_like(member) + sequence, head, tl.zeros_like(member) + length - 1, is_row)
     pages = block_table + sequence * table_row_stride
-    state = attend(
-        query,
-        key_cache,
-        value_cache,
-        alibi_slopes,
-        sinks,
-        scale,
-        pages,
-        0,
-        group,
-        rows,
-        start,
-        end,
-        start,
-        end,
-        blocks,
-        (),
-        False,
-        SPEC,
-    )
+    keys = KeyRange(pages, 0, group // SPEC.groups_per_kv_head, start, end, blocks)
+    state = attend(query, key_cache, value_cache, alibi_slopes, sinks, scale, rows, keys, (start, end), (), False, SPEC)
     index = (sequence.to(tl.int64) * SPEC.groups * SPEC.group_size + head) * partitions + partition
     tl.store(max_logits + index, tl.where(state.row_sum == 0, LOWEST, state.row_max * LN_2), is_row)
     tl.store(exp_sums + index, state.row_sum, is_row)

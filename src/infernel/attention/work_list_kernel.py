@@ -1,0 +1,284 @@
+"""The tile scheduler for any batch: it lists work tiles on the GPU, from the actual lengths, with no host sync.
+
+Programs take the tiles in the list's order. Three rules make that order:
+
+- Tiles are split along their keys only where a model of the waves says that the batch then ends sooner.
+- Longer tiles come first, and the tiles of a few heads together, so that they find each other's keys in L2.
+- Narrow tiles, which memory limits, are spread among the wide ones, which the tensor cores limit. Both kinds then run
+  all the time, as in POD-Attention, though on different SMs.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from infernel.attention.scheduler_device import Batch, describe, even_runs, key_range, keys_of_split, most_tiles
+from infernel.attention.tile_device import Spec
+from infernel.attention.tuning import ListConfig
+from infernel.attention.work_list_device import (
+    FIELDS,
+    LAST_PAIR,
+    PART_COUNT,
+    TILE_COUNT,
+    TILE_COUNTER,
+    ListSize,
+    WorkTile,
+    store_work_tiles,
+    work_tile_at,
+)
+from infernel.device.pdl import await_inputs
+from infernel.device.strided import Vector, load_at, vector_of
+from infernel.runtime.plan import Launch, ceil_div
+from infernel.runtime.view import Scratch
+
+BLOCK = tl.constexpr(128)
+"""The work tiles that a program writes at once."""
+MAX_CHUNKS = 16
+FEW_SEQUENCES = 128
+RATIO_BITS = tl.constexpr(12)
+"""After the point, in the ratio of narrow to wide tiles."""
+
+
+class Demand(NamedTuple):
+    """What each sequence asks for. Costs are in steps of a wide tile."""
+
+    tiles: tl.tensor
+    """For all groups of heads."""
+    rows: tl.tensor
+    """Of its largest tile."""
+    steps: tl.tensor
+    """Of its longest tile."""
+    longest: tl.tensor
+    shortest: tl.tensor
+    is_narrow: tl.tensor
+    segments: tl.tensor
+    """That its queries see, in batch-invariant mode."""
+
+
+@triton.jit
+def _spanned(start: tl.tensor, end: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    return tl.maximum(end - 1, start) // UNIT - start // UNIT + 1
+
+
+@triton.jit
+def _demand(
+    length: tl.tensor, queries: tl.tensor, capacity: tl.tensor, SPEC: tl.constexpr, CONFIG: tl.constexpr
+) -> Demand:
+    pairs = tl.maximum(queries, 0) * SPEC.group_size
+    rows, first_position = tl.minimum(pairs, SPEC.block_m), length - queries
+    start, first_end = key_range(first_position, 0, rows, length, capacity, SPEC)
+    last_start, end = key_range(first_position, pairs - rows, pairs, length, capacity, SPEC)
+    first_steps, last_steps = _spanned(start, first_end, SPEC.block_n), _spanned(last_start, end, SPEC.block_n)
+    steps, is_narrow = tl.maximum(first_steps, last_steps), pairs <= CONFIG.narrow_rows
+    unit = tl.where(pairs == 0, 0.0, tl.where(is_narrow, CONFIG.narrow_step, 1.0))
+    tiles = tl.cdiv(pairs, SPEC.block_m) * SPEC.groups
+    segments = steps if SPEC.segment is None else _spanned(start, end, SPEC.segment)
+    return Demand(tiles, rows, steps, steps * unit, tl.minimum(first_steps, last_steps) * unit, is_narrow, segments)
+
+
+@triton.jit
+def _longest_split(
+    demand: Demand, narrow_work: tl.tensor, wide_work: tl.tensor, SIZE: tl.constexpr, CONFIG: tl.constexpr
+) -> tl.tensor:
+    """The cost above which a tile is split.
+
+    A batch takes each program's share of the work, or the waves of its longest tiles if that is more. This tries
+    every number of splits for those.
+    """
+    share, worst = (narrow_work + wide_work) / SIZE.programs, tl.max(demand.longest)
+    # A causal sequence's tiles lengthen evenly, so only some are within a quarter of the longest.
+    fraction = (demand.longest - 0.75 * worst + 0.5) / (demand.longest - demand.shortest + 0.5)
+    tiles = tl.ceil(demand.tiles * tl.minimum(tl.maximum(fraction, 0.0), 1.0))
+    count = tl.maximum(tl.sum(tiles), 1.0)
+    mean, rows = tl.sum(tiles * demand.longest) / count, tl.sum(tiles * demand.rows) / count
+    splits = (1 + tl.arange(0, CONFIG.max_splits)).to(tl.float32)
+    overhead = CONFIG.tile_cost + tl.where(splits > 1, rows * CONFIG.row_cost, 0.0)
+    waves = tl.ceil((count * splits - 0.5) / SIZE.programs)
+    time = share + count * (splits * overhead - CONFIG.tile_cost) / SIZE.programs
+    time = tl.maximum(time, tl.maximum(waves * (mean / splits + overhead), worst / splits + overhead))
+    # Each split also costs the merge a little, which settles ties.
+    time += tl.where(splits > 1, CONFIG.merge_cost + splits / 64, 0.0)
+    time = tl.where((splits == 1) | (worst >= splits * CONFIG.min_split), time, float("inf"))
+    longest = worst / tl.min(tl.where(time == tl.min(time), splits, CONFIG.max_splits))
+    # The two kinds overlap only if tiles are short enough for programs to change between them.
+    is_mixed = tl.minimum(narrow_work, wide_work) > CONFIG.mixed_share * (narrow_work + wide_work)
+    return tl.where(is_mixed, tl.minimum(longest, tl.maximum(share / CONFIG.mixed_waves, CONFIG.mixed_split)), longest)
+
+
+@triton.jit
+def _splits(
+    demand: Demand, longest: tl.tensor, SPEC: tl.constexpr, SIZE: tl.constexpr, CONFIG: tl.constexpr
+) -> tl.tuple:
+    """For each sequence: its tiles' splits, and the parts (above bit 32) and scratch rows of the sequences before."""
+    # The nudge keeps a quotient that is exactly whole from rounding up.
+    splits = tl.ceil(demand.longest / tl.maximum(longest, 0.1) - 0.01).to(tl.int32)
+    if SPEC.segment is None:
+        splits = tl.maximum(tl.minimum(splits, tl.minimum(demand.steps, CONFIG.max_splits)), 1)
+    else:
+        splits = tl.where(splits > 1, demand.segments, 1)
+    parts = tl.where(splits > 1, demand.tiles.to(tl.int64) * splits, 0)
+    parts = tl.where((parts <= SIZE.max_parts) & (parts * demand.rows <= SIZE.scratch_rows), parts, 0)
+    wanted = (parts << 32) + parts * demand.rows
+    taken = tl.cumsum(wanted, 0)
+    fits = (parts > 0) & (taken >> 32 <= SIZE.max_parts) & (taken.to(tl.int32) <= SIZE.scratch_rows)
+    return tl.where(fits, splits, 1), taken - wanted
+
+
+@triton.jit
+def _last_start(work: tl.tensor, tiles: tl.tensor, share: tl.tensor) -> tl.tensor:
+    """The part of the batch's time within which the tiles of one kind must start, to end with it."""
+    return tl.maximum(1 - work / tl.maximum(tiles, 1) / tl.maximum(share, 1.0), 0.1)
+
+
+@triton.jit(do_not_specialize=["first", "count", "capacity"])
+def list_work_kernel(
+    seq_lens: Vector,
+    query_starts: Vector,
+    key_starts: Vector,
+    work_list: tl.tensor,
+    first: tl.int32,
+    count: tl.int32,
+    capacity: tl.int32,
+    SPEC: tl.constexpr,
+    SIZE: tl.constexpr,
+    CONFIG: tl.constexpr,
+    LANES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program works out the whole batch's order, and writes some tiles of one sequence. Latency limits it."""
+    await_inputs(PDL)
+    lane, own, chunk = tl.arange(0, LANES), tl.program_id(0), tl.program_id(1)
+    lengths, _, all_queries = describe(seq_lens, query_starts, first + lane, lane < count)
+    length, first_row, queries = describe(seq_lens, query_starts, first + own, own >= 0)
+    origin = 0
+    if key_starts is not None:
+        origin = tl.maximum(load_at(key_starts, first + own, own >= 0).to(tl.int32), 0)
+    pairs = tl.maximum(queries, 0) * SPEC.group_size
+    tiles = tl.cdiv(pairs, SPEC.block_m)
+    chunks = tl.minimum(tl.maximum(tl.cdiv(tiles * SPEC.groups, BLOCK), 1), tl.num_programs(1))
+    if chunk >= chunks:
+        return
+
+    demand = _demand(lengths, all_queries, capacity, SPEC, CONFIG)
+    work = demand.tiles * ((demand.longest + demand.shortest) / 2 + CONFIG.tile_cost)
+    narrow_work = tl.sum(tl.where(demand.is_narrow, work, 0.0))
+    wide_work = tl.sum(tl.where(demand.is_narrow, 0.0, work))
+    longest = _longest_split(demand, narrow_work, wide_work, SIZE, CONFIG)
+    all_splits, all_parts = _splits(demand, longest, SPEC, SIZE, CONFIG)
+    items, ranks = demand.tiles * all_splits, (demand.steps + all_splits - 1) // all_splits
+    # Two numbers ride in each 64-bit reduction, since every one delays the attention kernel.
+    rank_and_splits = tl.sum(tl.where(lane == own, (ranks.to(tl.int64) << 32) + all_splits, 0))
+    rank, splits = (rank_and_splits >> 32).to(tl.int32), rank_and_splits.to(tl.int32)
+    parts_before = tl.sum(tl.where(lane == own, all_parts, 0))
+    counts = tl.sum(items.to(tl.int64) << tl.where(demand.is_narrow, 32, 0))
+    narrow_count, wide_count = (counts >> 32).to(tl.int32), counts.to(tl.int32)
+    is_narrow = pairs <= CONFIG.narrow_rows
+    is_earlier = (demand.is_narrow == is_narrow) & ((ranks > rank) | ((ranks == rank) & (lane < own)))
+    before = tl.sum(tl.where(is_earlier, items, 0))
+
+    share = (narrow_work + wide_work) / SIZE.programs
+    ratio = _last_start(wide_work, wide_count, share) / _last_start(narrow_work, narrow_count, share)
+    ratio = tl.maximum((ratio * narrow_count / tl.maximum(wide_count, 1) * (1 << RATIO_BITS)).to(tl.int64), 1)
+
+    # A section is the fewest heads whose tiles, longest first, fill the programs twice.
+    per_head = tl.maximum(tiles * splits, 1)
+    section_heads = tl.minimum(tl.cdiv(2 * SIZE.programs, per_head), SPEC.groups)
+    total = tiles * splits * SPEC.groups
+    for lead in range(chunk * BLOCK, total, chunks * BLOCK):
+        index = lead + tl.arange(0, BLOCK)
+        exists, from_end = index < total, tl.maximum(total - 1 - index, 0)
+        first_head = from_end // (section_heads * per_head) * section_heads
+        heads, in_section = tl.minimum(section_heads, SPEC.groups - first_head), from_end - first_head * per_head
+        group, tile, split = (
+            first_head + in_section % heads,
+            in_section // heads // splits,
+            in_section // heads % splits,
+        )
+        first_pair = tile * SPEC.block_m
+        last_pair = tl.minimum(first_pair + SPEC.block_m, pairs)
+        start, end = key_range(length - queries, first_pair, last_pair, length, capacity - origin, SPEC)
+        if SPEC.segment is None:
+            start, end = keys_of_split(start, end, split, splits, SPEC)
+        elif splits > 1:
+            # From the last segment to the first, as a program that takes them all walks them.
+            lowest = key_range(length - queries, 0, 1, length, capacity, SPEC)[0] // SPEC.segment
+            edge = (lowest + splits - 1 - split) * SPEC.segment
+            start, end = tl.maximum(start, edge), tl.minimum(end, edge + SPEC.segment)
+        first_part = (tile * SPEC.groups + group) * splits
+        part = (
+            parts_before.to(tl.int32) + first_part * tl.minimum(pairs, SPEC.block_m) + split * (last_pair - first_pair)
+        )
+
+        place = (before + index).to(tl.int64)
+        if is_narrow:
+            place += tl.minimum((place << RATIO_BITS) // ratio + 1, wide_count)
+        else:
+            place += tl.minimum((place * ratio + (1 << RATIO_BITS) - 1) >> RATIO_BITS, narrow_count)
+        fields = first + own, group, first_row, length - queries, first_pair, last_pair, start, end, origin
+        store_work_tiles(work_tile_at(work_list, place, SIZE), WorkTile(*fields, part, split, splits), exists)
+        part_number = (parts_before >> 32).to(tl.int32) + first_part + split
+        tl.store(work_list + FIELDS + part_number, place.to(tl.int32), exists & (splits > 1))
+
+    if (own == 0) & (chunk == 0):
+        tl.store(work_list + TILE_COUNTER, 0)
+        tl.store(work_list + TILE_COUNT, narrow_count + wide_count)
+        tl.store(work_list + PART_COUNT, tl.sum(tl.where(all_splits > 1, items, 0)))
+        for lead in range(0, SIZE.programs, BLOCK):
+            stop = lead + tl.arange(0, BLOCK)
+            tl.store(
+                work_tile_at(work_list, narrow_count + wide_count + stop, SIZE) + LAST_PAIR, 0, stop < SIZE.programs
+            )
+
+
+class Run(NamedTuple):
+    """Up to `max_sequences` sequences."""
+
+    listing: list[Launch]
+    """Empty if the list has been made."""
+    shared: dict[str, Any]
+    """What an attention kernel and the merge both take."""
+    most_work_tiles: int
+
+
+def list_work(
+    call: Batch,
+    spec: Spec,
+    config: ListConfig,
+    programs: int,
+    capacity: int,
+    key_starts: Tensor | None = None,
+    kept: tuple[Tensor | None, bool] = (None, False),
+) -> Iterator[Run]:
+    """`kept` is a buffer that outlives the call, and whether a call like this one has left its list there."""
+    size = ListSize(
+        programs=programs,
+        max_parts=FIELDS.value * ceil_div(programs * config.parts_per_program, FIELDS.value),
+        scratch_rows=programs * config.tiles_of_scratch * spec.block_m,
+    )
+    # In batch-invariant mode each program also has a tile of scratch for the segments that it has been through.
+    scratch_rows = size.scratch_rows + (programs * spec.block_m if spec.segment else 0)
+    scratch = Scratch(scratch_rows * spec.value_columns + 2 * size.scratch_rows)
+    runs, (buffer, is_listed) = even_runs(call.seq_lens.shape[0], config.max_sequences), kept
+    for first, count in runs:
+        tiles = most_tiles(call, spec, count) * spec.groups
+        numel = (tiles + size.max_parts + programs + 1) * FIELDS.value + size.max_parts
+        is_kept = buffer is not None and len(runs) == 1 and buffer.shape[0] >= numel
+        work_list = buffer if is_kept else Scratch(numel, torch.int32)
+        shared = {"work_list": work_list, "scratch": scratch, "SPEC": spec, "SIZE": size}
+        arguments = shared | {
+            "seq_lens": vector_of(call.seq_lens),
+            "query_starts": vector_of(call.query_starts),
+            "key_starts": vector_of(key_starts),
+            "first": first,
+            "count": count,
+            "capacity": capacity,
+            "CONFIG": config,
+            "LANES": FEW_SEQUENCES if count <= FEW_SEQUENCES else config.max_sequences,
+        }
+        chunks = MAX_CHUNKS if tiles > count * spec.groups + BLOCK.value else 1
+        listing = [] if is_kept and is_listed else [Launch(list_work_kernel, (count, chunks), arguments)]
+        yield Run(listing, shared, tiles + size.max_parts)
