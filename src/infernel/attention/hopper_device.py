@@ -309,7 +309,9 @@ def store_result(
     """Straight from the registers, which leaves shared memory to the next work tile's queries."""
     if read(work, SPLITS) > 1:
         results = scratch_tile(outputs.scratch, read(work, PART) + FIRST_M, result, SPEC, SIZE) + FIRST_COLUMN
-        gl.store(results, result, (own_pairs(work, FIRST_M, mma_layout(result.shape[1])) < read(work, LAST_PAIR))[:, None])
+        gl.store(
+            results, result, (own_pairs(work, FIRST_M, mma_layout(result.shape[1])) < read(work, LAST_PAIR))[:, None]
+        )
     else:
         LAYOUT: gl.constexpr = _sectors(result.shape[1])
         rounded = gl.convert_layout(result.to(outputs.out.dtype.element_ty), LAYOUT)

@@ -29,7 +29,7 @@ class Spec:
     softcap: float | None = None
     window: int | None = None
     segment: int | None = None
-    """In batch-invariant mode, keys are attended this many at a time, and the results folded from the last to the first."""
+    """In batch-invariant mode, keys are attended this many at a time, and folded from the last to the first."""
 
 
 class QueryRows(NamedTuple):

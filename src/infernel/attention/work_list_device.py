@@ -1,6 +1,6 @@
 """The layout of a work list, which `work_list_kernel` writes.
 
-It is int32: a header, the number of each work tile that is a split, and the work tiles in the order in which they start.
+It is int32: a header, the number of each work tile that is a split, and the work tiles in their starting order.
 """
 
 from dataclasses import dataclass

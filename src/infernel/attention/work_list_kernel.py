@@ -39,8 +39,8 @@ BLOCK = tl.constexpr(128)
 """The work tiles that a program writes at once."""
 MAX_CHUNKS = 16
 FEW_SEQUENCES = 128
-RATIO_BITS = tl.constexpr(12)
-"""After the point, in the ratio of narrow to wide tiles."""
+RATIO_UNIT = tl.constexpr(4096)
+"""The ratio of narrow to wide tiles is an integer, in these parts of 1, so that places add up exactly."""
 
 
 class Demand(NamedTuple):
@@ -182,7 +182,7 @@ def list_work_kernel(
 
     share = (narrow_work + wide_work) / SIZE.programs
     ratio = _last_start(wide_work, wide_count, share) / _last_start(narrow_work, narrow_count, share)
-    ratio = tl.maximum((ratio * narrow_count / tl.maximum(wide_count, 1) * (1 << RATIO_BITS)).to(tl.int64), 1)
+    ratio = tl.maximum((ratio * narrow_count / tl.maximum(wide_count, 1) * RATIO_UNIT).to(tl.int64), 1)
 
     # A section is the fewest heads whose tiles, longest first, fill the programs twice.
     per_head = tl.maximum(tiles * splits, 1)
@@ -215,9 +215,9 @@ def list_work_kernel(
 
         place = (before + index).to(tl.int64)
         if is_narrow:
-            place += tl.minimum((place << RATIO_BITS) // ratio + 1, wide_count)
+            place += tl.minimum(place * RATIO_UNIT // ratio + 1, wide_count)
         else:
-            place += tl.minimum((place * ratio + (1 << RATIO_BITS) - 1) >> RATIO_BITS, narrow_count)
+            place += tl.minimum(tl.cdiv(place * ratio, RATIO_UNIT), narrow_count)
         fields = first + own, group, first_row, length - queries, first_pair, last_pair, start, end, origin
         store_work_tiles(work_tile_at(work_list, place, SIZE), WorkTile(*fields, part, split, splits), exists)
         part_number = (parts_before >> 32).to(tl.int32) + first_part + split

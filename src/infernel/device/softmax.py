@@ -38,7 +38,7 @@ def sink_statistics(sinks: tl.tensor) -> tl.tuple:
 def fold_statistics(row_max: tl.tensor, row_sum: tl.tensor, part_max: tl.tensor, part_sum: tl.tensor) -> tl.tuple:
     """The new row max and row sum, and the factors of the accumulator and of a part's normalised result.
 
-    Batch invariance rests on every kernel folding with these very operations, and then `fma(part, weight, acc * rescale)`.
+    Batch invariance rests on every kernel using these very operations, and then those of `fold`.
     """
     new_max = tl.maximum(row_max, part_max)
     rescale, weight = tl.exp2(row_max - new_max), part_sum * tl.exp2(part_max - new_max)

@@ -23,21 +23,26 @@ from infernel.attention.tile_device import tokens_and_heads
 from infernel.attention.tuning import HopperConfig
 from infernel.attention.work_list_device import END, FIELDS, FIRST_PAIR, FIRST_ROW, LAST_PAIR, SEQUENCE, START
 from infernel.attention.work_list_kernel import list_work
-from infernel.device.pdl import await_inputs
+from infernel.device.pdl import await_inputs, prefetch
 from infernel.device.pipeline import (
     LINES,
     Pipeline,
+    acquire_by_barrier,
     consumer_release,
     consumer_wait,
     copy_rows,
+    drain_by_barrier,
     finish_copies,
     make_pipeline,
     make_tiles,
     make_vectors,
     mma_layout,
+    ping_pong_signal,
+    ping_pong_wait,
     producer_acquire,
     producer_commit,
     producer_commit_copies,
+    release_by_barrier,
 )
 from infernel.device.softmax import LOG2_E, inverse
 from infernel.runtime.plan import Launch, Plan
@@ -46,14 +51,9 @@ from infernel.runtime.variants import Variant
 
 HALF = gl.constexpr(256)
 """Of a latent's columns."""
-
-
-class LatentTiles(NamedTuple):
-    """Queries or keys."""
-
-    halves: gl.shared_memory_descriptor
-    """Two for each stage."""
-    rope: gl.shared_memory_descriptor
+SECTORS = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
+LEFT_BARRIERS, RIGHT_BARRIERS = gl.constexpr(5), gl.constexpr(11)
+"""The first of the named barriers on which the producer and one consumer hand over a stage."""
 
 
 class Handoff(NamedTuple):
@@ -66,18 +66,12 @@ class Handoff(NamedTuple):
 
 class SharedStorage(NamedTuple):
     query: Pipeline
-    key: Pipeline
+    """Its tiles are the rotary part, the left half and the right half."""
+    left: Pipeline
+    """Rotary keys, and the latents' left halves."""
+    right: Pipeline
     handoff: Pipeline
     work_copies: gl.shared_memory_descriptor
-
-
-@gluon.jit
-def _copy_stage(pipeline: Pipeline, stage: gl.tensor, latents: gl.tensor, rope: gl.tensor, used: gl.tensor) -> None:
-    halves, rope_tiles = pipeline.tiles
-    copy_rows(rope_tiles.index(stage), rope, used)
-    for half in gl.static_range(2):
-        copy_rows(halves.index(2 * stage + half), latents + half * HALF, used)
-    producer_commit_copies(pipeline, stage)
 
 
 @gluon.jit
@@ -100,7 +94,7 @@ def _producer(
     ROPE_HEAD_STRIDE: gl.constexpr,
 ) -> None:
     """Takes work tiles until none is left, and gathers their queries and pages into the pipelines."""
-    queries, keys = shared.query, shared.key
+    queries, lefts, rights = shared.query, shared.left, shared.right
     query, query_stride, rope_query, rope_query_stride, cache, rope_cache, block_table, table_row_stride = inputs
     work, taken, count = hopper.first_work(work_list, SIZE), 0, 0
     while gl.load(work + LAST_PAIR) > 0:
@@ -112,15 +106,33 @@ def _producer(
         rows = hopper.rows_at(query, token, head, query_stride, HEAD_STRIDES.query, 8)
         rope_rows = hopper.rows_at(rope_query, token, head, rope_query_stride, ROPE_HEAD_STRIDE, 8)
         is_row = pair < gl.load(work + LAST_PAIR)
-        _copy_stage(queries, _pass_work(shared, taken, work), rows, rope_rows, is_row)
+        _pass_work(shared, taken, work)
+        sources = rope_rows, rows, rows + HALF
+        for part in gl.static_range(3):
+            copy_rows(queries.tiles[part].index(0), sources[part], is_row)
+        producer_commit_copies(queries, 0)
         for back in range(steps):
             latents, used = hopper.cached_rows(cache, block, step - back, end, PAGES)
             rope_keys, used = hopper.cached_rows(rope_cache + SPEC.rope_offset, block, step - back, end, ROPE_PAGES)
-            _copy_stage(keys, producer_acquire(keys, count + back), latents, rope_keys, used)
             block = hopper.load_blocks(pages, gl.maximum(step - back - 1, 0), end, PAGES.page_size, SPEC)
+            stage = acquire_by_barrier(lefts, count + back, LEFT_BARRIERS, 256)
+            copy_rows(lefts.tiles[0].index(stage), rope_keys, used)
+            copy_rows(lefts.tiles[1].index(stage), latents, used)
+            producer_commit_copies(lefts, stage)
+            # The right half's stage is free too late for a trip to HBM.
+            prefetch(
+                gl.convert_layout(latents, gl.SliceLayout(1, SECTORS), assert_trivial=True)[:, None]
+                + HALF
+                + gl.arange(0, 8, gl.SliceLayout(0, SECTORS))[None, :] * (HALF // 8)
+            )
+            stage = acquire_by_barrier(rights, count + back, RIGHT_BARRIERS, 256)
+            copy_rows(rights.tiles.index(stage), latents + HALF, used)
+            producer_commit_copies(rights, stage)
         work, taken, count = hopper.next_work(work_list, SIZE), taken + 1, count + steps
     producer_commit_copies(queries, _pass_work(shared, taken, work))
     finish_copies()
+    drain_by_barrier(lefts, count, LEFT_BARRIERS, 256)
+    drain_by_barrier(rights, count, RIGHT_BARRIERS, 256)
 
 
 @gluon.jit
@@ -132,18 +144,23 @@ def _step(
     gain: gl.tensor,
     sight: Sight,
     step: gl.tensor,
+    is_later: gl.tensor,
     SPEC: gl.constexpr,
 ) -> gl.tuple:
-    queries, keys, handoffs, _ = shared
+    queries, lefts, rights, handoffs, _ = shared
     row_max, row_sum, acc = state
-    stage = consumer_wait(keys, key_count)
-    left, right = keys.tiles.halves.index(2 * stage), keys.tiles.halves.index(2 * stage + 1)
-    rope_keys = keys.tiles.rope.index(stage)
-    BLOCK_N: gl.constexpr = left.shape[0]
-    unused = gl.zeros((WARPGROUP_M, BLOCK_N), gl.float32, mma_layout(BLOCK_N))
-    qk = warpgroup_mma(queries.tiles.rope.index(0), rope_keys.permute((1, 0)), unused, use_acc=False, is_async=True)
-    qk = warpgroup_mma(queries.tiles.halves.index(0), left.permute((1, 0)), qk, is_async=True)
-    qk = warpgroup_mma(queries.tiles.halves.index(1), right.permute((1, 0)), qk, is_async=True)
+    # Always 0. As a constant, it would keep the queries' 36 descriptors in registers.
+    query_stage = key_count >> 31
+    stage = consumer_wait(lefts, key_count)
+    left = lefts.tiles[1].index(stage)
+    qk = gl.zeros((WARPGROUP_M, SPEC.block_n), gl.float32, mma_layout(SPEC.block_n))
+    for part in gl.static_range(2):
+        keys = lefts.tiles[part].index(stage).permute((1, 0))
+        qk = warpgroup_mma(queries.tiles[part].index(query_stage), keys, qk, use_acc=part > 0, is_async=True)
+    right = rights.tiles.index(consumer_wait(rights, key_count))
+    qk = warpgroup_mma(queries.tiles[2].index(query_stage), right.permute((1, 0)), qk, is_async=True)
+    if is_later:
+        ping_pong_signal(0)
     scores = warpgroup_mma_wait(0, [qk])
     weights, row_max, row_sum, rescale = hopper.online_softmax(
         hopper.masked(scores, sight, step, SPEC), row_max, row_sum, gl.zeros_like(row_max) + gain
@@ -155,7 +172,7 @@ def _step(
     producer_commit(handoffs, slot)
     operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
     acc = warpgroup_mma(operand, left, hopper.scale_rows(acc, rescale))
-    consumer_release(keys, stage)
+    release_by_barrier(stage, LEFT_BARRIERS, 256)
     return row_max, row_sum, acc
 
 
@@ -169,7 +186,7 @@ def _left_consumer(
     SIZE: gl.constexpr,
     HEAD_STRIDES: gl.constexpr,
 ) -> None:
-    queries, _, handoffs, work_copies = shared
+    queries, _, _, handoffs, work_copies = shared
     taken, count = 0, 0
     stage = consumer_wait(queries, taken)
     while hopper.read(work_copies.index(stage), LAST_PAIR) > 0:
@@ -179,7 +196,8 @@ def _left_consumer(
         row_max, row_sum = hopper.no_keys_yet(SPEC)
         state = row_max, row_sum, gl.zeros((WARPGROUP_M, HALF), gl.float32, mma_layout(HALF))
         for back in range(steps):
-            state = _step(state, shared, count + back, count + back + taken, gain, sight, step - back, SPEC)
+            state = _step(state, shared, count + back, count + back + taken, gain, sight, step - back, back > 0, SPEC)
+        ping_pong_signal(0)
         row_max, sums, acc = state
         row_sum = hopper.whole_sums(sums, row_max)
         factor, slot = inverse(row_sum), producer_acquire(handoffs, count + steps + taken)
@@ -196,7 +214,7 @@ def _left_consumer(
 def _right_consumer(
     shared: SharedStorage, outputs: Outputs, SPEC: gl.constexpr, SIZE: gl.constexpr, HEAD_STRIDES: gl.constexpr
 ) -> None:
-    queries, keys, handoffs, work_copies = shared
+    queries, _, rights, handoffs, work_copies = shared
     PER_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(HALF))
     taken, count = 0, 0
     stage = consumer_wait(queries, taken)
@@ -205,12 +223,14 @@ def _right_consumer(
         steps = hopper.count_steps(hopper.read(work, START), hopper.read(work, END), SPEC)[1]
         acc = gl.zeros((WARPGROUP_M, HALF), gl.float32, mma_layout(HALF))
         for tile in range(count, count + steps):
-            key_stage, slot = consumer_wait(keys, tile), consumer_wait(handoffs, tile + taken)
+            key_stage, slot = consumer_wait(rights, tile), consumer_wait(handoffs, tile + taken)
             operand = handoffs.tiles.weights.index(slot).load(gl.DotOperandLayout(0, mma_layout(HALF), 2))
-            rescale = handoffs.tiles.factors.index(slot).load(PER_ROW)
-            acc = warpgroup_mma(operand, keys.tiles.halves.index(2 * key_stage + 1), hopper.scale_rows(acc, rescale))
-            consumer_release(keys, key_stage)
+            acc = hopper.scale_rows(acc, handoffs.tiles.factors.index(slot).load(PER_ROW))
+            ping_pong_wait(1)
+            pv = warpgroup_mma(operand, rights.tiles.index(key_stage), acc, is_async=True)
             consumer_release(handoffs, slot)
+            acc, operand = warpgroup_mma_wait(0, [pv, operand])
+            release_by_barrier(key_stage, RIGHT_BARRIERS, 256)
         last_slot = consumer_wait(handoffs, count + steps + taken)
         result = hopper.scale_rows(acc, handoffs.tiles.factors.index(last_slot).load(PER_ROW))
         hopper.store_result(result, work, outputs, 0, HALF, SPEC, SIZE, HEAD_STRIDES)
@@ -248,18 +268,20 @@ def hopper_mla_kernel(
 ) -> None:
     """A persistent program. Each of its work tiles is 64 (token, head) pairs over one split of the keys.
 
-    The tensor cores limit it, and they rest during the exponentials: shared memory has no room to run QK ahead.
+    The tensor cores limit it. Shared memory has no room to run QK ahead, so it is the right half's GEMM of the step
+    before that keeps them busy during the exponentials.
     """
     DTYPE: gl.constexpr = query.dtype.element_ty
     STAGES: gl.constexpr = CONFIG.num_stages
-    query_halves = make_tiles(DTYPE, (2, WARPGROUP_M, HALF))
-    queries = make_pipeline(LatentTiles(query_halves, make_tiles(DTYPE, (1, WARPGROUP_M, SPEC.key_columns))), 1)
-    key_halves = make_tiles(DTYPE, (2 * STAGES, SPEC.block_n, HALF))
-    key_tiles = LatentTiles(key_halves, make_tiles(DTYPE, (STAGES, SPEC.block_n, SPEC.key_columns)))
+    rope_query_tile = make_tiles(DTYPE, (1, WARPGROUP_M, SPEC.key_columns))
+    query_tiles = rope_query_tile, make_tiles(DTYPE, (1, WARPGROUP_M, HALF)), make_tiles(DTYPE, (1, WARPGROUP_M, HALF))
+    rope_tiles = make_tiles(DTYPE, (STAGES, SPEC.block_n, SPEC.key_columns))
+    lefts = make_pipeline((rope_tiles, make_tiles(DTYPE, (STAGES, SPEC.block_n, HALF))), STAGES)
+    rights = make_pipeline(make_tiles(DTYPE, (STAGES, SPEC.block_n, HALF)), STAGES)
     factors = make_vectors(gl.float32, (1, WARPGROUP_M))
     weights = make_tiles(DTYPE, (1, WARPGROUP_M, SPEC.block_n))
     handoffs = make_pipeline(Handoff(weights, factors), 1, PRODUCERS=1, CONSUMERS=1)
-    shared = SharedStorage(queries, make_pipeline(key_tiles, STAGES), handoffs, make_vectors(gl.int32, (1, FIELDS)))
+    shared = SharedStorage(make_pipeline(query_tiles, 1), lefts, rights, handoffs, make_vectors(gl.int32, (1, FIELDS)))
     inputs = query, query_stride, rope_query, rope_query_stride, cache, rope_cache, block_table, table_row_stride
     outputs = Outputs(out, out_stride, lse_stride, scratch)
     await_inputs(PDL)

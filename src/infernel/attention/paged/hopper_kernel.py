@@ -1,4 +1,4 @@
-"""Paged attention on Hopper, in Gluon: FlashAttention 3's ping-pong of consumer warpgroups, with a producer of pages."""
+"""Paged attention on Hopper, in Gluon: FlashAttention 3's ping-pong of consumers, with a producer of pages."""
 
 from dataclasses import dataclass, replace
 from typing import Any

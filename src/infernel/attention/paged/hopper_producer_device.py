@@ -167,7 +167,7 @@ def producer(
     VALUES: gl.constexpr,
     HEAD_STRIDES: gl.constexpr,
 ) -> None:
-    """Takes work tiles until none is left. Keys go a step ahead of values, which is the order in which they are used."""
+    """Takes work tiles until none is left. Keys go a step ahead of values, in the order in which they are used."""
     queries, keys, values, _ = shared
     query, query_stride, key_cache, key_head_stride, value_cache, value_head_stride, block_table, table_row_stride = (
         inputs

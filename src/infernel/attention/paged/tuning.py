@@ -7,6 +7,7 @@ from infernel.runtime.variants import Table
 
 # The keys to a split in batch-invariant mode. Shorter ones spread a decode over more SMs, and interrupt a prefill more.
 SEGMENT = 2048
+_PORTABLE_LIST = ListConfig(narrow_rows=16, narrow_step=0.8, tile_cost=3.0, min_split=4.0, parts_per_program=8)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,9 +15,7 @@ class PagedConfig(PortableConfig):
     peel_edges: bool = False
     """Give partly masked steps loops of their own, so that the main loop's loads need no mask."""
     edge_stages: int = 1
-    schedule: ListConfig = ListConfig(
-        narrow_rows=16, narrow_step=0.8, tile_cost=3.0, min_split=4.0, parts_per_program=8
-    )
+    schedule: ListConfig = _PORTABLE_LIST
     segment: int = SEGMENT
 
 
