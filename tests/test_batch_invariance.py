@@ -11,9 +11,10 @@ from catalogue_cases import H100, assert_identical, launches_of
 from tiny_models import tiny_model
 
 import infernel
+from infernel.attention.tuning import ListConfig
 from infernel.models.checkpoint import decoder_from
 from infernel.models.decode_loop import DecodeLoop, Sampling, prefill
-from infernel.runtime.backend import TritonBackend
+from infernel.runtime.backend import TritonBackend, kernel_target, override
 from infernel.runtime.target import Feature
 from infernel.testing.catalogue import find_entry
 from infernel.testing.compare import worst_error
@@ -25,8 +26,8 @@ from infernel.testing.ops.mla import mla_batch
 pytest.importorskip("triton")
 
 COUNTS = 1, 2, 17, 33, 65, 133, 256, 1025
-# They only decode or count, so no choice of theirs can change a result.
-EXACT_KERNELS = "expand_kernel", "count_kernel", "place_kernel"
+# They only decode, count or list, so no choice of theirs can change a result.
+EXACT_KERNELS = "expand_kernel", "count_kernel", "place_kernel", "list_work_kernel"
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +52,7 @@ def choices(work):
         for launch in launches_of(work, H100)
         if launch.kernel.__name__ not in EXACT_KERNELS
     ]
-    # Attention launches its kernels again for every 256 sequences.
+    # Attention launches its kernels again for each run of sequences.
     return [choice for index, choice in enumerate(every) if choice not in every[:index]]
 
 
@@ -119,6 +120,28 @@ def test_a_prefill_equals_its_chunks_and_its_decode_steps(op, make, h100_plans):
     with infernel.use_backend("float64"):
         op(**expected)
     assert worst_error(whole, {"out": expected["out"]}, find_entry(op.__name__).tolerances)[0] <= 1
+
+
+@pytest.mark.parametrize("variant", ["hopper", "portable"])
+@pytest.mark.parametrize("options", [{}, {"window": 700, "per_head": ["sinks"]}], ids=["plain", "window"])
+def test_segments_give_the_same_bits_side_by_side_as_in_turn(variant, options, kernel_device):
+    if variant == "hopper" and not kernel_target(kernel_device).has(Feature.WGMMA):
+        pytest.skip("needs a Hopper GPU")
+    # The prompt crosses into a new segment, so some of a tile's rows see nothing of it.
+    make = partial(paged_batch, Inputs(kernel_device, torch.float16), [1030], [30], heads=(3, 1), size=32, **options)
+    arguments, results = make(), []
+    for schedule in ListConfig(narrow_rows=0, min_split=1e9), ListConfig(narrow_rows=0, merge_cost=-1e9):
+        with override("paged_attention", variant, segment=256, schedule=schedule):
+            for first, last in (0, 30), (3, 4), (20, 30):
+                piece = {"query": arguments["query"][first:last], "seq_lens": arguments["seq_lens"] - 30 + last}
+                piece["query_starts"] = arguments["query_starts"].clamp(max=last - first)
+                found = {name: torch.full_like(arguments[name][first:last], torch.nan) for name in ("out", "lse")}
+                infernel.paged_attention(**arguments | piece | found)
+                results.append(found)
+                assert_identical(found, {name: whole[first:last] for name, whole in results[0].items()})
+    with infernel.use_backend("float64"):
+        infernel.paged_attention(**arguments)
+    assert worst_error(results[0], {"out": arguments["out"]}, find_entry("paged_attention").tolerances)[0] <= 1
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])

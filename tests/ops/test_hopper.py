@@ -11,7 +11,8 @@ from infernel.runtime.target import Feature, describe_gpu
 from infernel.testing.catalogue import find_entry
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops import gemm
-from infernel.testing.ops.attention import paged_batch
+from infernel.testing.ops.attention import packed_sequences, paged_batch
+from infernel.testing.ops.cache import E4M3, E5M2
 from infernel.testing.ops.mla import mla_batch
 from infernel.testing.ops.moe_gemms import grouped_gemm
 
@@ -21,8 +22,34 @@ BF16, FP16 = torch.bfloat16, torch.float16
 RAGGED = [3000, 9000, 77, 0, 5, 700], [900, 1, 77, 3, 0, 333]
 
 
-def prefill(lengths, queries, heads=(32, 8), size=128):
-    return partial(paged_batch, lengths=lengths, queries=queries, heads=heads, size=size)
+MIXED = [6000, *range(900, 5000, 100)], [200] + [1] * 41
+
+
+def prefill(lengths, queries, heads=(32, 8), size=128, **options):
+    return partial(paged_batch, lengths=lengths, queries=queries, heads=heads, size=size, **options)
+
+
+def negative_scales_by_sequence(inputs, **options):
+    arguments = prefill(*RAGGED, heads=(8, 2), fp8=E4M3, **options)(inputs)
+    return arguments | {
+        name: inputs.normal(6, 2, dtype=torch.float32, std=0.05) for name in ("key_scale", "value_scale")
+    }
+
+
+def left_padded(inputs):
+    arguments = prefill([3000, 500, 77], [900, 1, 40], heads=(8, 2), hostile=False, window=700)(inputs)
+    padding = inputs.tensor([1005, 3, 37])
+    return arguments | {"key_starts": padding, "seq_lens": arguments["seq_lens"] - padding}
+
+
+def packed(sizes, **options):
+    return partial(packed_sequences, queries=[700, 1, 0, 130, 1500], heads=(4, 4), sizes=sizes, **options)
+
+
+def head_major(inputs):
+    arguments = packed((64, 128), keys=[900, 300, 5, 100, 1500], causal=True)(inputs)
+    names = "query", "key", "value", "out"
+    return arguments | {name: arguments[name].transpose(0, 1).contiguous().transpose(0, 1) for name in names}
 
 
 def grouped(kind):
@@ -63,6 +90,26 @@ BY_KERNEL = {
         "ragged prefill, head size 256": ("paged_attention", BF16, prefill(*RAGGED, heads=(16, 8), size=256)),
         "a split chunk": ("paged_attention", BF16, prefill([9000], [40])),
         "a split chunk, head size 256": ("paged_attention", FP16, prefill([9000], [90], heads=(2, 1), size=256)),
+        "a chunk among decodes": ("paged_attention", BF16, prefill(*MIXED, per_head=["sinks"])),
+        "a few queries each": ("paged_attention", FP16, prefill([9000, 20, 3000] * 3, [5] * 9, page_size=48)),
+        "two lists": ("paged_attention", FP16, prefill([50, 9, 200] * 400, [3, 9, 1] * 400, (4, 2), 16)),
+        "window, sinks": ("paged_attention", BF16, prefill(*RAGGED, (16, 2), 64, window=128, per_head=["sinks"])),
+        "a split window": ("paged_attention", FP16, prefill([9000], [70], (4, 1), window=5000, lookahead=9)),
+        "softcap": ("paged_attention", FP16, prefill(*RAGGED, (4, 2), 256, softcap=50.0, scale=0.25)),
+        "ALiBi, head size 96": (
+            "paged_attention",
+            FP16,
+            prefill(*RAGGED, (5, 5), 96, per_head=["alibi_slopes"], scale=-0.1),
+        ),
+        "e4m3": ("paged_attention", BF16, prefill(*MIXED, fp8=E4M3)),
+        "e5m2, head size 96": ("paged_attention", FP16, prefill(*RAGGED, (6, 2), 96, fp8=E5M2, window=300)),
+        "e4m3, head size 256": ("paged_attention", BF16, partial(negative_scales_by_sequence, size=256)),
+        "fp8 queries": ("paged_attention", BF16, partial(negative_scales_by_sequence, fp8_query=True)),
+        "left padding": ("paged_attention", BF16, left_padded),
+        "packed, 192 and 128": ("varlen_attention", BF16, packed((192, 128), causal=True)),
+        "packed, head size 72": ("varlen_attention", FP16, packed((72, 72))),
+        "packed, window on both sides": ("varlen_attention", BF16, packed((80, 40), window=200)),
+        "packed, head-major": ("varlen_attention", FP16, head_major),
         "300 short prompts": ("paged_attention", BF16, prefill([50] * 300, [40] * 300)),
     },
     "hopper_mla_kernel": {

@@ -38,7 +38,6 @@ from infernel.runtime.view import Scratch
 BLOCK = tl.constexpr(128)
 """The work tiles that a program writes at once."""
 MAX_CHUNKS = 16
-FEW_SEQUENCES = 128
 RATIO_UNIT = tl.constexpr(4096)
 """The ratio of narrow to wide tiles is an integer, in these parts of 1, so that places add up exactly."""
 
@@ -97,9 +96,16 @@ def _longest_split(
     mean, rows = tl.sum(tiles * demand.longest) / count, tl.sum(tiles * demand.rows) / count
     splits = (1 + tl.arange(0, CONFIG.max_splits)).to(tl.float32)
     overhead = CONFIG.tile_cost + tl.where(splits > 1, rows * CONFIG.row_cost, 0.0)
-    waves = tl.ceil((count * splits - 0.5) / SIZE.programs)
     time = share + count * (splits * overhead - CONFIG.tile_cost) / SIZE.programs
-    time = tl.maximum(time, tl.maximum(waves * (mean / splits + overhead), worst / splits + overhead))
+    # The other tiles join the waves once the splits are about as short as they are.
+    rest_length = (demand.shortest + tl.minimum(demand.longest, 0.75 * worst)) / 2
+    rest_work = (demand.tiles - tiles) * rest_length
+    rest = tl.sum(rest_work)
+    rest_mean = tl.maximum(tl.sum(rest_work * rest_length) / tl.maximum(rest, 0.1), 0.1)
+    rest = tl.where(rest_mean * splits > 0.6 * worst, rest, 0.0)
+    items = count * splits + rest / rest_mean * tl.ceil(rest_mean * splits / tl.maximum(worst, 0.1))
+    waves = tl.ceil((items - 0.5) / SIZE.programs)
+    time = tl.maximum(time, tl.maximum(waves * ((count * mean + rest) / items + overhead), worst / splits + overhead))
     # Each split also costs the merge a little, which settles ties.
     time += tl.where(splits > 1, CONFIG.merge_cost + splits / 64, 0.0)
     time = tl.where((splits == 1) | (worst >= splits * CONFIG.min_split), time, float("inf"))
@@ -134,23 +140,27 @@ def _last_start(work: tl.tensor, tiles: tl.tensor, share: tl.tensor) -> tl.tenso
     return tl.maximum(1 - work / tl.maximum(tiles, 1) / tl.maximum(share, 1.0), 0.1)
 
 
-@triton.jit(do_not_specialize=["first", "count", "capacity"])
-def list_work_kernel(
+@triton.jit
+def _chunks(queries: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """The programs that write a sequence's tiles."""
+    tiles = tl.cdiv(queries * SPEC.group_size, SPEC.block_m) * SPEC.groups
+    return tl.minimum(tl.maximum(tl.cdiv(tiles, BLOCK), 1), tl.num_programs(1))
+
+
+@triton.jit
+def _list_own_tiles(
     seq_lens: Vector,
     query_starts: Vector,
     key_starts: Vector,
     work_list: tl.tensor,
-    first: tl.int32,
-    count: tl.int32,
-    capacity: tl.int32,
+    first: tl.tensor,
+    count: tl.tensor,
+    capacity: tl.tensor,
     SPEC: tl.constexpr,
     SIZE: tl.constexpr,
     CONFIG: tl.constexpr,
     LANES: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
-    """One program works out the whole batch's order, and writes some tiles of one sequence. Latency limits it."""
-    await_inputs(PDL)
     lane, own, chunk = tl.arange(0, LANES), tl.program_id(0), tl.program_id(1)
     lengths, _, all_queries = describe(seq_lens, query_starts, first + lane, lane < count)
     length, first_row, queries = describe(seq_lens, query_starts, first + own, own >= 0)
@@ -159,9 +169,6 @@ def list_work_kernel(
         origin = tl.maximum(load_at(key_starts, first + own, own >= 0).to(tl.int32), 0)
     pairs = tl.maximum(queries, 0) * SPEC.group_size
     tiles = tl.cdiv(pairs, SPEC.block_m)
-    chunks = tl.minimum(tl.maximum(tl.cdiv(tiles * SPEC.groups, BLOCK), 1), tl.num_programs(1))
-    if chunk >= chunks:
-        return
 
     demand = _demand(lengths, all_queries, capacity, SPEC, CONFIG)
     work = demand.tiles * ((demand.longest + demand.shortest) / 2 + CONFIG.tile_cost)
@@ -188,7 +195,7 @@ def list_work_kernel(
     per_head = tl.maximum(tiles * splits, 1)
     section_heads = tl.minimum(tl.cdiv(2 * SIZE.programs, per_head), SPEC.groups)
     total = tiles * splits * SPEC.groups
-    for lead in range(chunk * BLOCK, total, chunks * BLOCK):
+    for lead in range(chunk * BLOCK, total, _chunks(queries, SPEC) * BLOCK):
         index = lead + tl.arange(0, BLOCK)
         exists, from_end = index < total, tl.maximum(total - 1 - index, 0)
         first_head = from_end // (section_heads * per_head) * section_heads
@@ -234,6 +241,36 @@ def list_work_kernel(
             )
 
 
+@triton.jit(do_not_specialize=["first", "count", "capacity"])
+def list_work_kernel(
+    seq_lens: Vector,
+    query_starts: Vector,
+    key_starts: Vector,
+    work_list: tl.tensor,
+    first: tl.int32,
+    count: tl.int32,
+    capacity: tl.int32,
+    SPEC: tl.constexpr,
+    SIZE: tl.constexpr,
+    CONFIG: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program works out the whole batch's order, and writes some tiles of one sequence. Latency limits it."""
+    await_inputs(PDL)
+    if tl.program_id(1) > 0:
+        if tl.program_id(1) >= _chunks(describe(seq_lens, query_starts, first + tl.program_id(0), count > 0)[2], SPEC):
+            return
+    if count <= BLOCK:
+        _list_own_tiles(
+            seq_lens, query_starts, key_starts, work_list, first, count, capacity, SPEC, SIZE, CONFIG, BLOCK
+        )
+    else:
+        LANES: tl.constexpr = CONFIG.max_sequences
+        _list_own_tiles(
+            seq_lens, query_starts, key_starts, work_list, first, count, capacity, SPEC, SIZE, CONFIG, LANES
+        )
+
+
 class Run(NamedTuple):
     """Up to `max_sequences` sequences."""
 
@@ -277,8 +314,8 @@ def list_work(
             "count": count,
             "capacity": capacity,
             "CONFIG": config,
-            "LANES": FEW_SEQUENCES if count <= FEW_SEQUENCES else config.max_sequences,
         }
-        chunks = MAX_CHUNKS if tiles > count * spec.groups + BLOCK.value else 1
+        # Among many sequences, programs that only find nothing to do would cost more than they save.
+        chunks = MAX_CHUNKS if count <= 32 else MAX_CHUNKS // 4
         listing = [] if is_kept and is_listed else [Launch(list_work_kernel, (count, chunks), arguments)]
         yield Run(listing, shared, tiles + size.max_parts)

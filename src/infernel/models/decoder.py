@@ -9,6 +9,7 @@ from torch import Tensor
 
 from infernel.activation.gated import gated_activation
 from infernel.attention.paged.op import paged_attention
+from infernel.attention.paged.schedule import AttentionSchedule
 from infernel.models.kv_cache import Batch, KvCache
 from infernel.models.linear import Transform
 from infernel.moe.fused import fused_moe
@@ -70,7 +71,10 @@ class Attention:
     key_norm: Norm | None = None
     gain: float = 1.0
 
-    def __call__(self, x: Tensor, batch: Batch, cos_sin: Tensor, key_cache: Tensor, value_cache: Tensor) -> Tensor:
+    def __call__(
+        self, x: Tensor, batch: Batch, cos_sin: Tensor, caches: tuple[Tensor, Tensor], schedule: AttentionSchedule
+    ) -> Tensor:
+        key_cache, value_cache = caches
         counts = [self.heads, self.kv_heads, self.kv_heads]
         query, key, value = self.qkv(x).view(x.shape[0], sum(counts), -1).split_with_sizes(counts, 1)
         if self.query_norm and self.key_norm:
@@ -83,6 +87,7 @@ class Attention:
             window=self.window,
             softcap=self.softcap,
             tree_mask=batch.tree_mask,
+            schedule=schedule,
         )
         result = self.output(attended.flatten(1))
         return result if self.gain == 1 else result.mul_(self.gain)
@@ -136,9 +141,9 @@ class Decoder:
         if self.embedding_gain is not None:
             x *= self.embedding_gain
         # Each norm adds the block before it to this running sum, which saves a pass for every addition.
-        residual = torch.zeros_like(x)
-        for layer, (key_cache, value_cache) in zip(self.layers, cache.layers, strict=True):
-            x = layer.attention(layer.before_attention(x, residual), batch, cache.cos_sin, key_cache, value_cache)
+        residual, schedule = torch.zeros_like(x), AttentionSchedule()
+        for layer, caches in zip(self.layers, cache.layers, strict=True):
+            x = layer.attention(layer.before_attention(x, residual), batch, cache.cos_sin, caches, schedule)
             if layer.after_attention:
                 layer.after_attention(x)
             x = layer.mlp(layer.before_mlp(x, residual))

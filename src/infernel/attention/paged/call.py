@@ -12,7 +12,7 @@ from infernel.cache.bounds import attended_bounds
 from infernel.cache.layout import cache_shape, check_caches
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
-from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
+from infernel.runtime.checks import FLOATS, FP8, INDICES, check_tensor, require
 
 
 class BlockSparsity(NamedTuple):
@@ -66,8 +66,10 @@ class PagedCall(Call):
     tree_mask: Tensor | None = None
     work_list: Tensor | None = None
     is_listed: bool = False
+    """These two are `AttentionSchedule`'s."""
 
     writes = ("out", "lse", "work_list")
+    unbounded = ("work_list",)
 
     def __post_init__(self) -> None:
         self.softcap = effective_softcap(self.softcap)
@@ -109,9 +111,11 @@ class PagedCall(Call):
         return not self.query.shape[0] or not self.seq_lens.shape[0]
 
     def check(self) -> None:
-        check_tensor("query", self.query, FLOATS, ["tokens", "heads", "head_size"])
+        check_tensor("query", self.query, FLOATS + FP8, ["tokens", "heads", "head_size"])
         tokens, heads, head_size = self.query.shape
         dtype = self.query.dtype
+        is_fp8 = dtype in FP8
+        require(not is_fp8 or self.key_cache.dtype == dtype, "query", "be fp8 only in key_cache's dtype", dtype)
         (key_scale, key_scales), (value_scale, value_scales) = map(split_scale, (self.key_scale, self.value_scale))
         keys, values = check_caches(self.key_cache, self.value_cache, key_scale, value_scale, dtype)
         require(head_size == keys.head_size, "query", f"have key_cache's head size {keys.head_size}", head_size)
@@ -128,8 +132,11 @@ class PagedCall(Call):
             check_tensor(name, by_head, FLOATS, [self.seq_lens.shape[0], keys.heads])
         check_tensor("alibi_slopes", self.alibi_slopes, FLOATS, [heads])
         check_tensor("sinks", self.sinks, FLOATS, [heads])
-        check_tensor("out", self.out, dtype, [tokens, heads, values.head_size])
+        check_tensor(
+            "out", self.out, (torch.float16, torch.bfloat16) if is_fp8 else dtype, [tokens, heads, values.head_size]
+        )
         check_tensor("lse", self.lse, torch.float32, [tokens, heads])
+        check_tensor("work_list", self.work_list, torch.int32, ["size"])
         require(self.window is None or self.window > 0, "window", "be positive or None", self.window)
         require(self.softcap is None or self.softcap > 0, "softcap", "be positive or None", self.softcap)
         require(self.reach >= 0, "lookahead", "be 0 or more, or None", self.lookahead)

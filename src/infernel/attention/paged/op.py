@@ -7,8 +7,9 @@ from torch import Tensor
 
 from infernel.attention.paged.call import BlockSparsity, PagedCall, listed_sparsity
 from infernel.attention.paged.reference import attend
+from infernel.attention.paged.schedule import AttentionSchedule
 from infernel.cache.layout import cache_shape
-from infernel.runtime.checks import require_tensor
+from infernel.runtime.checks import FP8, require_tensor
 from infernel.runtime.op import define_op
 
 
@@ -34,6 +35,7 @@ def paged_attention(
     value_scale: Tensor | float = 1.0,
     out: Tensor | None = None,
     lse: Tensor | None = None,
+    schedule: AttentionSchedule | None = None,
 ) -> Tensor:
     """Attention of each sequence's last tokens over its cached keys, which include those tokens.
 
@@ -51,7 +53,8 @@ def paged_attention(
 
     Args:
         query: `[tokens, heads, head_size]`, fp16, bf16 or fp32, with a head size of up to 256. Each KV head
-            serves `heads / kv_heads` neighbouring query heads.
+            serves `heads / kv_heads` neighbouring query heads. With fp8 caches it may be in their dtype, and its own
+            scale then belongs in `scale`. Hopper's fp8 tensor cores keep about 14 bits of such a dot product.
         key_cache: See `cache_view`. In the query's dtype, or fp8.
         value_cache: Likewise, and it may have its own head size.
         block_table: `[sequences, max_blocks]`, int32 or int64: each sequence's blocks, in order. `None` gives
@@ -75,20 +78,28 @@ def paged_attention(
         key_scale: For fp8 caches only: a number, or a tensor that the kernel reads, which has one element or is
             `[kv_heads]` or `[sequences, kv_heads]`.
         value_scale: Likewise.
-        out: `[tokens, heads, value head size]` in the query's dtype. Allocated if absent.
+        out: `[tokens, heads, value head size]` in the query's dtype, or fp16 or bf16 for an fp8 query. Allocated if
+            absent, and then bf16 for one.
         lse: fp32 `[tokens, heads]`. If given, it receives the natural log of the denominator above, which is
             `-inf` for a query with no key and no sink.
+        schedule: One that this step's layers share. It changes no result.
     """
     if out is None:
         require_tensor("query", query)
         require_tensor("value_cache", value_cache)
         head_size = cache_shape(value_cache).head_size if value_cache.ndim in (4, 5) else 0
-        out = query.new_empty((*query.shape[:-1], head_size))
-    _run(
-        *(query, key_cache, value_cache, block_table, seq_lens, query_starts, scale, window, softcap, alibi_slopes),
-        *(sqrt_alibi, sinks, listed_sparsity(sparsity), key_scale, value_scale, out, lse),
-        *(key_starts, lookahead, tree_mask, None, False),
-    )
+        out = query.new_empty((*query.shape[:-1], head_size), dtype=torch.bfloat16 if query.dtype in FP8 else None)
+    arguments = (
+        query, key_cache, value_cache, block_table, seq_lens, query_starts, scale, window, softcap, alibi_slopes,
+        sqrt_alibi, sinks, listed_sparsity(sparsity), key_scale, value_scale, out, lse, key_starts, lookahead,
+        tree_mask,
+    )  # fmt: skip
+    if schedule is None:
+        _run(*arguments, None, False)
+    elif isinstance(schedule, AttentionSchedule):
+        schedule._run(_run, arguments, (seq_lens, query_starts, key_starts))
+    else:
+        raise TypeError(f"schedule must be AttentionSchedule or None, got {type(schedule).__name__}")
     return out
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from infernel import BlockSparsity, paged_attention, varlen_attention
 from infernel.cache.layout import by_slot
 from infernel.compat._ops.partitioned import PARTITION_SIZE, partitioned_attention
-from infernel.runtime.checks import WORDS
+from infernel.runtime.checks import FLOATS, WORDS
 from infernel.runtime.plan import ceil_div
 from infernel.testing.entry import Arguments, Entry, Sample, Tolerance
 from infernel.testing.inputs import Inputs
@@ -36,6 +36,7 @@ def paged_batch(
     page_size: int = 16,
     layouts: tuple[str, str] = ("NHD", "NHD"),
     fp8: torch.dtype | None = None,
+    fp8_query: bool = False,
     hostile: bool = True,
     per_head: Sequence[str] = (),
     **options: Any,
@@ -59,6 +60,8 @@ def paged_batch(
     }
     if queries is not None:
         arguments["query_starts"] = inputs.tensor([0, *accumulate(queries)])
+    if fp8_query:
+        arguments["query"] = arguments["query"].to(fp8)
     if fp8:
         arguments |= {"key_scale": inputs.tensor(0.11, torch.float32), "value_scale": 0.07}
     if hostile:
@@ -173,6 +176,11 @@ ENTRIES = [
                 "prefill, vLLM layout, window", [400], [80], layouts=VLLM_LAYOUT, window=190, per_head=["alibi_slopes"]
             ),
             _sample("prefill, e4m3", [140], [75], heads=(4, 2), fp8=E4M3),
+            Sample(
+                "prefill, fp8 queries",
+                partial(paged_batch, lengths=[200, 9], queries=[40, 1], fp8=E4M3, fp8_query=True),
+                FLOATS[:2],
+            ),
             Sample("odd tensors", _odd_tensors),
             Sample("draft trees", _draft_trees),
             Sample("packed keys, not causal", _packed_keys),

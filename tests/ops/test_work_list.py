@@ -1,0 +1,128 @@
+"""The work list, with an H100's tiles: it covers a batch once, in an order that keeps the GPU busy."""
+
+import heapq
+from collections import defaultdict
+from functools import partial
+from itertools import accumulate, pairwise
+from types import SimpleNamespace
+
+import pytest
+import torch
+from catalogue_cases import H100, assert_identical, launches_of
+
+import infernel
+from infernel.attention.tuning import ListConfig
+from infernel.testing.inputs import Inputs
+from infernel.testing.ops.attention import paged_batch
+
+pytest.importorskip("triton")
+from infernel.attention import work_list_device as layout
+from infernel.attention.tile_device import Spec
+from infernel.attention.work_list_kernel import list_work
+from infernel.runtime.constants import as_constant
+
+CONFIG, PROGRAMS, STEP = ListConfig(narrow_rows=64), 132, 128
+MIXED = [(512, 16384), *((1, 4000 + 500 * index) for index in range(20))]
+BATCHES = {
+    "mixed": (MIXED, {}),
+    "a long prompt": ([(4000, 4000)], {}),
+    "one long decode among short ones": ([(1, 200), (2, 90000), (0, 7), (3, 0), (1, 900)], {}),
+    "a little more than a wave": ([(32, 8000)] * 17, {}),
+    "a window": ([(70, 30000), (1, 9000)], {"window": 8000}),
+    "segments": ([(1, 32768), (40, 5000)], {"segment": 2048}),
+    "more segments than there is room for": ([(1, 400000)] * 2, {"segment": 2048}),
+}
+
+
+def listed(batch, device, **options):
+    queries, lengths = zip(*batch, strict=True)
+    tensor = partial(torch.tensor, dtype=torch.int32, device=device)
+    call = SimpleNamespace(
+        query=torch.empty(sum(queries)), seq_lens=tensor(lengths), query_starts=tensor([0, *accumulate(queries)])
+    )
+    sizes = {"key_columns": 128, "value_columns": 128, "value_size": 128, "table_stride": 1, "lookahead": 0}
+    spec = Spec(groups=8, group_size=4, block_m=128, block_n=STEP, **sizes, **options)
+    buffer = tensor([-1]).repeat(2**17)
+    (run,) = list_work(call, spec, CONFIG, PROGRAMS, 2**20, kept=(buffer, False))
+    (launch,), size = run.listing, run.shared["SIZE"]
+    arguments = {name: launch.arguments[name] for name in launch.kernel.arg_names if name != "PDL"}
+    arguments |= {name: as_constant(value) for name, value in arguments.items() if name.isupper()}
+    launch.kernel[launch.grid](**arguments, PDL=False)
+    count, fields = int(buffer[layout.TILE_COUNT.value]), layout.FIELDS.value
+    records = buffer[fields + size.max_parts :].view(-1, fields)[: count + PROGRAMS, : len(layout.WorkTile._fields)]
+    tiles = [*map(layout.WorkTile._make, records.tolist())]
+    assert count <= run.most_work_tiles
+    assert [tile.last_pair for tile in tiles[count:]] == [0] * PROGRAMS
+    parts = buffer[fields : fields + buffer[layout.PART_COUNT.value]].tolist()
+    assert sorted(parts) == [number for number, tile in enumerate(tiles[:count]) if tile.splits > 1]
+    return tiles[:count], size
+
+
+def cost(tile):
+    narrow = tile.last_pair - tile.first_pair <= CONFIG.narrow_rows
+    return CONFIG.tile_cost + (tile.end - tile.start) / STEP * (CONFIG.narrow_step if narrow else 1)
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_every_key_that_a_tile_sees_is_listed_once_and_the_programs_end_together(name, kernel_device):
+    batch, options = BATCHES[name]
+    tiles, size = listed(batch, kernel_device, **options)
+    ranges, expected = defaultdict(list), {}
+    for tile in tiles:
+        keys = ranges[tile.sequence, tile.group, tile.first_pair, tile.last_pair]
+        keys += [(tile.start, tile.end)] * (tile.end > tile.start)
+    for sequence, (queries, length) in enumerate(batch):
+        for first in range(0, queries, 32):
+            last = min(first + 32, queries)
+            start = max(0, length - queries + first + 1 - options.get("window", length))
+            end = length - queries + last
+            expected |= {(sequence, group, 4 * first, 4 * last): [start, end] * (end > start) for group in range(8)}
+    assert ranges.keys() == expected.keys()
+    for key, pieces in ranges.items():
+        edges = [edge for piece in sorted(pieces) for edge in piece]
+        assert edges[:1] + edges[-1:] == expected[key]
+        assert edges[1:-1:2] == edges[2:-1:2]
+    rows = sorted((tile.part, tile.part + tile.last_pair - tile.first_pair) for tile in tiles if tile.splits > 1)
+    assert all(one[1] <= other[0] for one, other in pairwise([(0, 0), *rows, (size.scratch_rows, 0)]))
+    if "segment" not in options:
+        ends = [0.0] * PROGRAMS
+        for tile in tiles:
+            heapq.heapreplace(ends, ends[0] + cost(tile))
+        assert max(ends) < 1.2 * sum(ends) / PROGRAMS
+
+
+def test_decodes_are_spread_among_a_chunks_tiles(kernel_device):
+    tiles, _ = listed(MIXED, kernel_device)
+    for first in range(0, len(tiles) - 2 * PROGRAMS, PROGRAMS):
+        assert 0.15 < sum(tile.sequence > 0 for tile in tiles[first : first + PROGRAMS]) / PROGRAMS < 0.85
+
+
+def test_a_batch_that_fills_the_gpu_evenly_is_not_split(kernel_device):
+    for batch in [(64, 8192)] * 16, [(2048, 2048)]:
+        assert {tile.splits for tile in listed(batch, kernel_device)[0]} == {1}
+
+
+def test_layers_that_share_a_schedule_get_the_results_that_they_get_alone(kernel_device):
+    inputs = Inputs(kernel_device, torch.float16)
+    batch = paged_batch(inputs, [400, 40], [45, 1], heads=(2, 1), size=16, hostile=False)
+    shorter = batch["seq_lens"] - 20
+    layers = [{}, {"window": 64}, {"query": inputs.normal(46, 2, 16)}, {"window": 64}, {"seq_lens": shorter}, {}]
+    schedule = infernel.AttentionSchedule()
+    with infernel.use_backend("triton"):
+        for layer in layers:
+            attend = partial(infernel.paged_attention, **batch | layer | {"out": None})
+            assert_identical({"out": attend(schedule=schedule)}, {"out": attend()})
+
+
+def test_only_the_first_layer_of_a_kind_lists_the_work():
+    batch = paged_batch(Inputs("meta", torch.bfloat16), [900, 40], [200, 1], hostile=False)
+    schedule = infernel.AttentionSchedule()
+
+    def step():
+        for window in None, 64, None, 64:
+            infernel.paged_attention(**batch, window=window, schedule=schedule)
+
+    names = [launch.kernel.__name__ for launch in launches_of(step, H100)]
+    assert (names.count("list_work_kernel"), names.count("hopper_attention_kernel")) == (2, 4)
+    with pytest.raises(TypeError, match="schedule must"):
+        infernel.paged_attention(**batch, schedule=True)
