@@ -26,9 +26,9 @@ class ListConfig:
     mixed_share: float = 0.1
     """With more than this share of the work in each kind of tile, a batch is mixed."""
     mixed_waves: float = 3.0
-    """Then tiles are split so that each program gets about this many,"""
-    mixed_split: float = 12.0
-    """but not below this cost."""
+    """Then no tile takes more than this part of a program's time,"""
+    mixed_length: float = 30.0
+    """unless that time is shorter than this."""
     parts_per_program: int = 16
     tiles_of_scratch: int = 4
     """For each program."""

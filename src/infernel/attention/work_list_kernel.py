@@ -108,11 +108,11 @@ def _longest_split(
     time = tl.maximum(time, tl.maximum(waves * ((count * mean + rest) / items + overhead), worst / splits + overhead))
     # Each split also costs the merge a little, which settles ties.
     time += tl.where(splits > 1, CONFIG.merge_cost + splits / 64, 0.0)
-    time = tl.where((splits == 1) | (worst >= splits * CONFIG.min_split), time, float("inf"))
-    longest = worst / tl.min(tl.where(time == tl.min(time), splits, CONFIG.max_splits))
     # The two kinds overlap only if tiles are short enough for programs to change between them.
     is_mixed = tl.minimum(narrow_work, wide_work) > CONFIG.mixed_share * (narrow_work + wide_work)
-    return tl.where(is_mixed, tl.minimum(longest, tl.maximum(share / CONFIG.mixed_waves, CONFIG.mixed_split)), longest)
+    too_long = is_mixed & (share > CONFIG.mixed_length) & (worst * CONFIG.mixed_waves > splits * share)
+    time = tl.where(too_long | ((splits > 1) & (worst < splits * CONFIG.min_split)), float("inf"), time)
+    return worst / tl.min(tl.where(time == tl.min(time), splits, CONFIG.max_splits))
 
 
 @triton.jit
