@@ -62,7 +62,7 @@ def cases_for(entry, arch):
             yield sample.name, sample.make, sample.dtypes[(index + target) % len(sample.dtypes)]
     if arch == "sm_90":
         for item in entry.benchmarks:
-            if item.flops >= LARGE_FLOPS and not item.case.startswith("serving:"):
+            if item.flops >= LARGE_FLOPS and not item.case.startswith(("serving:", "drawn:")):
                 yield item.case, item.make, item.dtype
 
 

@@ -88,7 +88,8 @@ def test_every_key_that_a_tile_sees_is_listed_once_and_the_programs_end_together
         ends = [0.0] * PROGRAMS
         for tile in tiles:
             heapq.heapreplace(ends, ends[0] + cost(tile))
-        assert max(ends) < 1.2 * sum(ends) / PROGRAMS
+        # With whole tiles, most of these batches would take twice the mean or more.
+        assert max(ends) < 1.35 * sum(ends) / PROGRAMS
 
 
 def test_decodes_are_spread_among_a_chunks_tiles(kernel_device):

@@ -231,14 +231,24 @@ def down_rows(factor: gl.tensor, tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def online_softmax(scores: gl.tensor, row_max: gl.tensor, sums: gl.tensor, gain: gl.tensor) -> gl.tuple:
-    """The weights, the row max, the shares of the row sum, and the rescale factor. `gain` is one for each row."""
+def exponents(scores: gl.tensor, row_max: gl.tensor, gain: gl.tensor) -> gl.tuple:
+    """Those of the weights, the new row max, and the rescale factor. `gain` is one for each row."""
     new_max = gl.maximum(row_max, gl.max(scores, 1) * gain)
-    weights = gl.exp2(gl.fma(scores, down_rows(gain, scores), down_rows(-new_max, scores)))
-    rescale = gl.exp2(row_max - new_max)
-    own = gl.sum(gl.sum(weights.reshape(WARPGROUP_M, scores.shape[1] // 8, 4, 2), 3), 1)
-    own = gl.convert_layout(own, QUADS, assert_trivial=True)
-    return weights, new_max, gl.fma(sums, down_rows(rescale, sums), own), rescale
+    return gl.fma(scores, down_rows(gain, scores), down_rows(-new_max, scores)), new_max, gl.exp2(row_max - new_max)
+
+
+@gluon.jit
+def add_weights(sums: gl.tensor, rescale: gl.tensor, weights: gl.tensor) -> gl.tensor:
+    own = gl.sum(gl.sum(weights.reshape(WARPGROUP_M, weights.shape[1] // 8, 4, 2), 3), 1)
+    return gl.fma(sums, down_rows(rescale, sums), gl.convert_layout(own, QUADS, assert_trivial=True))
+
+
+@gluon.jit
+def online_softmax(scores: gl.tensor, row_max: gl.tensor, sums: gl.tensor, gain: gl.tensor) -> gl.tuple:
+    """The weights, the row max, the shares of the row sum, and the rescale factor."""
+    powers, row_max, rescale = exponents(scores, row_max, gain)
+    weights = gl.exp2(powers)
+    return weights, row_max, add_weights(sums, rescale, weights), rescale
 
 
 @gluon.jit

@@ -23,7 +23,7 @@ from infernel.device.softmax import (
     sink_statistics,
 )
 from infernel.device.strided import Heads, Vector, head_pointers, heads_of, load_at, vector_of
-from infernel.runtime.plan import Launch, Plan, clamp, next_power_of_2
+from infernel.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_2
 from infernel.runtime.target import Target
 
 
@@ -266,7 +266,10 @@ def merge_listed(
     call: Batch, shared: dict[str, Any], config: ListConfig, target: Target, sinks: Tensor | None = None
 ) -> Launch:
     """`shared` is from `list_work`."""
-    programs = min(shared["SIZE"].max_parts, target.sm_count * SPLIT_MERGE[target].programs_per_sm)
+    merge = SPLIT_MERGE[target]
+    # All are resident at once, so that finding nothing to merge takes no time.
+    programs = target.sm_count * merge.programs_per_sm // ceil_div(shared["SPEC"].value_columns, merge.columns)
+    programs = min(programs, shared["SIZE"].max_parts)
     arguments = shared | {"out": heads_of(call.out), "lse": heads_of(call.lse), "sinks": vector_of(sinks)}
     return _merge_launch(merge_listed_splits_kernel, programs, config.max_splits, arguments, target)
 

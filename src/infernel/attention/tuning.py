@@ -29,10 +29,14 @@ class ListConfig:
     """Then no tile takes more than this part of a program's time,"""
     mixed_length: float = 30.0
     """unless that time is shorter than this."""
+    burst: int = 16
+    """The most wide tiles that start together over the same keys."""
+    burst_share: float = 1 / 32
+    """Of a program's time, by which their lengths may differ in a batch that is not mixed."""
     parts_per_program: int = 16
     tiles_of_scratch: int = 4
     """For each program."""
-    max_sequences: int = 1024
+    max_sequences: int = 512
     """A power of two. Larger batches take several lists."""
 
 

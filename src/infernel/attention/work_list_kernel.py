@@ -3,9 +3,10 @@
 Programs take the tiles in the list's order. Three rules make that order:
 
 - Tiles are split along their keys only where a model of the waves says that the batch then ends sooner.
-- Longer tiles come first, and the tiles of a few heads together, so that they find each other's keys in L2.
-- Narrow tiles, which memory limits, are spread among the wide ones, which the tensor cores limit. Both kinds then run
-  all the time, as in POD-Attention, though on different SMs.
+- Longer tiles come first, a few heads at a time. Neighbouring tiles of one head start together, in a burst, so that
+  they find each other's keys in L2.
+- Narrow tiles, which memory limits, come between the bursts of wide ones, which the tensor cores limit. Both kinds
+  then run all the time, as in POD-Attention, though on different SMs.
 """
 
 from collections.abc import Iterator
@@ -80,39 +81,49 @@ def _demand(
 
 
 @triton.jit
+def _sums(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tuple:
+    """In one reduction, since every one delays the attention kernel."""
+    left, right = tl.split(tl.sum(tl.join(tl.join(first, second), tl.join(third, fourth)), 0))
+    return tl.split(left) + tl.split(right)
+
+
+@triton.jit
 def _longest_split(
-    demand: Demand, narrow_work: tl.tensor, wide_work: tl.tensor, SIZE: tl.constexpr, CONFIG: tl.constexpr
+    demand: Demand, share: tl.tensor, is_mixed: tl.tensor, SIZE: tl.constexpr, CONFIG: tl.constexpr
 ) -> tl.tensor:
     """The cost above which a tile is split.
 
-    A batch takes each program's share of the work, or the waves of its longest tiles if that is more. This tries
+    A batch takes each program's `share` of the work, or the waves of its longest tiles if that is more. This tries
     every number of splits for those.
     """
-    share, worst = (narrow_work + wide_work) / SIZE.programs, tl.max(demand.longest)
+    worst = tl.maximum(tl.max(demand.longest), 0.1)
     # A causal sequence's tiles lengthen evenly, so only some are within a quarter of the longest.
     fraction = (demand.longest - 0.75 * worst + 0.5) / (demand.longest - demand.shortest + 0.5)
     tiles = tl.ceil(demand.tiles * tl.minimum(tl.maximum(fraction, 0.0), 1.0))
-    count = tl.maximum(tl.sum(tiles), 1.0)
-    mean, rows = tl.sum(tiles * demand.longest) / count, tl.sum(tiles * demand.rows) / count
-    splits = (1 + tl.arange(0, CONFIG.max_splits)).to(tl.float32)
-    overhead = CONFIG.tile_cost + tl.where(splits > 1, rows * CONFIG.row_cost, 0.0)
+    length = (demand.shortest + tl.minimum(demand.longest, 0.75 * worst)) / 2
+    others = (demand.tiles - tiles) * length
+    count, work, rest, rest_squares = _sums(tiles, tiles * demand.longest, others, others * length)
+    rows, rest_mean = tl.sum(tiles * demand.rows) / tl.maximum(count, 1.0), (rest_squares + 0.01) / (rest + 0.1)
+
+    choice = tl.arange(0, CONFIG.max_splits)
+    splits = choice + 1.0
+    overhead = CONFIG.tile_cost + tl.where(choice > 0, rows * CONFIG.row_cost, 0.0)
     time = share + count * (splits * overhead - CONFIG.tile_cost) / SIZE.programs
     # The other tiles join the waves once the splits are about as short as they are.
-    rest_length = (demand.shortest + tl.minimum(demand.longest, 0.75 * worst)) / 2
-    rest_work = (demand.tiles - tiles) * rest_length
-    rest = tl.sum(rest_work)
-    rest_mean = tl.maximum(tl.sum(rest_work * rest_length) / tl.maximum(rest, 0.1), 0.1)
     rest = tl.where(rest_mean * splits > 0.6 * worst, rest, 0.0)
-    items = count * splits + rest / rest_mean * tl.ceil(rest_mean * splits / tl.maximum(worst, 0.1))
+    items = tl.maximum(count * splits + rest / rest_mean * tl.ceil(rest_mean * splits / worst), 1.0)
     waves = tl.ceil((items - 0.5) / SIZE.programs)
-    time = tl.maximum(time, tl.maximum(waves * ((count * mean + rest) / items + overhead), worst / splits + overhead))
+    time = tl.maximum(time, tl.maximum(waves * ((work + rest) / items + overhead), worst / splits + overhead))
     # Each split also costs the merge a little, which settles ties.
-    time += tl.where(splits > 1, CONFIG.merge_cost + splits / 64, 0.0)
+    time += tl.where(choice > 0, CONFIG.merge_cost + splits / 64, 0.0)
     # The two kinds overlap only if tiles are short enough for programs to change between them.
-    is_mixed = tl.minimum(narrow_work, wide_work) > CONFIG.mixed_share * (narrow_work + wide_work)
-    too_long = is_mixed & (share > CONFIG.mixed_length) & (worst * CONFIG.mixed_waves > splits * share)
-    time = tl.where(too_long | ((splits > 1) & (worst < splits * CONFIG.min_split)), float("inf"), time)
-    return worst / tl.min(tl.where(time == tl.min(time), splits, CONFIG.max_splits))
+    least = tl.where(is_mixed & (share > CONFIG.mixed_length), worst * CONFIG.mixed_waves / tl.maximum(share, 1.0), 0.0)
+    time = tl.where(splits < least, 2 * time, time)
+    fits = (splits * count * rows <= SIZE.scratch_rows) & (splits * count <= SIZE.max_parts)
+    time = tl.where((choice == 0) | (fits & (splits * CONFIG.min_split <= worst)), time, float("inf"))
+    # Positive floats are ordered as their bits are, and the choice rides in the lowest.
+    best = tl.min(time.to(tl.int32, bitcast=True) // CONFIG.max_splits * CONFIG.max_splits + choice)
+    return worst / (best % CONFIG.max_splits + 1)
 
 
 @triton.jit
@@ -172,38 +183,46 @@ def _list_own_tiles(
 
     demand = _demand(lengths, all_queries, capacity, SPEC, CONFIG)
     work = demand.tiles * ((demand.longest + demand.shortest) / 2 + CONFIG.tile_cost)
-    narrow_work = tl.sum(tl.where(demand.is_narrow, work, 0.0))
-    wide_work = tl.sum(tl.where(demand.is_narrow, 0.0, work))
-    longest = _longest_split(demand, narrow_work, wide_work, SIZE, CONFIG)
-    all_splits, all_parts = _splits(demand, longest, SPEC, SIZE, CONFIG)
+    narrow_work, wide_work = tl.split(
+        tl.sum(tl.join(tl.where(demand.is_narrow, work, 0.0), tl.where(demand.is_narrow, 0.0, work)), 0)
+    )
+    share = (narrow_work + wide_work) / SIZE.programs
+    is_mixed = tl.minimum(narrow_work, wide_work) > CONFIG.mixed_share * (narrow_work + wide_work)
+    all_splits, all_parts = _splits(demand, _longest_split(demand, share, is_mixed, SIZE, CONFIG), SPEC, SIZE, CONFIG)
     items, ranks = demand.tiles * all_splits, (demand.steps + all_splits - 1) // all_splits
-    # Two numbers ride in each 64-bit reduction, since every one delays the attention kernel.
-    rank_and_splits = tl.sum(tl.where(lane == own, (ranks.to(tl.int64) << 32) + all_splits, 0))
+    rank_and_splits, parts_before, counts, part_count = _sums(
+        tl.where(lane == own, (ranks.to(tl.int64) << 32) + all_splits, 0),
+        tl.where(lane == own, all_parts, 0),
+        items.to(tl.int64) << tl.where(demand.is_narrow, 32, 0),
+        tl.where(all_splits > 1, items, 0).to(tl.int64),
+    )
     rank, splits = (rank_and_splits >> 32).to(tl.int32), rank_and_splits.to(tl.int32)
-    parts_before = tl.sum(tl.where(lane == own, all_parts, 0))
-    counts = tl.sum(items.to(tl.int64) << tl.where(demand.is_narrow, 32, 0))
     narrow_count, wide_count = (counts >> 32).to(tl.int32), counts.to(tl.int32)
     is_narrow = pairs <= CONFIG.narrow_rows
     is_earlier = (demand.is_narrow == is_narrow) & ((ranks > rank) | ((ranks == rank) & (lane < own)))
     before = tl.sum(tl.where(is_earlier, items, 0))
 
-    share = (narrow_work + wide_work) / SIZE.programs
     ratio = _last_start(wide_work, wide_count, share) / _last_start(narrow_work, narrow_count, share)
     ratio = tl.maximum((ratio * narrow_count / tl.maximum(wide_count, 1) * RATIO_UNIT).to(tl.int64), 1)
 
     # A section is the fewest heads whose tiles, longest first, fill the programs twice.
     per_head = tl.maximum(tiles * splits, 1)
     section_heads = tl.minimum(tl.cdiv(2 * SIZE.programs, per_head), SPEC.groups)
+    # Within a burst the tiles' lengths differ, which leaves a ragged end unless narrow tiles fill it.
+    burst = (share * (CONFIG.burst_share * SPEC.block_n * SPEC.group_size / SPEC.block_m)).to(tl.int32)
+    burst = tl.where(is_mixed, CONFIG.burst, tl.minimum(tl.maximum(burst, 1), CONFIG.burst))
     total = tiles * splits * SPEC.groups
     for lead in range(chunk * BLOCK, total, _chunks(queries, SPEC) * BLOCK):
         index = lead + tl.arange(0, BLOCK)
         exists, from_end = index < total, tl.maximum(total - 1 - index, 0)
         first_head = from_end // (section_heads * per_head) * section_heads
         heads, in_section = tl.minimum(section_heads, SPEC.groups - first_head), from_end - first_head * per_head
-        group, tile, split = (
-            first_head + in_section % heads,
-            in_section // heads // splits,
-            in_section // heads % splits,
+        first_tile = in_section // (heads * splits * burst) * burst
+        width, in_band = tl.maximum(tl.minimum(burst, tiles - first_tile), 1), in_section - first_tile * heads * splits
+        tile, group, split = (
+            first_tile + in_band % width,
+            first_head + in_band // width % heads,
+            in_band // width // heads,
         )
         first_pair = tile * SPEC.block_m
         last_pair = tl.minimum(first_pair + SPEC.block_m, pairs)
@@ -222,9 +241,9 @@ def _list_own_tiles(
 
         place = (before + index).to(tl.int64)
         if is_narrow:
-            place += tl.minimum(place * RATIO_UNIT // ratio + 1, wide_count)
+            place += tl.minimum((place * RATIO_UNIT // (ratio * CONFIG.burst) + 1) * CONFIG.burst, wide_count)
         else:
-            place += tl.minimum(tl.cdiv(place * ratio, RATIO_UNIT), narrow_count)
+            place += tl.minimum(tl.cdiv(place // CONFIG.burst * CONFIG.burst * ratio, RATIO_UNIT), narrow_count)
         fields = first + own, group, first_row, length - queries, first_pair, last_pair, start, end, origin
         store_work_tiles(work_tile_at(work_list, place, SIZE), WorkTile(*fields, part, split, splits), exists)
         part_number = (parts_before >> 32).to(tl.int32) + first_part + split
@@ -233,7 +252,7 @@ def _list_own_tiles(
     if (own == 0) & (chunk == 0):
         tl.store(work_list + TILE_COUNTER, 0)
         tl.store(work_list + TILE_COUNT, narrow_count + wide_count)
-        tl.store(work_list + PART_COUNT, tl.sum(tl.where(all_splits > 1, items, 0)))
+        tl.store(work_list + PART_COUNT, part_count.to(tl.int32))
         for lead in range(0, SIZE.programs, BLOCK):
             stop = lead + tl.arange(0, BLOCK)
             tl.store(

@@ -11,7 +11,7 @@ import torch
 from infernel.runtime.backend import use_backend
 from infernel.runtime.mode import forget_calls, set_mode
 from infernel.testing import timing
-from infernel.testing.entry import HOST, SERVING, Arguments, Benchmark, EagerCalls, Entry, Peer
+from infernel.testing.entry import DRAWN, HOST, SERVING, Arguments, Benchmark, EagerCalls, Entry, Peer
 from infernel.testing.inputs import Inputs
 from infernel.testing.results import Row
 from infernel.testing.worker import Announce, describe_error
@@ -99,7 +99,7 @@ def _time(entry: Entry, benchmark: Benchmark, peers: Mapping[str, Peer], trial: 
         times = [timing.time_eagerly(ours[0], device)]
     row.us, row.peers = times[0], dict(zip(peers, times[1:], strict=True))
     is_small = benchmark.bytes <= TORCH_BYTES and benchmark.flops <= TORCH_FLOPS
-    if is_small and not benchmark.case.startswith((SERVING, HOST)):
+    if is_small and not benchmark.case.startswith((SERVING, DRAWN, HOST)):
         # The PyTorch implementations may read values on the host, so they cannot be captured.
         with use_backend("torch"):
             row.torch_us = timing.time_eagerly(ours[0], device)

@@ -18,6 +18,8 @@ That call writes to the op's outputs and returns None, or returns them in the or
 """
 SERVING = "serving:"
 """Begins the case of a benchmark whose shape is one that servers produce."""
+DRAWN = "drawn:"
+"""Begins the case of one that was drawn at random after the kernels had been tuned."""
 HOST = "host:"
 """Begins the case of one that times a run of eager calls on the host."""
 

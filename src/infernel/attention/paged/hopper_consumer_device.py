@@ -106,9 +106,8 @@ def _prepare_query(query: gl.tuple, scale: gl.tensor, SPEC: gl.constexpr) -> gl.
 
 
 @gluon.jit
-def _softmax(
-    scores: gl.tensor, row_max: gl.tensor, sums: gl.tensor, logits: Logits, step: gl.tensor, SPEC: gl.constexpr
-) -> gl.tuple:
+def _biased(scores: gl.tensor, logits: Logits, step: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
+    """Capped, biased and masked, with the gain that is left to apply."""
     gain, slope, sight = logits
     if SPEC.softcap is not None:
         scores = hopper.scale_rows(scores, gain * (1 / (SPEC.softcap * LOG2_E)))
@@ -122,7 +121,7 @@ def _softmax(
         distance = gl.abs(own.to(gl.float32) - (column & ~6).to(gl.float32)[None, :])
         bias = hopper.scale_rows(gl.sqrt(distance) if SPEC.sqrt_alibi else distance, -slope)
         scores, gain = gl.fma(scores, hopper.down_rows(gain, scores), bias), gl.full_like(gain, 1.0)
-    return hopper.online_softmax(hopper.masked(scores, sight, step, SPEC), row_max, sums, gain)
+    return hopper.masked(scores, sight, step, SPEC), gain
 
 
 @gluon.jit
@@ -197,12 +196,18 @@ def _step(
     ping_pong_signal(CONSUMER, SPEC.block_m // WARPGROUP_M)
     scores = _finish_qk(qk, len(values.tiles))
     release_by_barrier(key_stage, KEY_BARRIERS, SPEC.threads)
-    weights, row_max, sums, rescale = _softmax(scores, state.row_max, state.sums, logits, step, SPEC)
-    # This barrier is never armed. The branch of its wait keeps ptxas from moving the next one above the exponentials.
+    scores, gain = _biased(scores, logits, step, SPEC)
+    powers, row_max, rescale = hopper.exponents(scores, state.row_max, gain)
+    # The exponentials of some columns hide behind PV. The rest then hide the rescaling and the rounding.
+    is_early = (gl.arange(0, SPEC.block_n, gl.SliceLayout(0, powers.type.layout)) & ~7 < SPEC.early_columns)[None, :]
+    powers = gl.where(is_early, gl.exp2(powers), powers)
+    # This barrier is never armed. The branch of its wait keeps ptxas from moving the next one up.
     mbarrier.wait(values.empty.index(0), 1)
-    done = warpgroup_mma_wait(0, pv + (weights,))
+    done = warpgroup_mma_wait(0, pv + (powers,))
     release_by_barrier(value_stage, VALUE_BARRIERS, SPEC.threads)
-    return State(row_max, sums, _scale_parts(done, rescale, 2), _as_words(done[len(pv)], values.tiles[0].dtype))
+    weights = gl.where(is_early, done[len(pv)], gl.exp2(done[len(pv)]))
+    sums = hopper.add_weights(state.sums, rescale, weights)
+    return State(row_max, sums, _scale_parts(done, rescale, 2), _as_words(weights, values.tiles[0].dtype))
 
 
 @gluon.jit
@@ -223,7 +228,8 @@ def _walk(
     key_stage = consumer_wait(keys, count)
     scores = _finish_qk(_start_qk(query, keys.tiles, key_stage), 0)
     release_by_barrier(key_stage, KEY_BARRIERS, SPEC.threads)
-    weights, row_max, sums, _ = _softmax(scores, row_max, sums, logits, step, SPEC)
+    scores, gain = _biased(scores, logits, step, SPEC)
+    weights, row_max, sums, _ = hopper.online_softmax(scores, row_max, sums, gain)
     acc: gl.tuple = ()
     for part in gl.static_range(len(values)):
         acc += (_zeros(values[part].shape[2], 16),)

@@ -51,6 +51,7 @@ class HopperSpec(Spec):
     """The logits' scale."""
     query_to_fp16: bool
     query_in_registers: bool
+    early_columns: int
 
 
 @gluon.jit
@@ -207,7 +208,7 @@ def _shared_memory(call: PagedCall, config: PagedHopperConfig) -> int:
 def _configure(call: PagedCall, target: Target) -> PagedHopperConfig:
     tuning, values = HOPPER_TUNING[target], sum(_parts(call.value_cache))
     config = tuning.narrow_values if values <= 64 else tuning.usual if values <= 128 else tuning.wide_values
-    for smaller in {"num_stages": 2}, {"query_stages": 1}, {"block_n": 64}, {"block_n": 32}:
+    for smaller in {"query_stages": 1}, {"num_stages": 2}, {"block_n": 64}, {"block_n": 32}:
         if _shared_memory(call, config) > target.shared_memory:
             config = replace(config, **smaller)
     return config
@@ -283,6 +284,7 @@ def _plan(call: PagedCall, target: Target, config: PagedHopperConfig) -> Plan:
         may_be_negative=is_fp8 or call.logit_scale < 0,
         query_to_fp16=is_fp8 and call.query.dtype == torch.bfloat16,
         query_in_registers=config.query_in_registers,
+        early_columns=config.early_columns,
     )
     capacity, launches = min(call.capacity, MAX_KEYS), []
     for run in list_work(call, common, config.schedule, target.sm_count, capacity, call.key_starts, call.kept_list):

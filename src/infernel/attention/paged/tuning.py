@@ -64,6 +64,7 @@ class PagedHopperConfig(HopperConfig):
     """Warpgroups, with 64 (token, head) pairs each."""
     query_stages: int = 1
     query_in_registers: bool = False
+    early_columns: int = 64
     segment: int = SEGMENT
 
 
@@ -79,8 +80,17 @@ class HopperTuning:
 
 
 _HOPPER = PagedHopperConfig(
-    block_n=128, num_stages=3, consumer_registers=216, producer_registers=72, schedule=ListConfig(narrow_rows=64)
+    block_n=128,
+    num_stages=3,
+    query_stages=2,
+    consumer_registers=216,
+    producer_registers=72,
+    schedule=ListConfig(narrow_rows=64),
 )
 HOPPER_TUNING = Table(
-    sm_90=HopperTuning(narrow_values=_HOPPER, usual=_HOPPER, wide_values=replace(_HOPPER, block_n=64))
+    sm_90=HopperTuning(
+        narrow_values=_HOPPER,
+        usual=_HOPPER,
+        wide_values=replace(_HOPPER, block_n=64, consumer_registers=224, producer_registers=56),
+    )
 )

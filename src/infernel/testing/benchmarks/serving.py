@@ -34,7 +34,7 @@ def _batch(inputs: Inputs, has_sinks: bool = False, context: int = 0, **options:
     return arguments | {"block_table": F.pad(table, (0, spare)), "sinks": sinks}
 
 
-def _paged(case: str, batch: Batch, peers: Mapping[str, Peer] = FA3, **options: Any) -> Benchmark:
+def paged_case(case: str, batch: Batch, peers: Mapping[str, Peer] = FA3, **options: Any) -> Benchmark:
     queries, lengths = zip(*batch, strict=True)
     return paged_benchmark(case, lengths, peers, queries, _batch, **options)
 
@@ -78,31 +78,33 @@ PROJECTIONS = (4096, 4096), (1280, 8192)
 
 CASES = {
     "paged_attention": [
-        _paged("mixed: 2048-token chunk + 63 decodes", [(2048, 4096), *_decodes(63, 1500)]),
-        _paged("mixed: 512-token chunk over 16k + 127 decodes", [(512, 16384), *_decodes(127, 1000)]),
-        _paged("mixed: 1024-token chunk over 8k + 255 decodes", [(1024, 8192), *_decodes(255, 500)]),
-        _paged("mixed: 8000-token prompt + 192 decodes", [(8000, 8000), *_decodes(192, 2000)]),
-        _paged("prefix hit: 16 x 64 new over 8k", [(64, 8192)] * 16),
-        _paged("short prompts: 64 x 100", [(100, 100)] * 64),
-        _paged("Gemma 3 prefill 8192, window 1024", [(8192, 8192)], heads=(32, 16), window=1024),
-        _paged("Gemma 2 prefill 4096, softcap, heads of 256", [(4096, 4096)], heads=(16, 8), size=256, softcap=50.0),
-        _paged("gpt-oss prefill 4096, sinks", [(4096, 4096)], **GPT_OSS),
-        _paged("gpt-oss prefill 4096, sinks, window 128", [(4096, 4096)], **GPT_OSS, window=128),
-        _paged("gpt-oss decode 64, sinks", _decodes(64, 4000), **GPT_OSS),
-        _paged("gpt-oss decode 64, sinks, window 128", _decodes(64, 4000), **GPT_OSS, window=128),
-        _paged("fp8 cache prefill 4096", [(4096, 4096)], fp8=E4M3),
-        _paged("fp8 cache decode 64", _decodes(64, 4000), fp8=E4M3),
-        _paged("Phi-3 prefill 4096, heads of 96", [(4096, 4096)], heads=(32, 32), size=96),
-        _paged("Phi-3 decode 32, heads of 96", _decodes(32, 2000), heads=(32, 32), size=96),
-        _paged("70B on 8 ranks decode 128", _decodes(128, 2000), FASTEST, heads=(8, 1)),
-        _paged("Qwen3.5 decode 64, heads of 256", _decodes(64, 4000), heads=(16, 2), size=256),
-        _paged("decode 4 x 300, table for 128k", _decodes(4, 300), FASTEST, context=131072),
-        _paged("decode 512 x 200", _decodes(512, 200), FASTEST),
+        paged_case("mixed: 2048-token chunk + 63 decodes", [(2048, 4096), *_decodes(63, 1500)]),
+        paged_case("mixed: 512-token chunk over 16k + 127 decodes", [(512, 16384), *_decodes(127, 1000)]),
+        paged_case("mixed: 1024-token chunk over 8k + 255 decodes", [(1024, 8192), *_decodes(255, 500)]),
+        paged_case("mixed: 8000-token prompt + 192 decodes", [(8000, 8000), *_decodes(192, 2000)]),
+        paged_case("prefix hit: 16 x 64 new over 8k", [(64, 8192)] * 16),
+        paged_case("short prompts: 64 x 100", [(100, 100)] * 64),
+        paged_case("Gemma 3 prefill 8192, window 1024", [(8192, 8192)], heads=(32, 16), window=1024),
+        paged_case(
+            "Gemma 2 prefill 4096, softcap, heads of 256", [(4096, 4096)], heads=(16, 8), size=256, softcap=50.0
+        ),
+        paged_case("gpt-oss prefill 4096, sinks", [(4096, 4096)], **GPT_OSS),
+        paged_case("gpt-oss prefill 4096, sinks, window 128", [(4096, 4096)], **GPT_OSS, window=128),
+        paged_case("gpt-oss decode 64, sinks", _decodes(64, 4000), **GPT_OSS),
+        paged_case("gpt-oss decode 64, sinks, window 128", _decodes(64, 4000), **GPT_OSS, window=128),
+        paged_case("fp8 cache prefill 4096", [(4096, 4096)], fp8=E4M3),
+        paged_case("fp8 cache decode 64", _decodes(64, 4000), fp8=E4M3),
+        paged_case("Phi-3 prefill 4096, heads of 96", [(4096, 4096)], heads=(32, 32), size=96),
+        paged_case("Phi-3 decode 32, heads of 96", _decodes(32, 2000), heads=(32, 32), size=96),
+        paged_case("70B on 8 ranks decode 128", _decodes(128, 2000), FASTEST, heads=(8, 1)),
+        paged_case("Qwen3.5 decode 64, heads of 256", _decodes(64, 4000), heads=(16, 2), size=256),
+        paged_case("decode 4 x 300, table for 128k", _decodes(4, 300), FASTEST, context=131072),
+        paged_case("decode 512 x 200", _decodes(512, 200), FASTEST),
         _packed("packed causal 4 x 2048", 4, 2048, (32, 8), (128, 128)),
         _packed("MLA prefill 2 x 4096, 192/128", 2, 4096, (32, 32), (192, 128)),
         _packed("vision tower 4 x 4096, heads of 80", 4, 4096, (16, 16), (80, 80), causal=False),
-        replace(_paged("batch-invariant decode 1 x 32768", [(1, 32768)]), batch_invariant=True),
-        replace(_paged("batch-invariant prefill 8192", [(8192, 8192)]), batch_invariant=True),
+        replace(paged_case("batch-invariant decode 1 x 32768", [(1, 32768)]), batch_invariant=True),
+        replace(paged_case("batch-invariant prefill 8192", [(8192, 8192)]), batch_invariant=True),
     ],
     "scaled_matmul": [*_gemms(gemm.FP8, *PROJECTIONS), *_gemms(gemm.BF16, *PROJECTIONS)],
     "block_scaled_matmul": [
