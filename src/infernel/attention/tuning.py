@@ -29,7 +29,9 @@ class ListConfig:
     """Then no tile takes more than this part of a program's time,"""
     mixed_length: float = 30.0
     """unless that time is shorter than this."""
-    burst: int = 16
+    section_waves: int = 2
+    """The tiles for each program in a section of heads."""
+    burst: int = 32
     """The most wide tiles that start together over the same keys."""
     burst_share: float = 1 / 32
     """Of a program's time, by which their lengths may differ in a batch that is not mixed."""

@@ -10,6 +10,7 @@ Programs take the tiles in the list's order. Three rules make that order:
 """
 
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 import torch
@@ -205,9 +206,9 @@ def _list_own_tiles(
     ratio = _last_start(wide_work, wide_count, share) / _last_start(narrow_work, narrow_count, share)
     ratio = tl.maximum((ratio * narrow_count / tl.maximum(wide_count, 1) * RATIO_UNIT).to(tl.int64), 1)
 
-    # A section is the fewest heads whose tiles, longest first, fill the programs twice.
+    # A section is the fewest heads whose tiles, longest first, balance the programs by themselves.
     per_head = tl.maximum(tiles * splits, 1)
-    section_heads = tl.minimum(tl.cdiv(2 * SIZE.programs, per_head), SPEC.groups)
+    section_heads = tl.minimum(tl.cdiv(CONFIG.section_waves * SIZE.programs, per_head), SPEC.groups)
     # Within a burst the tiles' lengths differ, which leaves a ragged end unless narrow tiles fill it.
     burst = (share * (CONFIG.burst_share * SPEC.block_n * SPEC.group_size / SPEC.block_m)).to(tl.int32)
     burst = tl.where(is_mixed, CONFIG.burst, tl.minimum(tl.maximum(burst, 1), CONFIG.burst))
@@ -244,8 +245,8 @@ def _list_own_tiles(
             place += tl.minimum((place * RATIO_UNIT // (ratio * CONFIG.burst) + 1) * CONFIG.burst, wide_count)
         else:
             place += tl.minimum(tl.cdiv(place // CONFIG.burst * CONFIG.burst * ratio, RATIO_UNIT), narrow_count)
-        fields = first + own, group, first_row, length - queries, first_pair, last_pair, start, end, origin
-        store_work_tiles(work_tile_at(work_list, place, SIZE), WorkTile(*fields, part, split, splits), exists)
+        tile_fields = first + own, group, first_row, length - queries, first_pair, last_pair, start, end, origin
+        store_work_tiles(work_tile_at(work_list, place, SIZE), WorkTile(*tile_fields, part, split, splits), exists)
         part_number = (parts_before >> 32).to(tl.int32) + first_part + split
         tl.store(work_list + FIELDS + part_number, place.to(tl.int32), exists & (splits > 1))
 
@@ -318,6 +319,9 @@ def list_work(
     # In batch-invariant mode each program also has a tile of scratch for the segments that it has been through.
     scratch_rows = size.scratch_rows + (programs * spec.block_m if spec.segment else 0)
     scratch = Scratch(scratch_rows * spec.value_columns + 2 * size.scratch_rows)
+    # Without what the list does not depend on, which would only compile it again.
+    unused: dict[str, Any] = dict.fromkeys(("key_columns", "value_columns", "value_size", "table_stride", "softcap"))
+    tiling = Spec(**{field.name: getattr(spec, field.name) for field in fields(Spec)} | unused)
     runs, (buffer, is_listed) = even_runs(call.seq_lens.shape[0], config.max_sequences), kept
     for first, count in runs:
         tiles = most_tiles(call, spec, count) * spec.groups
@@ -332,6 +336,7 @@ def list_work(
             "first": first,
             "count": count,
             "capacity": capacity,
+            "SPEC": tiling,
             "CONFIG": config,
         }
         # Among many sequences, programs that only find nothing to do would cost more than they save.

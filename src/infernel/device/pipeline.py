@@ -31,7 +31,7 @@ def tma_descriptor(
     buffer: Tensor | Scratch, shape: Sequence[int], row_stride: int, box: Sequence[int]
 ) -> TmaDescriptor:
     """A matrix from which TMA moves boxes to or from `make_tiles`. Outside it, it reads zeros."""
-    layout = gl.NVMMASharedLayout(128, 8 * buffer.dtype.itemsize, 2)
+    layout = gl.NVMMASharedLayout(min(128, int(box[1]) * buffer.dtype.itemsize), 8 * buffer.dtype.itemsize, 2)
     describe = partial(TensorDescriptor, block_shape=[*map(int, box)], layout=layout)
     return TmaDescriptor(buffer, tuple(shape), (row_stride, 1), describe)
 

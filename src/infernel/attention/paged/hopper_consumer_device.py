@@ -186,7 +186,7 @@ def _step(
     CONSUMER: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> State:
-    """The softmax of key tile `count`, while the tensor cores multiply the tile before's weights and values."""
+    """In one turn on the tensor cores, QK for key tile `count` and PV for the tile before. Then the softmax."""
     keys, values = shared.key, shared.value
     key_stage = consumer_wait(keys, count)
     ping_pong_wait(CONSUMER)
@@ -198,16 +198,38 @@ def _step(
     release_by_barrier(key_stage, KEY_BARRIERS, SPEC.threads)
     scores, gain = _biased(scores, logits, step, SPEC)
     powers, row_max, rescale = hopper.exponents(scores, state.row_max, gain)
-    # The exponentials of some columns hide behind PV. The rest then hide the rescaling and the rounding.
-    is_early = (gl.arange(0, SPEC.block_n, gl.SliceLayout(0, powers.type.layout)) & ~7 < SPEC.early_columns)[None, :]
-    powers = gl.where(is_early, gl.exp2(powers), powers)
-    # This barrier is never armed. The branch of its wait keeps ptxas from moving the next one up.
+    # This barrier is never armed. The branch of its wait keeps ptxas from moving the next one above the row max.
     mbarrier.wait(values.empty.index(0), 1)
     done = warpgroup_mma_wait(0, pv + (powers,))
     release_by_barrier(value_stage, VALUE_BARRIERS, SPEC.threads)
-    weights = gl.where(is_early, done[len(pv)], gl.exp2(done[len(pv)]))
+    # The rescaling and the rounding hide behind the exponentials.
+    weights = gl.exp2(done[len(pv)])
     sums = hopper.add_weights(state.sums, rescale, weights)
     return State(row_max, sums, _scale_parts(done, rescale, 2), _as_words(weights, values.tiles[0].dtype))
+
+
+@gluon.jit
+def _plain_step(
+    state: State,
+    query: gl.tuple,
+    shared: SharedStorage,
+    count: gl.tensor,
+    logits: Logits,
+    step: gl.tensor,
+    SPEC: gl.constexpr,
+) -> State:
+    """`_step` with PV done before QK starts, so that the weights and the scores can share registers. No turns."""
+    value_stage = consumer_wait(shared.value, count - 1)
+    pv = _start_pv(state, shared.value.tiles, value_stage)
+    key_stage = consumer_wait(shared.key, count)
+    done = warpgroup_mma_wait(0, pv)
+    qk = _start_qk(query, shared.key.tiles, key_stage)
+    release_by_barrier(value_stage, VALUE_BARRIERS, SPEC.threads)
+    scores = _finish_qk(qk, 0)
+    release_by_barrier(key_stage, KEY_BARRIERS, SPEC.threads)
+    scores, gain = _biased(scores, logits, step, SPEC)
+    weights, row_max, sums, rescale = hopper.online_softmax(scores, state.row_max, state.sums, gain)
+    return State(row_max, sums, _scale_parts(done, rescale, 2), _as_words(weights, shared.value.tiles[0].dtype))
 
 
 @gluon.jit
@@ -235,7 +257,10 @@ def _walk(
         acc += (_zeros(values[part].shape[2], 16),)
     state = State(row_max, sums, acc, _as_words(weights, values[0].dtype))
     for back in range(1, steps):
-        state = _step(state, query, shared, count + back, logits, step - back, CONSUMER, SPEC)
+        if SPEC.ping_pong:
+            state = _step(state, query, shared, count + back, logits, step - back, CONSUMER, SPEC)
+        else:
+            state = _plain_step(state, query, shared, count + back, logits, step - back, SPEC)
     return state
 
 
@@ -311,7 +336,7 @@ def _stand_by(
         release_by_barrier(stage, KEY_BARRIERS, SPEC.threads)
         if SPEC.segment is not None:
             takes_turn &= (step - back + 1) % (SPEC.segment // SPEC.block_n) != 0
-        if takes_turn:
+        if SPEC.ping_pong and takes_turn:
             ping_pong_wait(CONSUMER)
             ping_pong_signal(CONSUMER, SPEC.block_m // WARPGROUP_M)
         release_by_barrier(consumer_wait(shared.value, count + back), VALUE_BARRIERS, SPEC.threads)
@@ -334,7 +359,7 @@ def consumer(
     queries, _, _, work_copies = shared
     CONSUMERS: gl.constexpr = SPEC.block_m // WARPGROUP_M
     FIRST_M: gl.constexpr = CONSUMER * WARPGROUP_M
-    if CONSUMER == CONSUMERS - 1:
+    if SPEC.ping_pong and CONSUMER == CONSUMERS - 1:
         ping_pong_signal(CONSUMER, CONSUMERS)
     turn, count = gl.to_tensor(CONSUMER), 0
     stage = consumer_wait(queries, turn)
@@ -350,9 +375,6 @@ def consumer(
                 query += (queries.tiles[part].index(stage),)
             factor = _scale(value_scale, work, SPEC.has_value_scales)
             gain = _prepare_query(query, _scale(key_scale, work, SPEC.has_key_scales) * LOG2_E, SPEC)
-            if SPEC.query_in_registers:
-                query = (query[0].load(gl.DotOperandLayout(0, mma_layout(SPEC.block_n), 2)),)
-                consumer_release(queries, stage)
             slope = gain
             if SPEC.slope_stride is not None:
                 slope = _by_head(alibi_slopes, work, FIRST_M, SPEC.slope_stride, SPEC) * LOG2_E
@@ -365,8 +387,7 @@ def consumer(
             if SPEC.segment is None:
                 sums += hopper.down_rows(total[1] / 4, sums)
                 state = _walk(total[0], sums, query, shared, count, logits, step, steps, CONSUMER, SPEC)
-                if not SPEC.query_in_registers:
-                    consumer_release(queries, stage)
+                consumer_release(queries, stage)
                 row_sum, result = _finish(state, shared, count + steps - 1, factor, SPEC)
                 _store(state.row_max, row_sum, result, work, lse, outputs, FIRST_M, SPEC, SIZE, HEAD_STRIDES)
             else:
@@ -375,7 +396,7 @@ def consumer(
                     some = gl.minimum((step - done) % (SPEC.segment // SPEC.block_n) + 1, steps - done)
                     is_last = done + some == steps
                     state = _walk(row_max, sums, query, shared, count + done, logits, step - done, some, CONSUMER, SPEC)
-                    if not SPEC.query_in_registers and is_last:
+                    if is_last:
                         consumer_release(queries, stage)
                     row_sum, result = _finish(state, shared, count + done + some - 1, factor, SPEC)
                     last_max = state.row_max
@@ -390,5 +411,5 @@ def consumer(
                     done += some
         turn, count = turn + CONSUMERS, count + steps
         stage = consumer_wait(queries, turn)
-    if CONSUMER == 0:
+    if SPEC.ping_pong and CONSUMER == 0:
         ping_pong_wait(0)

@@ -1,6 +1,7 @@
 """Paged attention on Hopper, in Gluon: FlashAttention 3's ping-pong of consumers, with a producer of pages."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from infernel.attention.hopper_device import WARPGROUP_M, Outputs, misaligned, r
 from infernel.attention.limits import MAX_KEYS
 from infernel.attention.paged.call import PagedCall
 from infernel.attention.paged.hopper_consumer_device import Scale, consumer
-from infernel.attention.paged.hopper_producer_device import WORK_COPIES, SharedStorage, producer
+from infernel.attention.paged.hopper_producer_device import WORK_COPIES, SharedStorage, Source, producer
 from infernel.attention.paged.portable_kernel import is_decode
 from infernel.attention.paged.tuning import HOPPER_TUNING, PagedHopperConfig
 from infernel.attention.split_kv_kernel import merge_listed
@@ -22,7 +23,7 @@ from infernel.attention.work_list_kernel import list_work
 from infernel.device.fp8 import fp8_as_bytes
 from infernel.device.paged_cache import Geometry, geometry_of
 from infernel.device.pdl import await_inputs
-from infernel.device.pipeline import make_pipeline, make_tiles, make_vectors
+from infernel.device.pipeline import make_pipeline, make_tiles, make_vectors, tma_descriptor
 from infernel.runtime.checks import FP8
 from infernel.runtime.plan import Launch, Plan, next_power_of_2
 from infernel.runtime.target import Feature, Target
@@ -50,8 +51,7 @@ class HopperSpec(Spec):
     may_be_negative: bool
     """The logits' scale."""
     query_to_fp16: bool
-    query_in_registers: bool
-    early_columns: int
+    ping_pong: bool
 
 
 @gluon.jit
@@ -83,6 +83,10 @@ def hopper_attention_kernel(
     lse: gl.tensor,
     scratch: gl.tensor,
     work_list: gl.tensor,
+    key_box: gl.tensor,
+    key_rest_box: gl.tensor,
+    value_box: gl.tensor,
+    value_rest_box: gl.tensor,
     key_scale: gl.float32,
     value_scale: gl.float32,
     query_stride: gl.int64,
@@ -118,22 +122,19 @@ def hopper_attention_kernel(
     value_tiles = _make_parts(VALUE_TYPE, CONFIG.num_stages, SPEC.block_n, SPEC.value_part, SPEC.value_rest)
     key_staging = _make_parts(gl.uint8, 1, SPEC.block_n, SPEC.key_part, SPEC.key_rest) if WIDENS_KEYS else ()
     value_staging = _make_parts(gl.uint8, 1, SPEC.block_n, SPEC.value_part, SPEC.value_rest) if IS_FP8 else ()
+    key_boxes = () if key_box is None else (key_box,) if key_rest_box is None else (key_box, key_rest_box)
+    value_boxes = () if value_box is None else (value_box,) if value_rest_box is None else (value_box, value_rest_box)
+    # Each of the producer's threads commits its copies, and TMA is one more.
+    COPIERS: gl.constexpr = 128 if key_box is None else 129
     shared = SharedStorage(
         make_pipeline(query_tiles, TURNS, CONSUMERS=1),
-        make_pipeline(key_tiles, CONFIG.num_stages, 1 if WIDENS_KEYS else 128),
-        make_pipeline(value_tiles, CONFIG.num_stages, 1 if IS_FP8 else 128),
+        make_pipeline(key_tiles, CONFIG.num_stages, 1 if WIDENS_KEYS else COPIERS),
+        make_pipeline(value_tiles, CONFIG.num_stages, 1 if IS_FP8 else COPIERS),
         make_vectors(gl.int32, (WORK_COPIES * CONFIG.consumers, FIELDS)),
     )
-    inputs = (
-        query,
-        query_stride,
-        key_cache,
-        key_head_stride,
-        value_cache,
-        value_head_stride,
-        block_table,
-        table_row_stride,
-    )
+    inputs = query, query_stride, block_table, table_row_stride
+    key_source = Source(key_cache, key_head_stride, key_staging, key_boxes)
+    value_source = Source(value_cache, value_head_stride, value_staging, value_boxes)
     keys = Scale(key_scale, key_scales, key_scales_by_sequence, key_scales_by_head)
     values = Scale(value_scale, value_scales, value_scales_by_sequence, value_scales_by_head)
     outputs = Outputs(out, out_stride, lse_stride, scratch)
@@ -146,7 +147,7 @@ def hopper_attention_kernel(
                 (consumer, (shared, keys, values, alibi_slopes, sinks, outputs, lse, 1, SPEC, SIZE, HEAD_STRIDES)),
                 (
                     producer,
-                    (shared, key_staging, value_staging, inputs, work_list, SPEC, SIZE, KEYS, VALUES, HEAD_STRIDES),
+                    (shared, key_source, value_source, inputs, work_list, SPEC, SIZE, KEYS, VALUES, HEAD_STRIDES),
                 ),
             ],
             [4, 4],
@@ -160,7 +161,7 @@ def hopper_attention_kernel(
                 (consumer, (shared, keys, values, alibi_slopes, sinks, outputs, lse, 2, SPEC, SIZE, HEAD_STRIDES)),
                 (
                     producer,
-                    (shared, key_staging, value_staging, inputs, work_list, SPEC, SIZE, KEYS, VALUES, HEAD_STRIDES),
+                    (shared, key_source, value_source, inputs, work_list, SPEC, SIZE, KEYS, VALUES, HEAD_STRIDES),
                 ),
             ],
             [4, 4, 4],
@@ -208,10 +209,28 @@ def _shared_memory(call: PagedCall, config: PagedHopperConfig) -> int:
 def _configure(call: PagedCall, target: Target) -> PagedHopperConfig:
     tuning, values = HOPPER_TUNING[target], sum(_parts(call.value_cache))
     config = tuning.narrow_values if values <= 64 else tuning.usual if values <= 128 else tuning.wide_values
-    for smaller in {"query_stages": 1}, {"num_stages": 2}, {"block_n": 64}, {"block_n": 32}:
-        if _shared_memory(call, config) > target.shared_memory:
-            config = replace(config, **smaller)
-    return config
+    sizes = product((config.block_n, 64, 32), (config.num_stages, 2), (config.query_stages, 1))
+    smaller = (replace(config, block_n=n, num_stages=stages, query_stages=queries) for n, stages, queries in sizes)
+    return next(config for config in smaller if _shared_memory(call, config) <= target.shared_memory)
+
+
+def _boxes(call: PagedCall, config: PagedHopperConfig) -> dict[str, Any]:
+    """TMA loads packed 16-bit keys and values, if each is a matrix with its heads side by side and needs no padding."""
+    caches = {"key": call.key_cache, "value": call.value_cache}
+    boxes: dict[str, Any] = {f"{name}{part}_box": None for name in caches for part in ("", "_rest")}
+    if call.block_table is not None or call.key_cache.itemsize != 2 or call.key_cache.shape[1] != 1 or not config.tma:
+        return boxes
+    found = {}
+    for name, cache in caches.items():
+        rows, _, heads, size = cache.shape
+        columns, parts = (heads - 1) * cache.stride(2) + size, _parts(cache)
+        if rows == 0 or columns > cache.stride(0) or sum(parts) != size:
+            return boxes
+        for part, width in zip(("", "_rest"), filter(None, parts), strict=False):
+            found[f"{name}{part}_box"] = tma_descriptor(
+                cache, (rows, columns), cache.stride(0), (config.block_n, width)
+            )
+    return boxes | found
 
 
 def _scale_arguments(name: str, scale: Tensor | float, number: float, unused: Tensor) -> dict[str, Any]:
@@ -240,6 +259,7 @@ def _plan(call: PagedCall, target: Target, config: PagedHopperConfig) -> Plan:
     # A pointer that is never followed stands for an absent one, since a tuple within a tuple cannot hold None.
     inputs = {
         **rows_of(call),
+        **_boxes(call, config),
         **_scale_arguments("key", key_scale, call.logit_scale, call.out),
         **_scale_arguments("value", value_scale, 1.0, call.out),
         "key_cache": fp8_as_bytes(call.key_cache),
@@ -283,8 +303,7 @@ def _plan(call: PagedCall, target: Target, config: PagedHopperConfig) -> Plan:
         has_value_scales=isinstance(value_scale, Tensor),
         may_be_negative=is_fp8 or call.logit_scale < 0,
         query_to_fp16=is_fp8 and call.query.dtype == torch.bfloat16,
-        query_in_registers=config.query_in_registers,
-        early_columns=config.early_columns,
+        ping_pong=config.ping_pong,
     )
     capacity, launches = min(call.capacity, MAX_KEYS), []
     for run in list_work(call, common, config.schedule, target.sm_count, capacity, call.key_starts, call.kept_list):

@@ -19,12 +19,14 @@ from infernel.device.pipeline import (
     acquire_by_barrier,
     copy_async,
     drain_by_barrier,
+    expect_bytes,
     finish_copies,
     lines,
     producer_acquire,
     producer_commit,
     producer_commit_copies,
     synchronize,
+    tma_load,
 )
 
 KEY_BARRIERS, VALUE_BARRIERS = gl.constexpr(5), gl.constexpr(11)
@@ -43,7 +45,20 @@ class SharedStorage(NamedTuple):
     work_copies: gl.shared_memory_descriptor
 
 
+class Source(NamedTuple):
+    """Of keys or values."""
+
+    cache: gl.tensor
+    head_stride: gl.tensor
+    """In multiples of 16 bytes."""
+    staging: gl.tuple
+    """The parts in which fp8 waits to be widened, or none."""
+    boxes: gl.tuple
+    """A TMA descriptor for each part of packed rows, or none."""
+
+
 class Sequence(NamedTuple):
+    group: gl.tensor
     pages: gl.tensor
     """Points to its row of the block table, if there is one."""
     origin: gl.tensor
@@ -100,21 +115,33 @@ def _rows(
 @gluon.jit
 def _start_tile(
     pipeline: Pipeline,
-    staging: gl.tuple,
+    source: Source,
     count: gl.tensor,
-    where: gl.tuple,
+    block: gl.tensor,
+    sequence: Sequence,
+    step: gl.tensor,
     BARRIERS: gl.constexpr,
     GEOMETRY: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    """Starts copying a tile into the pipeline, or into `staging` if it has parts."""
-    rows, used = where
-    if len(staging) == 0:
-        stage = acquire_by_barrier(pipeline, count, BARRIERS, SPEC.threads)
-        _copy_parts(pipeline.tiles, stage, rows, used, GEOMETRY.head_size)
-        producer_commit_copies(pipeline, stage)
+    """Starts copying a step's tile into the pipeline, or into the source's staging if it has any."""
+    column = sequence.group * source.head_stride * (16 if GEOMETRY.fp8 is not None else 8)
+    rows, used = _rows(source.cache + column, block, sequence, step, GEOMETRY, SPEC)
+    if len(source.staging) > 0:
+        _copy_parts(source.staging, 0, rows, used, GEOMETRY.head_size)
     else:
-        _copy_parts(staging, 0, rows, used, GEOMETRY.head_size)
+        stage, first = acquire_by_barrier(pipeline, count, BARRIERS, SPEC.threads), step * SPEC.block_n
+        # TMA cannot zero the rows of other sequences.
+        if len(source.boxes) > 0 and (first >= sequence.start) & (first + SPEC.block_n <= sequence.end):
+            full = expect_bytes(pipeline, stage, 2 * SPEC.block_n * GEOMETRY.head_size)
+            for part in gl.static_range(len(source.boxes)):
+                corner = [sequence.origin + first, column.to(gl.int32) + part * pipeline.tiles[0].shape[2]]
+                tma_load(source.boxes[part], corner, full, pipeline.tiles[part].index(stage))
+        else:
+            _copy_parts(pipeline.tiles, stage, rows, used, GEOMETRY.head_size)
+            if len(source.boxes) > 0:
+                producer_commit(pipeline, stage)
+        producer_commit_copies(pipeline, stage)
     if GEOMETRY.fp8 is not None:
         async_copy.commit_group()
 
@@ -157,8 +184,8 @@ def _pass_work(shared: SharedStorage, count: gl.tensor, work: gl.tensor) -> gl.t
 @gluon.jit
 def producer(
     shared: SharedStorage,
-    key_staging: gl.tuple,
-    value_staging: gl.tuple,
+    key_source: Source,
+    value_source: Source,
     inputs: gl.tuple,
     work_list: gl.tensor,
     SPEC: gl.constexpr,
@@ -169,22 +196,16 @@ def producer(
 ) -> None:
     """Takes work tiles until none is left. Keys go a step ahead of values, in the order in which they are used."""
     queries, keys, values, _ = shared
-    query, query_stride, key_cache, key_head_stride, value_cache, value_head_stride, block_table, table_row_stride = (
-        inputs
-    )
+    query, query_stride, block_table, table_row_stride = inputs
+    key_staging, value_staging = key_source.staging, value_source.staging
     CONSUMERS: gl.constexpr = SPEC.block_m // WARPGROUP_M
     QUERY_BITS: gl.constexpr = query.dtype.element_ty.primitive_bitwidth
-    UNIT: gl.constexpr = 128 // key_cache.dtype.element_ty.primitive_bitwidth
     work, turn, count = hopper.first_work(work_list, SIZE), 0, 0
     while gl.load(work + LAST_PAIR) > 0:
         group, first_row = gl.load(work + GROUP), gl.load(work + FIRST_ROW)
         first_pair, last_pair = gl.load(work + FIRST_PAIR), gl.load(work + LAST_PAIR)
         pages = block_table + gl.load(work + SEQUENCE) * table_row_stride
-        sequence = Sequence(pages, gl.load(work + ORIGIN), gl.load(work + START), gl.load(work + END))
-        key_head, value_head = (
-            key_cache + group * key_head_stride * UNIT,
-            value_cache + group * value_head_stride * UNIT,
-        )
+        sequence = Sequence(group, pages, gl.load(work + ORIGIN), gl.load(work + START), gl.load(work + END))
         step, steps = hopper.count_steps(sequence.start, sequence.end, SPEC)
         block = _blocks(sequence, step, KEYS, SPEC)
         for consumer in gl.static_range(CONSUMERS):
@@ -196,28 +217,25 @@ def producer(
             producer_commit_copies(queries, stage)
             if consumer == 0:
                 # The first consumer is a turn ahead, and need not wait for the others to give up their queries.
-                where = _rows(key_head, block, sequence, step, KEYS, SPEC)
-                _start_tile(keys, key_staging, count, where, KEY_BARRIERS, KEYS, SPEC)
+                _start_tile(keys, key_source, count, block, sequence, step, KEY_BARRIERS, KEYS, SPEC)
         if len(value_staging) > 0:
-            where = _rows(value_head, block, sequence, step, VALUES, SPEC)
-            _start_tile(values, value_staging, count, where, VALUE_BARRIERS, VALUES, SPEC)
+            _start_tile(values, value_source, count, block, sequence, step, VALUE_BARRIERS, VALUES, SPEC)
         for left in range(steps - 1, -1, -1):
             next_block = _blocks(sequence, gl.maximum(step - 1, 0), KEYS, SPEC)
             if len(key_staging) > 0:
                 _widen_tile(keys, key_staging, count, KEY_BARRIERS, KEYS.fp8, SPEC)
             if left > 0:
-                where = _rows(key_head, next_block, sequence, step - 1, KEYS, SPEC)
-                _start_tile(keys, key_staging, count + 1, where, KEY_BARRIERS, KEYS, SPEC)
+                _start_tile(keys, key_source, count + 1, next_block, sequence, step - 1, KEY_BARRIERS, KEYS, SPEC)
             elif len(value_staging) > 0:
                 async_copy.commit_group()
             if len(value_staging) == 0:
-                where = _rows(value_head, block, sequence, step, VALUES, SPEC)
-                _start_tile(values, value_staging, count, where, VALUE_BARRIERS, VALUES, SPEC)
+                _start_tile(values, value_source, count, block, sequence, step, VALUE_BARRIERS, VALUES, SPEC)
             else:
                 _widen_tile(values, value_staging, count, VALUE_BARRIERS, VALUES.fp8, SPEC)
                 if left > 0:
-                    where = _rows(value_head, next_block, sequence, step - 1, VALUES, SPEC)
-                    _start_tile(values, value_staging, count + 1, where, VALUE_BARRIERS, VALUES, SPEC)
+                    _start_tile(
+                        values, value_source, count + 1, next_block, sequence, step - 1, VALUE_BARRIERS, VALUES, SPEC
+                    )
             block, step, count = next_block, step - 1, count + 1
         work, turn = hopper.next_work(work_list, SIZE), turn + CONSUMERS
     for consumer in gl.static_range(CONSUMERS):

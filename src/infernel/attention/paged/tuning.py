@@ -63,8 +63,8 @@ class PagedHopperConfig(HopperConfig):
     consumers: int = 2
     """Warpgroups, with 64 (token, head) pairs each."""
     query_stages: int = 1
-    query_in_registers: bool = False
-    early_columns: int = 64
+    ping_pong: bool = True
+    tma: bool = True
     segment: int = SEGMENT
 
 
