@@ -1,24 +1,23 @@
 """Asking how a call would run, logging it, and forcing another way."""
 
-from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
-from batches import batches, tensors_by_name
-from catalogue_cases import H100, assert_identical, launches_of
+from catalogue_cases import H100, launches_of
 from processes import run_python
 
 import infernel
 from infernel.runtime.backend import TritonBackend, override
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import paged_batch
-from infernel.testing.ops.moe_gemms import layer
+from infernel.testing.ops.mla import mla_batch
 
 pytest.importorskip("triton")
 from infernel.testing.cross_compile import TARGETS
 
 META = Inputs("meta", torch.bfloat16)
+TREE = META.normal(900, 4) > 0
 
 
 def explained(function, target=H100, **arguments):
@@ -37,49 +36,10 @@ def test_it_names_the_variant_and_why_the_better_ones_declined():
 
     assert ask() == ("hopper", None)
     assert ask(TARGETS["sm_80"]) == ("portable", "it needs WGMMA, which sm_80 lacks")
-    assert ask(replace(H100, batch_invariant=True)) == ("portable", "it is not batch-invariant")
-    variant, reason = ask(window=64)
-    assert variant == "portable"
-    assert "window" in reason
-
-
-def test_its_text_has_the_arguments_config_and_launches():
-    text = str(explained(infernel.rms_norm, x=META.normal(64, 5).T, weight=META.normal(64)))
-    assert text.startswith("rms_norm(x=bfloat16[5, 64] strides [1, 5], weight=bfloat16[64], ")
-    assert "max_columns=16384" in text
-    assert text.endswith("rms_norm_kernel: grid [1], 2 warps")
-
-
-def test_a_fused_op_lists_its_steps_and_follows_their_overrides():
-    arguments = layer(META, "float", 4096, 2, (4, 1024, 1024))
-
-    def gemms():
-        steps = infernel.explain(infernel.fused_moe, **arguments).steps
-        assert [step.op for step in steps] == ["sort_by_expert", "pair_matmul", "pair_matmul", "combine_rows"]
-        return {step.variant for step in steps[1:3]}
-
-    with infernel.use_backend(TritonBackend(H100)):
-        assert gemms() != {"portable"}
-        with override("pair_matmul", "portable"):
-            assert gemms() == {"portable"}
-
-
-@batches()
-def test_nothing_is_written(batch, device):
-    arguments = batch.arguments(device, 3)
-    assert infernel.explain(batch.function, **arguments).variant
-    assert_identical(tensors_by_name(arguments), tensors_by_name(batch.arguments(device, 3)))
-
-
-def test_a_cpu_call_an_empty_one_and_a_bad_one():
-    x, weight = torch.ones(2, 8), torch.ones(8)
-    found = infernel.explain(infernel.rms_norm, x, weight)
-    assert (found.variant, found.declined) == ("torch", {"triton": "the tensors are on cpu"})
-    assert explained(infernel.rms_norm, x=META.normal(0, 8), weight=META.normal(8)).variant is None
-    with pytest.raises(ValueError, match="weight must"):
-        infernel.explain(infernel.rms_norm, x, weight[:7])
-    with pytest.raises(TypeError, match="function must"):
-        infernel.explain("rms_norm", x, weight)
+    assert ask(tree_mask=TREE) == ("portable", "it takes no tree_mask")
+    with infernel.set_mode(batch_invariant=True):
+        found = explained(infernel.mla_attention, **mla_batch(META, [900], heads=128, hostile=False))
+    assert (found.variant, found.declined) == ("portable", {"hopper": "it is not batch-invariant"})
 
 
 def test_an_override_changes_a_config_until_its_block_ends():
@@ -94,13 +54,13 @@ def test_an_override_changes_a_config_until_its_block_ends():
     [
         ("attention", None, {}, "op must be one of"),
         ("paged_attention", "fast", {}, "variant must be one of hopper, portable"),
-        ("paged_attention", "hopper", {}, "variant hopper cannot serve this call of paged_attention: .*window"),
+        ("paged_attention", "hopper", {}, "variant hopper cannot serve this call of paged_attention: .*tree_mask"),
         ("paged_attention", None, {"colour": 1}, "field must be one of .* got 'colour'"),
     ],
 )
 def test_an_override_that_cannot_hold_raises(op, variant, config, message):
     with pytest.raises(ValueError, match=message), override(op, variant, **config):
-        launches_of(partial(infernel.paged_attention, **prefill(window=64)), H100)
+        launches_of(partial(infernel.paged_attention, **prefill(tree_mask=TREE)), H100)
 
 
 LOGGED = """

@@ -72,7 +72,7 @@ class Attention:
     gain: float = 1.0
 
     def __call__(
-        self, x: Tensor, batch: Batch, cos_sin: Tensor, caches: tuple[Tensor, Tensor], schedule: AttentionSchedule
+        self, x: Tensor, batch: Batch, cos_sin: Tensor, caches: tuple[Tensor, ...], schedule: AttentionSchedule
     ) -> Tensor:
         key_cache, value_cache = caches
         counts = [self.heads, self.kv_heads, self.kv_heads]

@@ -235,7 +235,7 @@ def _boxes(call: PagedCall, config: PagedHopperConfig) -> dict[str, Any]:
 
 def _scale_arguments(name: str, scale: Tensor | float, number: float, unused: Tensor) -> dict[str, Any]:
     """The kernel multiplies a number by the element for a sequence and KV head, if there is a tensor."""
-    strides = 0, 0
+    strides: tuple[int, ...] = 0, 0
     if isinstance(scale, Tensor) and scale.numel() != 1:
         strides = (0, *scale.stride())[-2:]
     return {

@@ -80,9 +80,10 @@ def spec_of(call: PagedCall, config: PagedConfig) -> PagedSpec:
 
 def inputs_of(call: PagedCall, target: Target) -> dict[str, Any]:
     """The arguments that a kernel needs to call `attend`."""
-    is_packed = call.block_table is None
+    is_packed, query = call.block_table is None, heads_of(call.query)
+    assert query
     return {
-        "query": heads_of(call.query)._replace(pointer=fp8_as_bytes(call.query)),
+        "query": query._replace(pointer=fp8_as_bytes(call.query)),
         "key_cache": cache_of(call.key_cache, split_scale(call.key_scale)[0], target, is_packed=is_packed),
         "value_cache": cache_of(call.value_cache, split_scale(call.value_scale)[0], target, is_packed=is_packed),
         "alibi_slopes": vector_of(call.alibi_slopes),

@@ -1,6 +1,7 @@
 """The paged attention kernels for any GPU: FlashAttention 2 with flash-decoding's split-KV."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import triton
@@ -207,7 +208,7 @@ def is_decode(call: PagedCall, target: Target) -> bool:
     if call.query_starts is None:
         return True
     most_queries = call.query.shape[0] - call.seq_lens.shape[0] + 1
-    return most_queries <= max(1, PORTABLE_TUNING[target].max_decode_rows // (call.query.shape[1] // call.head_groups))
+    return most_queries <= max(1, PORTABLE_TUNING[target].decode.block_m // (call.query.shape[1] // call.head_groups))
 
 
 def configure(call: PagedCall, target: Target) -> PagedConfig:
@@ -251,7 +252,7 @@ def _tuned_config(call: PagedCall, columns: int, is_transposed: bool, target: Ta
 
 def _plan(call: PagedCall, target: Target, config: PagedConfig) -> Plan:
     is_scaled, spec = call.key_cache.dtype in FP8, spec_of(call, config)
-    inputs = inputs_of(call, target) | {
+    inputs: dict[str, Any] = inputs_of(call, target) | {
         "key_starts": vector_of(call.key_starts),
         "key_scales": loose_axes_of(split_scale(call.key_scale)[1] if is_scaled else None),
         "value_scales": loose_axes_of(split_scale(call.value_scale)[1] if is_scaled else None),

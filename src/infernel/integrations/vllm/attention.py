@@ -1,7 +1,7 @@
 """Attention over the paged cache, and that of text encoders, which has none."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -40,6 +40,15 @@ class Metadata:
     causal: bool
     is_decode: bool
     """Each request has one token, also in any replay."""
+    schedule: infernel.AttentionSchedule = field(default_factory=infernel.AttentionSchedule)
+    attended: set[int] = field(default_factory=set)
+
+    def schedule_for(self, layer: Any) -> infernel.AttentionSchedule:
+        """A layer that comes again begins another pass: a capture after its warm-up, or a draft's next step."""
+        if id(layer) in self.attended:
+            self.schedule, self.attended = infernel.AttentionSchedule(), set()
+        self.attended.add(id(layer))
+        return self.schedule
 
     def with_fewer_requests(self) -> Iterator["Metadata"]:
         """A dummy run spreads its tokens over all the requests that it can, where traffic may have any number."""
@@ -70,7 +79,7 @@ class Builder(AttentionMetadataBuilder[Metadata]):
         )
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
-        """The schedule is made on the device, so nothing is stale."""
+        metadata.schedule = infernel.AttentionSchedule()
 
 
 class Impl(AttentionImpl[Metadata]):
@@ -145,6 +154,7 @@ class Impl(AttentionImpl[Metadata]):
             None if batch.is_decode else batch.query_start_loc,
             lookahead=0 if batch.causal else None,
             sqrt_alibi=self.sqrt_alibi,
+            schedule=batch.schedule_for(layer),
             **options,
             **self._scales(layer),
         )

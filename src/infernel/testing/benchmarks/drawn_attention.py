@@ -68,7 +68,7 @@ def draw(seed: int, count: int) -> list[Benchmark]:
         name, model = rng.choice([*MODELS.items()])
         ranks, window, is_fp8 = rng.choice([1, 1, 2, 4]), rng.choice(model.windows), rng.random() < 0.2
         heads = model.heads // ranks, max(1, model.kv_heads // ranks)
-        options = model.options | {"window": window} | ({"fp8": E4M3} if is_fp8 else {})
+        options: dict[str, Any] = model.options | {"window": window} | ({"fp8": E4M3} if is_fp8 else {})
         batch = draw_batch(rng, CACHE_BYTES // (4 * heads[1] * model.size))
         notes = [f"{ranks} ranks"] * (ranks > 1) + [f"window {window}"] * bool(window) + ["fp8"] * is_fp8
         shape = f"{sum(new for new, _ in batch)} tokens of {len(batch)} sequences"
