@@ -12,7 +12,19 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
 
-FAMILIES = ("attention", "mla", "vision", "norm", "rope", "activation", "linear", "routing", "moe", "sampler")
+FAMILIES = (
+    "attention",
+    "mla",
+    "recurrent",
+    "vision",
+    "norm",
+    "rope",
+    "activation",
+    "linear",
+    "routing",
+    "moe",
+    "sampler",
+)
 VARIABLE = "INFERNEL_VLLM_FAMILIES"
 
 

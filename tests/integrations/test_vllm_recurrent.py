@@ -1,0 +1,88 @@
+"""Models with gated-delta layers in whole vLLM engines, on the CPU."""
+
+import os
+import random
+import sys
+from unittest.mock import MagicMock
+
+import pytest
+from test_vllm_warm_up import Rehearsal, Traffic
+from vllm_engines import WITH_PLUGIN, engine, generate, ops_called, served, tiny, worst_gap
+
+import infernel
+
+pytestmark = pytest.mark.vllm
+
+HYBRID = {"layer_types": ["linear_attention", "linear_attention", "full_attention"], "num_hidden_layers": 3}
+HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "head_dim": 64}
+HYBRID |= {"linear_value_head_dim": 16}
+CHANGES = {
+    "qwen3_next": {"mlp_only_layers": [0, 1], "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen3_5_text": {},
+}
+
+
+@pytest.fixture(autouse=True)
+def without_torchvision(monkeypatch):
+    """vLLM's Qwen3.5 imports image processors that its text model never uses. A registered class is not imported anew."""
+    os.environ.update(WITH_PLUGIN)
+    for name in "image_processing_qwen2_vl", "video_processing_qwen2_vl":
+        monkeypatch.setitem(sys.modules, f"transformers.models.qwen2_vl.{name}", MagicMock())
+    from vllm import ModelRegistry
+    from vllm.models.qwen3_5 import Qwen3_5ForCausalLM
+
+    ModelRegistry.register_model("Qwen3_5ForCausalLM", Qwen3_5ForCausalLM)
+
+
+def hybrid(model_type, folder):
+    """Its heads decay slowly, so that a wrong state still shows many tokens later."""
+    model = tiny(model_type, **HYBRID | CHANGES[model_type])
+    for name, tensor in model.state_dict().items():
+        tensor -= 4 * name.endswith("A_log")
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize(("model_type", "is_cached"), [("qwen3_next", False), ("qwen3_5_text", True)])
+def test_log_probabilities_are_transformers(model_type, is_cached, tmp_path):
+    model = hybrid(model_type, tmp_path)
+    with engine(tmp_path, enable_prefix_caching=is_cached) as llm, ops_called() as called:
+        assert "recurrent" in served(llm)
+        # The second time the slots are recycled, or the prefixes are cached.
+        assert max(worst_gap(llm, model) for _ in range(2)) < 2e-4
+    assert called >= {"gated_delta_rule", "causal_conv1d"}
+
+
+def with_drafts(model, folder):
+    """The draft model has only the target's embeddings and head in common with it, so it is right now and then."""
+    draft = tiny("llama")
+    draft.load_state_dict({n: x for n, x in model.state_dict().items() if "embed" in n or "lm_head" in n}, strict=False)
+    draft.save_pretrained(folder / "draft")
+    return {"method": "draft_model", "model": str(folder / "draft"), "num_speculative_tokens": 2}
+
+
+def test_draft_tokens_change_no_log_probability(tmp_path, monkeypatch):
+    model, accepted, rule = hybrid("qwen3_next", tmp_path), set(), infernel.gated_delta_rule
+
+    def noting_accepted(*arguments, **options):
+        accepted.update(options["accepted"].tolist() if "accepted" in options else ())
+        return rule(*arguments, **options)
+
+    with engine(tmp_path, speculative_config=with_drafts(model, tmp_path), enable_prefix_caching=False) as llm:
+        monkeypatch.setattr(infernel, "gated_delta_rule", noting_accepted)
+        assert worst_gap(llm, model) < 2e-4
+    assert accepted == {1, 2, 3}
+
+
+def test_traffic_needs_no_kernel_that_the_rehearsal_missed(tmp_path):
+    hybrid("qwen3_5_text", tmp_path)
+    draw = random.Random(0)
+    with engine(tmp_path, dtype="bfloat16", max_num_seqs=12, max_num_batched_tokens=100) as llm:
+        with infernel.use_backend(rehearsal := Rehearsal()):
+            llm.collective_rpc("rehearse")
+        with infernel.use_backend(traffic := Traffic()):
+            for requests in 1, 3, 20:
+                generate(llm, [draw.choices(range(300), k=draw.choice([1, 7, 30, 140])) for _ in range(requests)])
+    assert {key[0] for key in traffic.keys} >= {"delta_step_kernel", "delta_scan_kernel", "causal_conv1d_kernel"}
+    missed = traffic.keys - rehearsal.keys
+    assert not missed, f"{sorted(key[0] for key in missed)}, such as {min(missed, key=str)}"
