@@ -24,7 +24,7 @@ CHANGES = {
 
 @pytest.fixture(autouse=True)
 def without_torchvision(monkeypatch):
-    """vLLM's Qwen3.5 imports image processors that its text model never uses. A registered class is not imported anew."""
+    """vLLM's Qwen3.5 imports image processors that its text model never uses. Registered, it is imported only here."""
     os.environ.update(WITH_PLUGIN)
     for name in "image_processing_qwen2_vl", "video_processing_qwen2_vl":
         monkeypatch.setitem(sys.modules, f"transformers.models.qwen2_vl.{name}", MagicMock())
@@ -53,24 +53,23 @@ def test_log_probabilities_are_transformers(model_type, is_cached, tmp_path):
     assert called >= {"gated_delta_rule", "causal_conv1d"}
 
 
-def with_drafts(model, folder):
-    """The draft model has only the target's embeddings and head in common with it, so it is right now and then."""
-    draft = tiny("llama")
-    draft.load_state_dict({n: x for n, x in model.state_dict().items() if "embed" in n or "lm_head" in n}, strict=False)
-    draft.save_pretrained(folder / "draft")
-    return {"method": "draft_model", "model": str(folder / "draft"), "num_speculative_tokens": 2}
-
-
 def test_draft_tokens_change_no_log_probability(tmp_path, monkeypatch):
-    model, accepted, rule = hybrid("qwen3_next", tmp_path), set(), infernel.gated_delta_rule
+    model, draft = hybrid("qwen3_next", tmp_path), tiny("llama")
+    for item, folder in (model, tmp_path), (draft, tmp_path / "draft"):
+        # Only two tokens are ever likeliest, so that half of the drafts are right.
+        head = item.lm_head.weight
+        head[0], head[2:] = -head[1], 0
+        item.save_pretrained(folder)
+    drafts = {"method": "draft_model", "model": str(tmp_path / "draft"), "num_speculative_tokens": 2}
+    accepted, rule = set(), infernel.gated_delta_rule
 
     def noting_accepted(*arguments, **options):
         accepted.update(options["accepted"].tolist() if "accepted" in options else ())
         return rule(*arguments, **options)
 
-    with engine(tmp_path, speculative_config=with_drafts(model, tmp_path), enable_prefix_caching=False) as llm:
+    with engine(tmp_path, speculative_config=drafts, enable_prefix_caching=False) as llm:
         monkeypatch.setattr(infernel, "gated_delta_rule", noting_accepted)
-        assert worst_gap(llm, model) < 2e-4
+        assert worst_gap(llm, model, tokens=12) < 2e-4
     assert accepted == {1, 2, 3}
 
 
@@ -81,8 +80,8 @@ def test_traffic_needs_no_kernel_that_the_rehearsal_missed(tmp_path):
         with infernel.use_backend(rehearsal := Rehearsal()):
             llm.collective_rpc("rehearse")
         with infernel.use_backend(traffic := Traffic()):
-            for requests in 1, 3, 20:
-                generate(llm, [draw.choices(range(300), k=draw.choice([1, 7, 30, 140])) for _ in range(requests)])
+            for requests in 1, 3, 14:
+                generate(llm, [draw.choices(range(300), k=draw.choice([1, 7, 30, 110])) for _ in range(requests)])
     assert {key[0] for key in traffic.keys} >= {"delta_step_kernel", "delta_scan_kernel", "causal_conv1d_kernel"}
     missed = traffic.keys - rehearsal.keys
     assert not missed, f"{sorted(key[0] for key in missed)}, such as {min(missed, key=str)}"

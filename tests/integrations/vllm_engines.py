@@ -73,10 +73,10 @@ def generate(llm, prompts=PROMPTS, tokens=4, **sampling):
     return [item.outputs[0] for item in llm.generate([{"prompt_token_ids": p} for p in prompts], settings)]
 
 
-def worst_gap(llm, model):
+def worst_gap(llm, model, tokens=4):
     """The largest difference from Transformers in the likeliest log-probabilities of each step."""
     gaps = []
-    for prompt, output in zip(PROMPTS, generate(llm), strict=True):
+    for prompt, output in zip(PROMPTS, generate(llm, tokens=tokens), strict=True):
         logits = model(torch.tensor([prompt + [*output.token_ids]])).logits[0, len(prompt) - 1 : -1]
         for row, found in zip(logits.log_softmax(-1), output.logprobs, strict=True):
             gaps += [abs(row[token].item() - item.logprob) for token, item in found.items()]
