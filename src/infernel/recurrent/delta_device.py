@@ -66,9 +66,8 @@ def load_gates(
 
 
 @triton.jit
-def inverse_norms(x: tl.tensor) -> tl.tensor:
-    x = x.to(tl.float32)
-    return tl.rsqrt(tl.sum(x * x, -1) + NORM_EPS)
+def inverse_norm(squares: tl.tensor) -> tl.tensor:
+    return tl.rsqrt(squares + NORM_EPS)
 
 
 @triton.jit

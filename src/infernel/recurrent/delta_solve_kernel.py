@@ -14,7 +14,7 @@ import triton.language as tl
 from infernel.device.axes import Axes, pointer_at
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Heads, Vector
-from infernel.recurrent.delta_device import Sizes, chunk_tile, inverse_norms, load_gates, state_strip
+from infernel.recurrent.delta_device import Sizes, chunk_tile, inverse_norm, load_gates, state_strip
 from infernel.recurrent.delta_step_kernel import is_chunked
 from infernel.recurrent.sequences_device import COUNTS, entry, find_tile, is_slot
 
@@ -28,6 +28,13 @@ def matrix_tile(matrices: tl.tensor, record: tl.tensor, CHUNK: tl.constexpr) -> 
     """Pointers to a chunk's `to_state`, which `to_out` follows, and a mask without the blocks that are all 0."""
     row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     return matrices + record * (MATRICES * CHUNK * CHUNK) + (row * CHUNK + column), column // 16 <= row // 16
+
+
+@triton.jit
+def _diagonal(matrix: tl.tensor, FLIP: tl.constexpr) -> tl.tensor:
+    """The entries `[i, i ^ FLIP]`."""
+    index = tl.arange(0, matrix.shape[0])
+    return tl.sum(tl.where((index ^ FLIP)[:, None] == index[None, :], matrix, 0.0), 1)
 
 
 @triton.jit
@@ -85,10 +92,13 @@ def delta_solve_kernel(
     mask = is_token[:, None] & (column < sizes.key)
     k = tl.load(chunk_tile(key, start + position, key_head, column, CHUNK), mask, 0.0)
     q = tl.load(chunk_tile(query, start + position, key_head, column, CHUNK), mask, 0.0)
-    key_scale, query_scale = inverse_norms(k), inverse_norms(q) * sizes.key**-0.5
-    lower = tl.dot(k, k.T, input_precision=PRECISION) * -key_scale[:, None] * key_scale[None, :]
+    # The squared norms are the diagonals of products, which takes fewer instructions than summing the rows.
+    query_scale = inverse_norm(_diagonal(tl.dot(q, q.T, input_precision=PRECISION), 0)) * sizes.key**-0.5
+    lower = tl.dot(k, k.T, input_precision=PRECISION)
+    key_scale = inverse_norm(_diagonal(lower, 0))
+    lower *= -key_scale[:, None] * key_scale[None, :]
     lower = tl.where(index[:, None] > index[None, :], lower, 0.0)
-    pairs = tl.sum(tl.where(index[:, None] ^ 1 == index[None, :], lower, 0.0), 1)
+    pairs = _diagonal(lower, 1)
     scores = tl.dot(q, k.T, input_precision=PRECISION) * query_scale[:, None] * key_scale[None, :]
     scores = tl.where(index[:, None] >= index[None, :], scores, 0.0)
     if PRECISION != "ieee":

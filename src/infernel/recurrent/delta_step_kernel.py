@@ -10,7 +10,7 @@ from infernel.recurrent.delta_device import (
     Sizes,
     delta_arguments,
     head_row,
-    inverse_norms,
+    inverse_norm,
     load_gates,
     register_limit,
     state_strip,
@@ -73,8 +73,8 @@ def delta_step_kernel(
         k = tl.load(head_row(key, token, head // sizes.group, column), column < sizes.key, 0.0).to(tl.float32)
         v = tl.load(head_row(value, token, head, row), is_row, 0.0).to(tl.float32)
         log_decay, beta = load_gates(a, b, a_log, dt_bias, token, head, token >= 0)
-        q *= inverse_norms(q) * sizes.key**-0.5
-        k *= inverse_norms(k)
+        q *= inverse_norm(tl.sum(q * q, 0)) * sizes.key**-0.5
+        k *= inverse_norm(tl.sum(k * k, 0))
         state *= tl.exp2(log_decay)
         state += (beta * (v - tl.sum(state * k[None, :], 1)))[:, None] * k[None, :]
         result = tl.where(is_live, tl.sum(state * q[None, :], 1), 0.0)
