@@ -94,10 +94,15 @@ def with_strong_decay(arguments):
     return arguments
 
 
-@pytest.mark.parametrize("length", [150, pytest.param(32768, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("length", [192, pytest.param(32768, marks=pytest.mark.slow)])
 def test_strong_decay_stays_accurate(length, device):
-    arguments = delta_batch(Inputs(device, torch.bfloat16), [length], heads=(1, 4), sizes=(16, 16))
-    assert_delta_rule_matches(with_strong_decay(arguments), RECURRENT)
+    """Each head is judged alone, over 64 tokens at a time: a single token's output may all but cancel."""
+    arguments = with_strong_decay(delta_batch(Inputs(device, torch.bfloat16), [length], heads=(1, 4), sizes=(16, 16)))
+    state = arguments["states"][int(arguments["slots"])]
+    out, last_state = oracle(arguments, state.clone(), RECURRENT)
+    runs = (x.transpose(0, 1).reshape(-1, 64 * 16) for x in (gated_delta_rule(**arguments), out))
+    assert_near(*runs, ERRORS[torch.bfloat16])
+    assert_near(state, last_state, ERRORS[torch.bfloat16])
 
 
 @pytest.mark.gpu

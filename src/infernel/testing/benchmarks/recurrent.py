@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from infernel.testing import peers
-from infernel.testing.agreement import close
+from infernel.testing.agreement import ROUNDINGS, Agreement, Outcome, close, row_difference
 from infernel.testing.entry import Arguments, Benchmark
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.norm import gated_heads
@@ -69,6 +69,11 @@ def _flashinfer_prefill(states: Tensor, query_starts: Tensor, **rest: Tensor) ->
     return partial(prefill, q=q, k=k, v=v, g=log_decay.exp(), beta=beta, **batch)
 
 
+def _prefill_differences(ours: Outcome, theirs: Outcome) -> dict[str, float]:
+    """By whole tokens and states. One head's output may all but cancel, and then shows only the roundings."""
+    return {name: row_difference(ours[name].flatten(-2), theirs[name].flatten(-2)) for name in ("out", "states")}
+
+
 def _vllm_conv(x: Tensor, weight: Tensor, states: Tensor, slots: Tensor, out: Tensor, **rest: Tensor) -> Work:
     kernels = importlib.import_module("vllm.model_executor.layers.mamba.ops.causal_conv1d")
     if (starts := rest.get("query_starts")) is None:
@@ -106,7 +111,7 @@ BENCHMARKS = {
                 count * (STATE_BYTES + length * TOKEN_BYTES),
                 count * length * HEADS * 6 * SIZE**2,
                 peers={"vLLM": _vllm_prefill, "FlashInfer": _flashinfer_prefill},
-                agreement=close("out", "states"),
+                agreement=Agreement({"out": ROUNDINGS, "states": ROUNDINGS}, _prefill_differences),
             )
             for count, length in PREFILLS
         ),
