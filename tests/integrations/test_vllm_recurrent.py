@@ -7,7 +7,7 @@ from unittest.mock import MagicMock
 
 import pytest
 from test_vllm_warm_up import Rehearsal, Traffic
-from vllm_engines import WITH_PLUGIN, engine, generate, ops_called, served, tiny, worst_gap
+from vllm_engines import PROMPTS, WITH_PLUGIN, engine, generate, ops_called, served, tiny, worst_gap
 
 import infernel
 
@@ -45,11 +45,15 @@ def hybrid(model_type, folder):
 
 @pytest.mark.parametrize(("model_type", "is_cached"), [("qwen3_next", False), ("qwen3_5_text", True)])
 def test_log_probabilities_are_transformers(model_type, is_cached, tmp_path):
+    from vllm import SamplingParams
+
     model = hybrid(model_type, tmp_path)
     with engine(tmp_path, enable_prefix_caching=is_cached) as llm, ops_called() as called:
         assert "recurrent" in served(llm)
         # The second time the slots are recycled, or the prefixes are cached.
         assert max(worst_gap(llm, model) for _ in range(2)) < 2e-4
+        (again,) = llm.generate({"prompt_token_ids": PROMPTS[1]}, SamplingParams(max_tokens=1))
+        assert bool(again.num_cached_tokens) == is_cached
     assert called >= {"gated_delta_rule", "causal_conv1d"}
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
-from catalogue_cases import assert_identical, assert_op_matches
+from catalogue_cases import assert_identical
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import infernel
@@ -94,23 +94,18 @@ def with_strong_decay(arguments):
     return arguments
 
 
-@pytest.mark.parametrize("length", [192, pytest.param(32768, marks=pytest.mark.slow)])
-def test_strong_decay_stays_accurate(length, device):
+@pytest.mark.parametrize(
+    ("length", "size"),
+    [(192, 16), pytest.param(32768, 16, marks=pytest.mark.slow), pytest.param(32768, 128, marks=pytest.mark.gpu)],
+)
+def test_strong_decay_stays_accurate(length, size, device):
     """Each head is judged alone, over 64 tokens at a time: a single token's output may all but cancel."""
-    arguments = with_strong_decay(delta_batch(Inputs(device, torch.bfloat16), [length], heads=(1, 4), sizes=(16, 16)))
+    arguments = with_strong_decay(delta_batch(Inputs(device, torch.bfloat16), [length], (1, 4), (size, size)))
     state = arguments["states"][int(arguments["slots"])]
     out, last_state = oracle(arguments, state.clone(), RECURRENT)
-    runs = (x.transpose(0, 1).reshape(-1, 64 * 16) for x in (gated_delta_rule(**arguments), out))
+    runs = (x.transpose(0, 1).reshape(-1, 64 * size) for x in (gated_delta_rule(**arguments), out))
     assert_near(*runs, ERRORS[torch.bfloat16])
     assert_near(state, last_state, ERRORS[torch.bfloat16])
-
-
-@pytest.mark.gpu
-def test_32768_tokens_at_qwens_size():
-    def make(inputs):
-        return with_strong_decay(delta_batch(inputs, [32768], heads=(2, 4), sizes=(128, 128)))
-
-    assert_op_matches("gated_delta_rule", make, torch.bfloat16, "cuda")
 
 
 def in_pieces(op, arguments, cuts):

@@ -56,10 +56,10 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
             self._verify(step, *tensors)
         else:
             # The metadata numbers the drafts' tokens apart from the others.
-            *inputs, out = tensors
+            x, a, b, out = tensors
             for run, index in (self._verify, step.spec_token_indx), (self._advance, step.non_spec_token_indx):
                 result = out.new_empty(len(index), *out.shape[1:])
-                run(step, *(x.index_select(0, index) for x in inputs), result)
+                run(step, x[index], a[index], b[index], result)
                 out.index_copy_(0, index, result)
 
     def _advance(self, step: Any, x: Tensor, a: Tensor, b: Tensor, out: Tensor) -> None:

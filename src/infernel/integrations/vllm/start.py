@@ -23,6 +23,7 @@ HOOKS = (
     "vllm.v1.worker.gpu.sample.sampler:Sampler._sample_random",
     "vllm.model_executor.layers.fused_moe.router.base_router:BaseRouter._compute_routing",
     "vllm.v1.attention.backend:MLAAttentionImpl.forward_mqa",
+    "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention._forward_core",
 )
 
 # vLLM's handler prints only its own loggers.
