@@ -42,6 +42,13 @@ def left_padded(inputs):
     return arguments | {"key_starts": padding, "seq_lens": arguments["seq_lens"] - padding}
 
 
+def keys_beside_values(inputs):
+    """As vLLM keeps them."""
+    arguments = prefill(*RAGGED, heads=(8, 2), layouts=("HND", "HND"))(inputs)
+    both = torch.cat([arguments[name].transpose(1, 2) for name in ("key_cache", "value_cache")], 3).transpose(1, 2)
+    return arguments | {"key_cache": both[..., :128], "value_cache": both[..., 128:]}
+
+
 def packed(sizes, **options):
     return partial(packed_sequences, queries=[700, 1, 0, 130, 1500], heads=(4, 4), sizes=sizes, **options)
 
@@ -105,6 +112,12 @@ BY_KERNEL = {
         "e5m2, head size 96": ("paged_attention", FP16, prefill(*RAGGED, (6, 2), 96, fp8=E5M2, window=300)),
         "e4m3, head size 256": ("paged_attention", BF16, partial(negative_scales_by_sequence, size=256)),
         "fp8 queries": ("paged_attention", BF16, partial(negative_scales_by_sequence, fp8_query=True)),
+        "heads first, pages of 256": (
+            "paged_attention",
+            BF16,
+            prefill(*RAGGED, (8, 2), page_size=256, layouts=("HND", "HND")),
+        ),
+        "keys beside values": ("paged_attention", BF16, keys_beside_values),
         "left padding": ("paged_attention", BF16, left_padded),
         "packed, 192 and 128": ("varlen_attention", BF16, packed((192, 128), causal=True)),
         "packed, head size 72": ("varlen_attention", FP16, packed((72, 72))),

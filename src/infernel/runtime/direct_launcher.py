@@ -1,5 +1,6 @@
 """Runs a template straight through the compiled kernels' launchers, on NVIDIA GPUs."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -40,7 +41,6 @@ class DirectLauncher(Launcher):
     def __init__(self, template: Template, device: torch.device, tensors: Sequence[Tensor]) -> None:
         super().__init__(template, device)
         self.index, self.may_be_elsewhere = device.index, torch.cuda.device_count() > 1
-        self.has_descriptors = template.has_descriptors
         self.current_stream = triton.runtime.driver.active.get_current_stream
         self.kernels = self.load(tensors)
         stream = BufferSlot(len(tensors) + len(template.scratch))
@@ -49,12 +49,17 @@ class DirectLauncher(Launcher):
         for kernel, step, bound in zip(self.kernels, template.steps, self.bind(template.numbers, tensors), strict=True):
             self.gather.learn_descriptors(step.arguments, bound.arguments)
             start, arguments = _entry_point(kernel, (*step.grid, 1, 1)[:3], stream, step.arguments)
-            self.launches.append((start, self.gather.picker(arguments)))
+            pick = self.gather.picker(arguments)
+            has_descriptors = any(isinstance(slot, DescriptorSlot) for slot in step.arguments)
+            is_bare = has_descriptors and start is not kernel.run
+            self.launches.append(_encoding_ahead(kernel, start, pick) if is_bare else (start, pick))
 
     def runner(self, numbers: Numbers) -> Runner:
         return _Run(self, numbers).launch
 
     def fill(self, numbers: Numbers, pointers: list[int], stream: int) -> Filled:
+        if self.template.has_descriptors:
+            make_context_current()
         values = [*pointers, stream, *numbers, *self.gather.tail]
         for place, pick in self.gather.nested:
             values[place] = pick(values)
@@ -77,8 +82,6 @@ class _Run:
         if launcher.may_be_elsewhere and torch._C._cuda_getDevice() != launcher.index:
             with torch.cuda.device(launcher.index):
                 return self.launch(arguments, pointers)
-        if launcher.has_descriptors:
-            make_context_current()
         if self.offsets:
             scratch = torch.empty(self.offsets[-1], dtype=torch.uint8, device=launcher.device)
             pointers += map(scratch.data_ptr().__add__, self.offsets[:-1])
@@ -107,6 +110,14 @@ def _entry_point(kernel: Any, grid: tuple[Any, ...], stream: Any, arguments: tup
         return launcher.launch, (*where, *modes, *no_scratch, *metadata, *arguments)
     types = launcher.arg_annotations, launcher.kernel_signature
     return launcher.launch, (*where, *modes, *metadata, *no_scratch, *types, arguments)
+
+
+def _encoding_ahead(kernel: Any, start: Any, pick: Picker) -> tuple[Any, Picker]:
+    """Triton wraps a launcher to encode TMA descriptors on every launch. With this, a filled launch keeps them."""
+    from triton.backends.nvidia.driver import wrap_handle_tensordesc
+
+    encode = wrap_handle_tensordesc(lambda *encoded: encoded, kernel.src.signature, kernel.metadata.tensordesc_meta)
+    return inspect.getclosurevars(start).nonlocals["launcher"], lambda values: encode(*pick(values))
 
 
 class _Gather:

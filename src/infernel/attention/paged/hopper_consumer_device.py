@@ -209,30 +209,6 @@ def _step(
 
 
 @gluon.jit
-def _plain_step(
-    state: State,
-    query: gl.tuple,
-    shared: SharedStorage,
-    count: gl.tensor,
-    logits: Logits,
-    step: gl.tensor,
-    SPEC: gl.constexpr,
-) -> State:
-    """`_step` with PV done before QK starts, so that the weights and the scores can share registers. No turns."""
-    value_stage = consumer_wait(shared.value, count - 1)
-    pv = _start_pv(state, shared.value.tiles, value_stage)
-    key_stage = consumer_wait(shared.key, count)
-    done = warpgroup_mma_wait(0, pv)
-    qk = _start_qk(query, shared.key.tiles, key_stage)
-    release_by_barrier(value_stage, VALUE_BARRIERS, SPEC.threads)
-    scores = _finish_qk(qk, 0)
-    release_by_barrier(key_stage, KEY_BARRIERS, SPEC.threads)
-    scores, gain = _biased(scores, logits, step, SPEC)
-    weights, row_max, sums, rescale = hopper.online_softmax(scores, state.row_max, state.sums, gain)
-    return State(row_max, sums, _scale_parts(done, rescale, 2), _as_words(weights, shared.value.tiles[0].dtype))
-
-
-@gluon.jit
 def _walk(
     row_max: gl.tensor,
     sums: gl.tensor,
@@ -257,10 +233,7 @@ def _walk(
         acc += (_zeros(values[part].shape[2], 16),)
     state = State(row_max, sums, acc, _as_words(weights, values[0].dtype))
     for back in range(1, steps):
-        if SPEC.ping_pong:
-            state = _step(state, query, shared, count + back, logits, step - back, CONSUMER, SPEC)
-        else:
-            state = _plain_step(state, query, shared, count + back, logits, step - back, SPEC)
+        state = _step(state, query, shared, count + back, logits, step - back, CONSUMER, SPEC)
     return state
 
 
@@ -336,7 +309,7 @@ def _stand_by(
         release_by_barrier(stage, KEY_BARRIERS, SPEC.threads)
         if SPEC.segment is not None:
             takes_turn &= (step - back + 1) % (SPEC.segment // SPEC.block_n) != 0
-        if SPEC.ping_pong and takes_turn:
+        if takes_turn:
             ping_pong_wait(CONSUMER)
             ping_pong_signal(CONSUMER, SPEC.block_m // WARPGROUP_M)
         release_by_barrier(consumer_wait(shared.value, count + back), VALUE_BARRIERS, SPEC.threads)
@@ -359,7 +332,7 @@ def consumer(
     queries, _, _, work_copies = shared
     CONSUMERS: gl.constexpr = SPEC.block_m // WARPGROUP_M
     FIRST_M: gl.constexpr = CONSUMER * WARPGROUP_M
-    if SPEC.ping_pong and CONSUMER == CONSUMERS - 1:
+    if CONSUMER == CONSUMERS - 1:
         ping_pong_signal(CONSUMER, CONSUMERS)
     turn, count = gl.to_tensor(CONSUMER), 0
     stage = consumer_wait(queries, turn)
@@ -411,5 +384,5 @@ def consumer(
                     done += some
         turn, count = turn + CONSUMERS, count + steps
         stage = consumer_wait(queries, turn)
-    if SPEC.ping_pong and CONSUMER == 0:
+    if CONSUMER == 0:
         ping_pong_wait(0)

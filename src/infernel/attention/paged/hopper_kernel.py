@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import product
+from math import gcd
 from typing import Any
 
 import torch
@@ -51,7 +52,8 @@ class HopperSpec(Spec):
     may_be_negative: bool
     """The logits' scale."""
     query_to_fp16: bool
-    ping_pong: bool
+    box_rows: int | None
+    """The keys that TMA loads at once, if it is used."""
 
 
 @gluon.jit
@@ -208,29 +210,45 @@ def _shared_memory(call: PagedCall, config: PagedHopperConfig) -> int:
 
 def _configure(call: PagedCall, target: Target) -> PagedHopperConfig:
     tuning, values = HOPPER_TUNING[target], sum(_parts(call.value_cache))
-    config = tuning.narrow_values if values <= 64 else tuning.usual if values <= 128 else tuning.wide_values
+    config = tuning.usual if values <= 128 else tuning.wide_values
+    if max(values, sum(_parts(call.key_cache))) <= 64 and call.key_cache.itemsize == 2:
+        config = tuning.small_heads
     sizes = product((config.block_n, 64, 32), (config.num_stages, 2), (config.query_stages, 1))
     smaller = (replace(config, block_n=n, num_stages=stages, query_stages=queries) for n, stages, queries in sizes)
     return next(config for config in smaller if _shared_memory(call, config) <= target.shared_memory)
 
 
-def _boxes(call: PagedCall, config: PagedHopperConfig) -> dict[str, Any]:
-    """TMA loads packed 16-bit keys and values, if each is a matrix with its heads side by side and needs no padding."""
+def _matrix(cache: Tensor) -> tuple[tuple[int, int], int] | None:
+    """The shape and row stride of a matrix in which each slot of each head is a run of one row, if there is one."""
+    (blocks, page_size, heads, size), (block_stride, slot_stride, head_stride, _) = cache.shape, cache.stride()
+    stride = slot_stride if page_size > 1 else block_stride
+    if blocks == 0 or stride < size or block_stride % stride or sum(_parts(cache)) != size:
+        return None
+    rows, columns = (blocks - 1) * (block_stride // stride) + page_size, (heads - 1) * head_stride + size
+    if columns > stride:
+        if head_stride % stride:
+            return None
+        rows, columns = rows + (heads - 1) * (head_stride // stride), size
+    return ((rows, columns), stride) if rows < 2**31 else None
+
+
+def _boxes(call: PagedCall, config: PagedHopperConfig) -> tuple[int | None, dict[str, Any]]:
+    """The rows of a box, and the descriptors. TMA loads 16-bit caches that are packed, or have pages of 16 or more."""
     caches = {"key": call.key_cache, "value": call.value_cache}
     boxes: dict[str, Any] = {f"{name}{part}_box": None for name in caches for part in ("", "_rest")}
-    if call.block_table is not None or call.key_cache.itemsize != 2 or call.key_cache.shape[1] != 1 or not config.tma:
-        return boxes
+    if call.block_table is None:
+        rows = config.block_n if call.key_cache.shape[1] == 1 else 0
+    else:
+        rows = gcd(int(call.key_cache.shape[1]), config.block_n) if call.key_starts is None else 0
+    if rows < config.min_box_rows or call.key_cache.itemsize != 2:
+        return None, boxes
     found = {}
     for name, cache in caches.items():
-        rows, _, heads, size = cache.shape
-        columns, parts = (heads - 1) * cache.stride(2) + size, _parts(cache)
-        if rows == 0 or columns > cache.stride(0) or sum(parts) != size:
-            return boxes
-        for part, width in zip(("", "_rest"), filter(None, parts), strict=False):
-            found[f"{name}{part}_box"] = tma_descriptor(
-                cache, (rows, columns), cache.stride(0), (config.block_n, width)
-            )
-    return boxes | found
+        if (matrix := _matrix(cache)) is None:
+            return None, boxes
+        for part, width in zip(("", "_rest"), filter(None, _parts(cache)), strict=False):
+            found[f"{name}{part}_box"] = tma_descriptor(cache, *matrix, (rows, min(width, 64)))
+    return rows, boxes | found
 
 
 def _scale_arguments(name: str, scale: Tensor | float, number: float, unused: Tensor) -> dict[str, Any]:
@@ -256,10 +274,11 @@ def _plan(call: PagedCall, target: Target, config: PagedHopperConfig) -> Plan:
     is_fp8, table = call.key_cache.dtype in FP8, call.block_table
     key_scale, value_scale = (call.key_scale, call.value_scale) if is_fp8 else (1.0, 1.0)
     (key_part, key_rest), (value_part, value_rest) = _parts(call.key_cache), _parts(call.value_cache)
+    box_rows, boxes = _boxes(call, config)
     # A pointer that is never followed stands for an absent one, since a tuple within a tuple cannot hold None.
     inputs = {
         **rows_of(call),
-        **_boxes(call, config),
+        **boxes,
         **_scale_arguments("key", key_scale, call.logit_scale, call.out),
         **_scale_arguments("value", value_scale, 1.0, call.out),
         "key_cache": fp8_as_bytes(call.key_cache),
@@ -303,7 +322,7 @@ def _plan(call: PagedCall, target: Target, config: PagedHopperConfig) -> Plan:
         has_value_scales=isinstance(value_scale, Tensor),
         may_be_negative=is_fp8 or call.logit_scale < 0,
         query_to_fp16=is_fp8 and call.query.dtype == torch.bfloat16,
-        ping_pong=config.ping_pong,
+        box_rows=box_rows,
     )
     capacity, launches = min(call.capacity, MAX_KEYS), []
     for run in list_work(call, common, config.schedule, target.sm_count, capacity, call.key_starts, call.kept_list):

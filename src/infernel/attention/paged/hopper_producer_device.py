@@ -15,8 +15,10 @@ from infernel.attention.tile_device import tokens_and_heads
 from infernel.attention.work_list_device import END, FIRST_PAIR, FIRST_ROW, GROUP, LAST_PAIR, ORIGIN, SEQUENCE, START
 from infernel.device.fp8 import from_fp8
 from infernel.device.pipeline import (
+    LINES,
     Pipeline,
     acquire_by_barrier,
+    as_boxes,
     copy_async,
     drain_by_barrier,
     expect_bytes,
@@ -54,7 +56,7 @@ class Source(NamedTuple):
     staging: gl.tuple
     """The parts in which fp8 waits to be widened, or none."""
     boxes: gl.tuple
-    """A TMA descriptor for each part of packed rows, or none."""
+    """A TMA descriptor for each part, or none. It takes the cache for a matrix with a row for each slot."""
 
 
 class Sequence(NamedTuple):
@@ -113,11 +115,52 @@ def _rows(
 
 
 @gluon.jit
+def _look_up(sequence: Sequence, step: gl.tensor, GEOMETRY: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
+    """The blocks of a step's keys: a vector of them all, or with TMA one for each box."""
+    blocks: gl.tuple = ()
+    if SPEC.box_rows is None:
+        blocks = (_blocks(sequence, step, GEOMETRY, SPEC),)
+    else:
+        for box in gl.static_range(SPEC.block_n // SPEC.box_rows):
+            key = step * SPEC.block_n + box * SPEC.box_rows
+            if SPEC.table_stride is None:
+                blocks += (sequence.origin + key,)
+            else:
+                entry = sequence.pages + (key // GEOMETRY.page_size).to(gl.int64) * SPEC.table_stride
+                blocks += (gl.load(entry, key < sequence.end, 0).to(gl.int32),)
+    return blocks
+
+
+@gluon.jit
+def _load_boxes(
+    pipeline: Pipeline,
+    stage: gl.tensor,
+    boxes: gl.tuple,
+    blocks: gl.tuple,
+    head: gl.tensor,
+    step: gl.tensor,
+    GEOMETRY: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    """`head` is the offset of the KV head in a block."""
+    ROW: gl.constexpr = GEOMETRY.slot_stride if GEOMETRY.page_size > 1 else GEOMETRY.block_stride
+    full = expect_bytes(pipeline, stage, 2 * SPEC.block_n * GEOMETRY.head_size)
+    for part in gl.static_range(len(boxes)):
+        pieces = as_boxes(pipeline.tiles[part].index(stage), SPEC.box_rows)
+        for box in gl.static_range(len(blocks)):
+            slot = (step * SPEC.block_n + box * SPEC.box_rows) % GEOMETRY.page_size
+            row = blocks[box] * (GEOMETRY.block_stride // ROW) + slot + (head // ROW).to(gl.int32)
+            for line in gl.static_range(gl.constexpr(pieces.shape[0]) // len(blocks)):
+                column = (head % ROW).to(gl.int32) + part * pipeline.tiles[0].shape[2] + line * pieces.shape[2]
+                tma_load(boxes[part], [row, column], full, pieces.index(line * len(blocks) + box))
+
+
+@gluon.jit
 def _start_tile(
     pipeline: Pipeline,
     source: Source,
     count: gl.tensor,
-    block: gl.tensor,
+    blocks: gl.tuple,
     sequence: Sequence,
     step: gl.tensor,
     BARRIERS: gl.constexpr,
@@ -125,22 +168,28 @@ def _start_tile(
     SPEC: gl.constexpr,
 ) -> None:
     """Starts copying a step's tile into the pipeline, or into the source's staging if it has any."""
-    column = sequence.group * source.head_stride * (16 if GEOMETRY.fp8 is not None else 8)
-    rows, used = _rows(source.cache + column, block, sequence, step, GEOMETRY, SPEC)
-    if len(source.staging) > 0:
-        _copy_parts(source.staging, 0, rows, used, GEOMETRY.head_size)
-    else:
-        stage, first = acquire_by_barrier(pipeline, count, BARRIERS, SPEC.threads), step * SPEC.block_n
-        # TMA cannot zero the rows of other sequences.
-        if len(source.boxes) > 0 and (first >= sequence.start) & (first + SPEC.block_n <= sequence.end):
-            full = expect_bytes(pipeline, stage, 2 * SPEC.block_n * GEOMETRY.head_size)
-            for part in gl.static_range(len(source.boxes)):
-                corner = [sequence.origin + first, column.to(gl.int32) + part * pipeline.tiles[0].shape[2]]
-                tma_load(source.boxes[part], corner, full, pipeline.tiles[part].index(stage))
+    head = sequence.group * source.head_stride * (16 if GEOMETRY.fp8 is not None else 8)
+    if SPEC.box_rows is None:
+        rows, used = _rows(source.cache + head, blocks[0], sequence, step, GEOMETRY, SPEC)
+        if len(source.staging) > 0:
+            _copy_parts(source.staging, 0, rows, used, GEOMETRY.head_size)
         else:
+            stage = acquire_by_barrier(pipeline, count, BARRIERS, SPEC.threads)
             _copy_parts(pipeline.tiles, stage, rows, used, GEOMETRY.head_size)
-            if len(source.boxes) > 0:
-                producer_commit(pipeline, stage)
+            producer_commit_copies(pipeline, stage)
+    else:
+        stage = acquire_by_barrier(pipeline, count, BARRIERS, SPEC.threads)
+        if (step * SPEC.block_n >= sequence.start) & ((step + 1) * SPEC.block_n <= sequence.end):
+            _load_boxes(pipeline, stage, source.boxes, blocks, head, step, GEOMETRY, SPEC)
+        else:
+            # TMA cannot zero the slots past either end.
+            key = gl.arange(0, SPEC.block_n, gl.SliceLayout(1, LINES))
+            block = gl.zeros_like(key)
+            for box in gl.static_range(len(blocks)):
+                block = gl.where(key // SPEC.box_rows == box, blocks[box], block)
+            rows, used = _rows(source.cache + head, block, sequence, step, GEOMETRY, SPEC)
+            _copy_parts(pipeline.tiles, stage, rows, used, GEOMETRY.head_size)
+            producer_commit(pipeline, stage)
         producer_commit_copies(pipeline, stage)
     if GEOMETRY.fp8 is not None:
         async_copy.commit_group()
@@ -207,7 +256,7 @@ def producer(
         pages = block_table + gl.load(work + SEQUENCE) * table_row_stride
         sequence = Sequence(group, pages, gl.load(work + ORIGIN), gl.load(work + START), gl.load(work + END))
         step, steps = hopper.count_steps(sequence.start, sequence.end, SPEC)
-        block = _blocks(sequence, step, KEYS, SPEC)
+        block = _look_up(sequence, step, KEYS, SPEC)
         for consumer in gl.static_range(CONSUMERS):
             pair = first_pair + consumer * WARPGROUP_M + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, lines(QUERY_BITS)))
             token, head = tokens_and_heads(first_row, pair, group, SPEC)
@@ -221,7 +270,7 @@ def producer(
         if len(value_staging) > 0:
             _start_tile(values, value_source, count, block, sequence, step, VALUE_BARRIERS, VALUES, SPEC)
         for left in range(steps - 1, -1, -1):
-            next_block = _blocks(sequence, gl.maximum(step - 1, 0), KEYS, SPEC)
+            next_block = _look_up(sequence, gl.maximum(step - 1, 0), KEYS, SPEC)
             if len(key_staging) > 0:
                 _widen_tile(keys, key_staging, count, KEY_BARRIERS, KEYS.fp8, SPEC)
             if left > 0:

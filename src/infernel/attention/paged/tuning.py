@@ -63,8 +63,8 @@ class PagedHopperConfig(HopperConfig):
     consumers: int = 2
     """Warpgroups, with 64 (token, head) pairs each."""
     query_stages: int = 1
-    ping_pong: bool = True
-    tma: bool = True
+    min_box_rows: int = 16
+    """With smaller pages, copies by every thread are faster than TMA."""
     segment: int = SEGMENT
 
 
@@ -72,8 +72,8 @@ class PagedHopperConfig(HopperConfig):
 class HopperTuning:
     """Each has as many of its `num_stages` as fit."""
 
-    narrow_values: PagedHopperConfig
-    """For values of up to 64 columns."""
+    small_heads: PagedHopperConfig
+    """For 16-bit heads of up to 64, whose GEMMs are too short for two consumers to hide each other's softmax."""
     usual: PagedHopperConfig
     wide_values: PagedHopperConfig
     """For values of more than 128, whose accumulator leaves fewer registers for the logits."""
@@ -89,7 +89,7 @@ _HOPPER = PagedHopperConfig(
 )
 HOPPER_TUNING = Table(
     sm_90=HopperTuning(
-        narrow_values=_HOPPER,
+        small_heads=replace(_HOPPER, consumers=3, block_n=64, consumer_registers=144, producer_registers=64),
         usual=_HOPPER,
         wide_values=replace(_HOPPER, block_n=64, consumer_registers=224, producer_registers=56),
     )
