@@ -66,6 +66,7 @@ def test_traffic_needs_no_kernel_that_the_rehearsal_missed(model_type, changes, 
         with infernel.use_backend(rehearsal := Rehearsal()):
             llm.collective_rpc("rehearse")
         filters = {"temperature": [0, 0, 0.7, 1.0], "top_k": [0, 0, 5], "top_p": [1.0, 1.0, 0.9]}
+        filters |= {"presence_penalty": [0, 0, 0, 1], "min_tokens": [0, 0, 0, 1], "logprobs": [None, None, 0, 3, 20]}
         with infernel.use_backend(traffic := Traffic()):
             for requests in 1, 1, 2, 3, 5, 24:
                 prompts = [draw.choices(range(300), k=draw.choice([2, 7, 30, 140])) for _ in range(requests)]

@@ -1,14 +1,18 @@
-"""Rope, as a provider of vLLM's IR ops."""
+"""Rope, as a provider of vLLM's IR ops, and M-RoPE."""
 
+from types import MethodType
 from typing import Any
 
 from torch import Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
 from vllm import ir
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding, RotaryEmbeddingBase
 from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import DeepseekScalingRotaryEmbedding
+from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 
 import infernel
+from infernel.integrations.vllm import qk_norm
 from infernel.integrations.vllm.families import Coverage
 
 
@@ -49,7 +53,45 @@ class DeepseekRope(DeepseekScalingRotaryEmbedding):
         return ir.ops.rotary_embedding(positions, query, key, self.head_size, self.cos_sin_cache, self.is_neox_style)
 
 
+def _rotate_sections(
+    rope: MRotaryEmbedding, positions: Tensor, query: Tensor, key: Tensor, offsets: None = None
+) -> tuple[Tensor, Tensor]:
+    """Text alone has one position for each token."""
+    sections = rope.mrope_section if positions.ndim == 2 else None
+    infernel.apply_rope(
+        *(_heads(query, rope.head_size), _heads(key, rope.head_size), rope.cos_sin_cache, positions),
+        interleaved=not rope.is_neox_style,
+        sections=sections,
+        interleave_sections=sections is not None and rope.mrope_interleaved,
+    )
+    return query, key
+
+
+def _is_plain(rope: Any) -> bool:
+    return type(rope).forward_native is RotaryEmbedding.forward_native and not rope.use_flashinfer
+
+
+def _why_unfused(layer: Any) -> str | None:
+    rope = layer.rotary_emb
+    if not (_is_plain(rope) or type(rope) is MRotaryEmbedding):
+        return f"its rope is a {type(rope).__name__}"
+    return qk_norm.why_stock(layer)
+
+
+def _adopt(parent: Any, name: str, module: Any) -> None:
+    """Called as a module is given to its parent.
+
+    vLLM has no hook for an attention layer, and some models drop their own fusions for a subclass of M-RoPE's.
+    """
+    if type(module) is MRotaryEmbedding:
+        module._forward_method = MethodType(_rotate_sections, module)
+    elif qk_norm.has_qk_norm(module) and not _why_unfused(module):
+        qk_norm.fuse(module)
+
+
 def register() -> None:
+    qk_norm.register()
+    register_module_module_registration_hook(_adopt)
     CustomOp.register_oot(DeepseekRope, name="DeepseekScalingRotaryEmbedding")
     ir.ops.rotary_embedding.register_impl("infernel", supports_args=_serves, inplace=True)(_rotate)
     ir.ops.rotary_embedding_query_only.register_impl("infernel", supports_args=_serves_query, inplace=True)(
@@ -58,11 +100,16 @@ def register() -> None:
 
 
 def describe(module: Any) -> Coverage | None:
+    if isinstance(module, qk_norm.FusedQkNorm):
+        return Coverage("QK norm fused with rope")
+    if qk_norm.has_qk_norm(module):
+        return Coverage("QK norm fused with rope", _why_unfused(module))
+    if type(module) is MRotaryEmbedding:
+        return Coverage("M-RoPE")
     if not isinstance(module, RotaryEmbeddingBase):
         is_transformers = type(module).__module__.startswith("transformers.") and "Rotary" in type(module).__name__
         return Coverage("rope", "the model is Transformers' own, which has no hook for it") if is_transformers else None
-    is_plain = type(module).forward_native is RotaryEmbedding.forward_native and not module.use_flashinfer
-    if not (is_plain or isinstance(module, DeepseekRope)):
+    if not (_is_plain(module) or isinstance(module, DeepseekRope)):
         return Coverage("rope", f"{type(module).__name__} does not use vLLM's IR op")
     first = ir.ops.rotary_embedding.get_priority()[0]
     return Coverage("rope", None if first == "infernel" else f"--ir-op-priority puts {first} first")

@@ -1,49 +1,125 @@
-"""Top-k, top-p and the draw, in one op with no sort. vLLM's sampler still applies penalties and the like before it."""
+"""Token lists, bias, penalties, the filters, the draw and log-probabilities, on the state of vLLM's own sampler."""
 
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
+from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext
+from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 import infernel
 from infernel.integrations.vllm.families import Coverage
 from infernel.integrations.vllm.rehearsal import size_classes
 
+# The most that `top_logprobs` takes.
+MAX_LOGPROBS = 128
+
 
 class InfernelSampler(Sampler):
     def __init__(self, stock: Sampler) -> None:
         """It takes over the other's state, which the runner has already handed round."""
         self.__dict__.update(vars(stock))
+        self.hides_logprobs = False
 
-    def _sample_random(
+    def get_logprobs_dims(self, idx_mapping_np: Any) -> Any:
+        return None if self.hides_logprobs else super().get_logprobs_dims(idx_mapping_np)
+
+    def __call__(self, logits: Tensor, input_batch: Any) -> Any:
+        count, named_tokens = self.get_logprobs_dims(input_batch.idx_mapping_np) or (None, 0)
+        if count is None or count > MAX_LOGPROBS or named_tokens or self.logprobs_mode != "raw_logprobs":
+            return super().__call__(logits, input_batch)
+        self.hides_logprobs = True
+        try:
+            output = super().__call__(logits, input_batch)
+        finally:
+            self.hides_logprobs = False
+        scores = infernel.top_logprobs(logits, output.sampled_token_ids.view(-1), count)
+        return replace(output, logprobs_tensors=LogprobsTensors(*scores))
+
+    def sample(
         self,
-        processed_logits: Tensor,
+        logits: Tensor,
         expanded_idx_mapping: Tensor,
+        idx_mapping: Tensor,
         idx_mapping_np: Any,
         pos: Tensor,
-        top_k: Tensor | None,
-        top_p: Tensor | None,
-        has_topp_only_rows: bool,
-        use_fused_sampler: bool,
+        input_ids: Tensor,
+        expanded_local_pos: Tensor,
+        seq_lens_upper_bound_np: Any,
+        return_logprobs: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Every draw is made here, so that a seeded request repeats in any batch."""
+        requests, active, states = expanded_idx_mapping, idx_mapping_np, self.sampling_states
+        if self.needs_logits_processing[active].any():
+            layout = requests, idx_mapping, active, expanded_local_pos, input_ids, pos, seq_lens_upper_bound_np
+            logits = self._processed(logits, LogitsContext(*layout))
+        if not states.temperature.np[active].any():
+            return infernel.sample(logits, temperature=0.0), logits
+        has_top_k, has_top_p = (states.top_k.np[active] < states.vocab_size).any(), (states.top_p.np[active] < 1).any()
+        return self.draw(logits, requests, pos, has_top_k, has_top_p), logits
+
+    def _processed(self, logits: Tensor, batch: LogitsContext) -> Tensor:
+        """Stock's steps that we lack run before and after ours, in place on an fp32 copy."""
+        lists, penalties, bad_words, *custom = self.logits_processors
+        requests, active = batch.expanded_idx_mapping, batch.idx_mapping_np
+        states, thinking = self.sampling_states, self.thinking_budget_state
+        has_penalties, scores = penalties.use_penalty[active].any(), logits
+        if lists.num_stop_token_ids.np[active].any():  # That is `min_tokens`, which is one kernel with the lists.
+            scores = lists.apply(logits.to(torch.float32, copy=True), batch)
+            scores = self.process(scores, requests, with_lists=False) if has_penalties else scores
+        elif has_penalties or lists.use_logit_bias[active].any():
+            scores = self.process(logits, requests, with_lists=True)
+
+        # vLLM's top-p is a share of what min-p has kept, and ours comes before min-p.
+        nests_top_p = ((states.min_p.np[active] > 0) & (states.top_p.np[active] < 1)).any()
+        has_budget = thinking.enabled and thinking.use_thinking_budget[active].any()
+        if custom or nests_top_p or has_budget or bad_words.num_bad_words.np[active].any():
+            scores = scores.to(torch.float32, copy=scores is logits)
+            for processor in bad_words, *custom:
+                scores = processor.apply(scores, batch)
+            thinking.apply(scores, batch)
+        if nests_top_p:
+            apply_min_p(scores, requests, states.min_p.gpu**states.temperature.gpu * (states.top_p.gpu < 1))
+        return scores
+
+    def process(self, logits: Tensor, requests: Tensor, *, with_lists: bool) -> Tensor:
+        lists, penalties, width = self.logits_processors[0], self.penalties_state, logits.shape[1]
+        listed = {
+            "allowed_tokens": lists.allowed_token_ids.gpu,
+            "allowed_lens": lists.num_allowed_token_ids.gpu,
+            "bias_tokens": lists.logit_bias_token_ids.gpu,
+            "bias_lens": lists.num_logit_bias.gpu,
+            "bias": lists.logit_bias.gpu,
+        }
+        return infernel.process_logits(
+            logits,
+            requests=requests,
+            **(listed if with_lists else {}),
+            repetition_penalty=penalties.repetition_penalty.gpu,
+            frequency_penalty=penalties.frequency_penalty.gpu,
+            presence_penalty=penalties.presence_penalty.gpu,
+            output_counts=penalties.output_bin_counts[:, :width],
+            prompt_mask=penalties.prompt_bin_mask[:, : (width + 31) // 32],
+        )
+
+    def draw(self, logits: Tensor, requests: Tensor, positions: Tensor, has_top_k: bool, has_top_p: bool) -> Tensor:
+        """vLLM has already turned a `top_k` of 0 into the whole vocabulary."""
         states = self.sampling_states
-        if not states.temperature.np[idx_mapping_np].any():
-            return infernel.sample(processed_logits, temperature=0.0), processed_logits
-        # The logits are already divided by the temperature, so it is 1, or 0 in a greedy row.
-        temperature, seeds = states.temperature.gpu[expanded_idx_mapping].sign(), states.seeds.gpu[expanded_idx_mapping]
-        return _draw(processed_logits, temperature, top_k, top_p, seeds, pos), processed_logits
-
-
-def _draw(
-    logits: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None, seeds: Tensor, positions: Tensor
-) -> Tensor:
-    """vLLM has already turned a `top_k` of 0 into the whole vocabulary."""
-    top_k_or_off, top_p_or_off = -1 if top_k is None else top_k, 1.0 if top_p is None else top_p
-    return infernel.sample(
-        logits, temperature=temperature, top_k=top_k_or_off, top_p=top_p_or_off, seed=seeds, offset=positions
-    )
+        return infernel.sample(
+            logits,
+            requests=requests,
+            temperature=states.temperature.gpu,
+            top_k=states.top_k.gpu if has_top_k else -1,
+            top_p=states.top_p.gpu if has_top_p else 1.0,
+            min_p=states.min_p.gpu,
+            seed=states.seeds.gpu,
+            offset=positions,
+        )
 
 
 def why_stock(runner: Any) -> str | None:
@@ -58,17 +134,22 @@ def why_stock(runner: Any) -> str | None:
 
 def describe(module: Any) -> Coverage | None:
     """The sampler is no module of the model: the worker passes its runner."""
-    return Coverage("sampler", why_stock(module)) if getattr(module, "sampler", None) is not None else None
+    if getattr(module, "sampler", None) is None:
+        return None
+    return Coverage("penalties, draw and log-probabilities", why_stock(module))
 
 
 def rehearse_draws(runner: Any, logits: Tensor) -> None:
     """`logits` has a row for each request. They are copied to fp32 only for requests that change them."""
-    settings, device = runner.sampler.sampling_states, logits.device
-    for scores in logits, logits.float():
-        for count in size_classes(len(scores)):
-            k, p, seeds = (
-                part.gpu[:count].to(device, copy=True) for part in (settings.top_k, settings.top_p, settings.seeds)
-            )
-            infernel.sample(scores[:count], temperature=0.0)
-            for top_k, top_p in (None, None), (k, None), (None, p), (k, p):
-                _draw(scores[:count], p.clone(), top_k, top_p, seeds, seeds.clone())
+    sampler, limit = runner.sampler, runner.model_config.max_logprobs
+    most_logprobs = min(logits.shape[1], MAX_LOGPROBS, MAX_LOGPROBS if limit < 0 else limit)
+    for count in size_classes(len(logits)):
+        raw, zeros = logits[:count], logits.new_zeros(count, dtype=torch.int64)
+        processed = sampler.process(raw, zeros, with_lists=True)
+        sampler.process(processed, zeros, with_lists=False)
+        for scores in raw, processed:
+            infernel.sample(scores, temperature=0.0)
+            for filters in product((False, True), repeat=2):
+                sampler.draw(scores, zeros, zeros, *filters)
+        for logprobs in {0, *size_classes(most_logprobs)}:
+            infernel.top_logprobs(raw, zeros, logprobs)

@@ -20,7 +20,7 @@ HOOKS = (
     "vllm.platforms.interface:Platform.get_pass_manager_cls",
     "vllm.v1.attention.backend:AttentionBackend.forward_includes_kv_cache_update",
     "vllm.v1.attention.backend:AttentionBackend.supported_kv_cache_layouts",
-    "vllm.v1.worker.gpu.sample.sampler:Sampler._sample_random",
+    "vllm.v1.worker.gpu.sample.sampler:Sampler.sample",
     "vllm.model_executor.layers.fused_moe.router.base_router:BaseRouter._compute_routing",
     "vllm.v1.attention.backend:MLAAttentionImpl.forward_mqa",
     "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention._forward_core",

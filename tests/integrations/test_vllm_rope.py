@@ -1,0 +1,63 @@
+"""M-RoPE and the fused QK norm in whole vLLM engines, on the CPU."""
+
+import pytest
+import torch
+from test_vllm_recurrent import HYBRID, without_torchvision  # noqa: F401, a fixture.
+from vllm_engines import engine, served, tiny, worst_gap
+
+import infernel
+
+pytestmark = pytest.mark.vllm
+
+MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+
+
+@pytest.fixture
+def rope_calls(monkeypatch):
+    calls, rotate = [], infernel.apply_rope
+
+    def noting(*arguments, **options):
+        calls.append(options)
+        rotate(*arguments, **options)
+
+    monkeypatch.setattr(infernel, "apply_rope", noting)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "is_eager"),
+    [
+        ("qwen3", {}, False),
+        ("qwen3_5_text", HYBRID | {"rope_parameters": MROPE | {"partial_rotary_factor": 0.5}}, True),
+    ],
+)
+def test_the_qk_norm_is_fused_with_rope(model_type, changes, is_eager, rope_calls, tmp_path):
+    (model := tiny(model_type, **changes)).save_pretrained(tmp_path)
+    with engine(tmp_path, enforce_eager=is_eager) as llm:
+        assert "rope" in served(llm)
+        assert worst_gap(llm, model) < 2e-4
+    assert {options["query_weight"].shape for options in rope_calls} == {(model.config.head_dim,)}
+
+
+def test_positions_that_differ_by_axis_give_stocks_results(rope_calls, tmp_path):
+    """Text has equal ones, so the layers are called as they would be for an image."""
+    tiny("qwen3", head_dim=32, rope_parameters={"rope_type": "default", "rope_theta": 100.0}).save_pretrained(tmp_path)
+    positions = torch.randint(200, (3, 9), generator=torch.Generator().manual_seed(0))
+    with engine(tmp_path) as llm:
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.layers.rotary_embedding import get_rope
+
+        (layer,) = llm.apply_model(lambda model: model.model.layers[0].self_attn)
+        del layer.attn
+        layer.attn = lambda query, key, value: query + key.repeat(1, 2)
+        for interleave in False, True:
+            with set_current_vllm_config(llm.llm_engine.vllm_config):
+                layer.rotary_emb = rope = get_rope(32, 256, True, MROPE | {"mrope_interleaved": interleave})
+            for rows in positions, positions[0]:
+                query, key, hidden = torch.randn(9, 128), torch.randn(9, 64), torch.randn(9, 128)
+                rope_calls.clear()
+                torch.testing.assert_close(
+                    rope(rows, query.clone(), key.clone()), rope.forward_native(rows, query, key)
+                )
+                torch.testing.assert_close(layer(rows, hidden), type(layer).__bases__[1].forward(layer, rows, hidden))
+                assert ["query_weight" in options for options in rope_calls] == [False, True, False]
