@@ -61,3 +61,7 @@ def test_positions_that_differ_by_axis_give_stocks_results(rope_calls, tmp_path)
                 )
                 torch.testing.assert_close(layer(rows, hidden), type(layer).__bases__[1].forward(layer, rows, hidden))
                 assert ["query_weight" in options for options in rope_calls] == [False, True, False]
+        for module, arguments in (rope, (query, key)), (layer, (hidden,)):
+            compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+            results = [call(positions, *map(torch.clone, arguments)) for call in (compiled, module)]
+            torch.testing.assert_close(*results)

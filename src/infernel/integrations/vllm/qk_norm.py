@@ -90,7 +90,8 @@ def why_stock(layer: Any) -> str | None:
 
 
 def fuse(layer: nn.Module) -> None:
-    layer.__class__ = _fused(type(layer))
+    stock: type = type(layer)
+    layer.__class__ = _fused(stock)
 
 
 def register() -> None:
