@@ -12,6 +12,7 @@ from infernel import paged_attention, use_backend
 from infernel.runtime.backend import overriding
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import paged_batch
+from infernel.testing.ops.cache import E4M3
 
 
 @pytest.mark.parametrize(
@@ -158,3 +159,14 @@ def test_a_graph_follows_new_lengths():
 def test_a_bad_argument_is_named(change, named):
     with pytest.raises(ValueError, match=f"^{named} must"):
         paged_attention(**paged_batch(Inputs("cpu", torch.float32), [20, 8]) | change)
+
+
+def test_an_fp8_query_gives_bf16_and_a_log_sum_exp_good_to_12_bits(kernel_device):
+    arguments = paged_batch(Inputs(kernel_device, torch.bfloat16), [300, 9], [40, 1], fp8=E4M3, fp8_query=True)
+    logs = torch.empty(2, 41, 8, device=kernel_device)
+    for backend, lse in zip(("triton", "float64"), logs, strict=True):
+        with use_backend(backend):
+            assert paged_attention(**arguments | {"out": None, "lse": lse}).dtype == torch.bfloat16
+    torch.testing.assert_close(*logs, atol=2**-12, rtol=2**-12)
+    with pytest.raises(ValueError, match="query must be fp8 only in key_cache's dtype"):
+        paged_attention(**arguments | {"query": arguments["query"].to(torch.float8_e5m2)})

@@ -44,7 +44,7 @@ def left_padded(inputs):
 
 def keys_beside_values(inputs):
     """As vLLM keeps them."""
-    arguments = prefill(*RAGGED, heads=(8, 2), layouts=("HND", "HND"))(inputs)
+    arguments = prefill(*RAGGED, heads=(8, 2), page_size=64, layouts=("HND", "HND"))(inputs)
     both = torch.cat([arguments[name].transpose(1, 2) for name in ("key_cache", "value_cache")], 3).transpose(1, 2)
     return arguments | {"key_cache": both[..., :128], "value_cache": both[..., 128:]}
 
@@ -116,6 +116,11 @@ BY_KERNEL = {
             "paged_attention",
             BF16,
             prefill(*RAGGED, (8, 2), page_size=256, layouts=("HND", "HND")),
+        ),
+        "pages of 64, window, head size 96": (
+            "paged_attention",
+            FP16,
+            prefill(*RAGGED, (4, 2), 96, page_size=64, window=700),
         ),
         "keys beside values": ("paged_attention", BF16, keys_beside_values),
         "left padding": ("paged_attention", BF16, left_padded),

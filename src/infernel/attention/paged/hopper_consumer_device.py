@@ -270,28 +270,55 @@ def _store(
 
 
 @gluon.jit
-def _fold(
+def _own_scratch(
+    acc: gl.tuple, scratch: gl.tensor, FIRST_M: gl.constexpr, SPEC: gl.constexpr, SIZE: gl.constexpr
+) -> gl.tuple:
+    """Pointers to where this program keeps the sum of its segments so far. No registers are left for it."""
+    first_row = SIZE.scratch_rows + gl.program_id(0) * SPEC.block_m + FIRST_M
+    pointers: gl.tuple = ()
+    for part in gl.static_range(len(acc)):
+        pointers += (hopper.scratch_tile(scratch, first_row, acc[part], SPEC, SIZE) + part * acc[0].shape[1],)
+    return pointers
+
+
+@gluon.jit
+def _load_parts(pointers: gl.tuple, exists: gl.tensor) -> gl.tuple:
+    parts: gl.tuple = ()
+    for part in gl.static_range(len(pointers)):
+        parts += (gl.load(pointers[part], exists, 0.0),)
+    return parts
+
+
+@gluon.jit
+def _fold_segment(
     total: gl.tuple,
-    part: gl.tuple,
+    state: State,
+    shared: SharedStorage,
+    count: gl.tensor,
+    value_scale: gl.tensor,
+    pointers: gl.tuple,
     is_first: gl.tensor,
     is_last: gl.tensor,
-    scratch: gl.tensor,
-    FIRST_M: gl.constexpr,
+    is_whole: gl.tensor,
     SPEC: gl.constexpr,
-    SIZE: gl.constexpr,
 ) -> gl.tuple:
-    """`softmax.fold`, with the accumulator in this program's own rows of scratch. No registers are left for it."""
-    part_max, part_sum, result = part
-    row_max, row_sum, rescale, weight = fold_statistics(total[0], total[1], part_max, part_sum)
-    first_row = SIZE.scratch_rows + gl.program_id(0) * SPEC.block_m + FIRST_M
-    folded: gl.tuple = ()
-    for index in gl.static_range(len(result)):
-        pointers = hopper.scratch_tile(scratch, first_row, result[index], SPEC, SIZE) + index * result[0].shape[1]
-        acc = hopper.scale_rows(gl.load(pointers, ~is_first, 0.0), rescale)
-        acc = gl.fma(result[index], hopper.down_rows(weight, acc), acc)
-        gl.store(pointers, acc, ~is_last)
-        folded += (acc,)
-    return row_max, row_sum, folded
+    """`_finish`, and unless the tile is a split, `softmax.fold` into `total`. Returns the new total and the result."""
+    # Where the scores' registers hold it, the sum so far loads during the last GEMM.
+    if SPEC.value_columns <= SPEC.block_n:
+        before = _load_parts(pointers, ~is_first)
+    row_sum, result = _finish(state, shared, count, value_scale, SPEC)
+    if SPEC.value_columns > SPEC.block_n:
+        before = _load_parts(pointers, ~is_first)
+    row_max = state.row_max
+    if is_whole:
+        row_max, row_sum, rescale, weight = fold_statistics(total[0], total[1], row_max, row_sum)
+        acc: gl.tuple = ()
+        for part in gl.static_range(len(result)):
+            weights = hopper.down_rows(weight, result[part])
+            acc += (gl.fma(result[part], weights, hopper.scale_rows(before[part], rescale)),)
+            gl.store(pointers[part], acc[part], ~is_last)
+        result = _scale_parts(acc, inverse(row_sum))
+    return (row_max, row_sum), result
 
 
 @gluon.jit
@@ -329,6 +356,7 @@ def consumer(
     SIZE: gl.constexpr,
     HEAD_STRIDES: gl.constexpr,
 ) -> None:
+    """Attends its rows of each work tile that the producer passes on, in batch-invariant mode a segment at a time."""
     queries, _, _, work_copies = shared
     CONSUMERS: gl.constexpr = SPEC.block_m // WARPGROUP_M
     FIRST_M: gl.constexpr = CONSUMER * WARPGROUP_M
@@ -353,10 +381,10 @@ def consumer(
                 slope = _by_head(alibi_slopes, work, FIRST_M, SPEC.slope_stride, SPEC) * LOG2_E
             logits = Logits(gain, slope, hopper.sight_of(work, FIRST_M, SPEC))
             row_max, sums = hopper.no_keys_yet(SPEC)
-            total = row_max, gl.zeros_like(row_max)
+            total, is_whole = (row_max, gl.zeros_like(row_max)), hopper.read(work, SPLITS) == 1
             if SPEC.sink_stride is not None:
                 sink = _by_head(sinks, work, FIRST_M, SPEC.sink_stride, SPEC)
-                total = sink_statistics(gl.where(hopper.read(work, SPLITS) == 1, sink, float("-inf")))
+                total = sink_statistics(gl.where(is_whole, sink, float("-inf")))
             if SPEC.segment is None:
                 sums += hopper.down_rows(total[1] / 4, sums)
                 state = _walk(total[0], sums, query, shared, count, logits, step, steps, CONSUMER, SPEC)
@@ -371,16 +399,12 @@ def consumer(
                     state = _walk(row_max, sums, query, shared, count + done, logits, step - done, some, CONSUMER, SPEC)
                     if is_last:
                         consumer_release(queries, stage)
-                    row_sum, result = _finish(state, shared, count + done + some - 1, factor, SPEC)
-                    last_max = state.row_max
-                    if hopper.read(work, SPLITS) == 1:
-                        segment = last_max, row_sum, result
-                        last_max, row_sum, acc = _fold(
-                            total, segment, done == 0, is_last, outputs.scratch, FIRST_M, SPEC, SIZE
-                        )
-                        total, result = (last_max, row_sum), _scale_parts(acc, inverse(row_sum))
+                    kept, last = _own_scratch(state.acc, outputs.scratch, FIRST_M, SPEC, SIZE), count + done + some - 1
+                    total, result = _fold_segment(
+                        total, state, shared, last, factor, kept, done == 0, is_last, is_whole, SPEC
+                    )
                     if is_last:
-                        _store(last_max, row_sum, result, work, lse, outputs, FIRST_M, SPEC, SIZE, HEAD_STRIDES)
+                        _store(total[0], total[1], result, work, lse, outputs, FIRST_M, SPEC, SIZE, HEAD_STRIDES)
                     done += some
         turn, count = turn + CONSUMERS, count + steps
         stage = consumer_wait(queries, turn)

@@ -141,7 +141,6 @@ def hopper_attention_kernel(
     values = Scale(value_scale, value_scales, value_scales_by_sequence, value_scales_by_head)
     outputs = Outputs(out, out_stride, lse_stride, scratch)
     await_inputs(PDL)
-    # Triton 3.6 loses the constants of a list that is built up, so each is written out.
     if CONFIG.consumers == 2:
         gl.warp_specialize(
             [
@@ -233,7 +232,7 @@ def _matrix(cache: Tensor) -> tuple[tuple[int, int], int] | None:
 
 
 def _boxes(call: PagedCall, config: PagedHopperConfig) -> tuple[int | None, dict[str, Any]]:
-    """The rows of a box, and the descriptors. TMA loads 16-bit caches that are packed, or have pages of 16 or more."""
+    """The rows of a box, and the descriptors. TMA loads 16-bit caches that are packed, or have large pages."""
     caches = {"key": call.key_cache, "value": call.value_cache}
     boxes: dict[str, Any] = {f"{name}{part}_box": None for name in caches for part in ("", "_rest")}
     if call.block_table is None:

@@ -54,7 +54,8 @@ def paged_attention(
     Args:
         query: `[tokens, heads, head_size]`, fp16, bf16 or fp32, with a head size of up to 256. Each KV head
             serves `heads / kv_heads` neighbouring query heads. With fp8 caches it may be in their dtype, and its own
-            scale then belongs in `scale`. Hopper's fp8 tensor cores keep about 14 bits of such a dot product.
+            scale then belongs in `scale`. Hopper's fp8 tensor cores keep about 14 bits of such a dot
+            product, so `lse` is then good to 12.
         key_cache: See `cache_view`. In the query's dtype, or fp8.
         value_cache: Likewise, and it may have its own head size.
         block_table: `[sequences, max_blocks]`, int32 or int64: each sequence's blocks, in order. `None` gives

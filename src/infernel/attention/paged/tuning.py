@@ -63,8 +63,8 @@ class PagedHopperConfig(HopperConfig):
     consumers: int = 2
     """Warpgroups, with 64 (token, head) pairs each."""
     query_stages: int = 1
-    min_box_rows: int = 16
-    """With smaller pages, copies by every thread are faster than TMA."""
+    min_box_rows: int = 64
+    """With pages of 16, TMA's many small boxes were 5 to 20% slower than copies by every thread."""
     segment: int = SEGMENT
 
 

@@ -66,7 +66,8 @@ def paged_batch(
         arguments |= {"key_scale": inputs.tensor(0.11, torch.float32), "value_scale": 0.07}
     if hostile:
         _poison_unseen(table, caches, lengths, queries or [1] * len(lengths), options.get("window"))
-        arguments["lse"] = inputs.poisoned(tokens, heads[0], dtype=torch.float32)
+        # That of an fp8 query has a precision of its own.
+        arguments["lse"] = None if fp8_query else inputs.poisoned(tokens, heads[0], dtype=torch.float32)
     return arguments | {"block_table": table.to(inputs.device)}
 
 
