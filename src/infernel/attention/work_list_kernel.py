@@ -19,6 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.attention.scheduler_device import Batch, describe, even_runs, key_range, keys_of_split, most_tiles
+from infernel.attention.split_cost_device import allot_splits, demand_of, four_sums, longest_split
 from infernel.attention.tile_device import Spec
 from infernel.attention.tuning import ListConfig
 from infernel.attention.work_list_device import (
@@ -42,108 +43,6 @@ BLOCK = tl.constexpr(128)
 MAX_CHUNKS = 16
 RATIO_UNIT = tl.constexpr(4096)
 """The ratio of narrow to wide tiles is an integer, in these parts of 1, so that places add up exactly."""
-
-
-class Demand(NamedTuple):
-    """What each sequence asks for. Costs are in steps of a wide tile."""
-
-    tiles: tl.tensor
-    """For all groups of heads."""
-    rows: tl.tensor
-    """Of its largest tile."""
-    steps: tl.tensor
-    """Of its longest tile."""
-    longest: tl.tensor
-    shortest: tl.tensor
-    is_narrow: tl.tensor
-    segments: tl.tensor
-    """That its queries see, in batch-invariant mode."""
-
-
-@triton.jit
-def _spanned(start: tl.tensor, end: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
-    return tl.maximum(end - 1, start) // UNIT - start // UNIT + 1
-
-
-@triton.jit
-def _demand(
-    length: tl.tensor, queries: tl.tensor, capacity: tl.tensor, SPEC: tl.constexpr, CONFIG: tl.constexpr
-) -> Demand:
-    pairs = tl.maximum(queries, 0) * SPEC.group_size
-    rows, first_position = tl.minimum(pairs, SPEC.block_m), length - queries
-    start, first_end = key_range(first_position, 0, rows, length, capacity, SPEC)
-    last_start, end = key_range(first_position, pairs - rows, pairs, length, capacity, SPEC)
-    first_steps, last_steps = _spanned(start, first_end, SPEC.block_n), _spanned(last_start, end, SPEC.block_n)
-    steps, is_narrow = tl.maximum(first_steps, last_steps), pairs <= CONFIG.narrow_rows
-    unit = tl.where(pairs == 0, 0.0, tl.where(is_narrow, CONFIG.narrow_step, 1.0))
-    tiles = tl.cdiv(pairs, SPEC.block_m) * SPEC.groups
-    segments = steps if SPEC.segment is None else _spanned(start, end, SPEC.segment)
-    return Demand(tiles, rows, steps, steps * unit, tl.minimum(first_steps, last_steps) * unit, is_narrow, segments)
-
-
-@triton.jit
-def _sums(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tuple:
-    """In one reduction, since every one delays the attention kernel."""
-    left, right = tl.split(tl.sum(tl.join(tl.join(first, second), tl.join(third, fourth)), 0))
-    return tl.split(left) + tl.split(right)
-
-
-@triton.jit
-def _longest_split(
-    demand: Demand, share: tl.tensor, is_mixed: tl.tensor, SIZE: tl.constexpr, CONFIG: tl.constexpr
-) -> tl.tensor:
-    """The cost above which a tile is split.
-
-    A batch takes each program's `share` of the work, or the waves of its longest tiles if that is more. This tries
-    every number of splits for those.
-    """
-    worst = tl.maximum(tl.max(demand.longest), 0.1)
-    # A causal sequence's tiles lengthen evenly, so only some are within a quarter of the longest.
-    fraction = (demand.longest - 0.75 * worst + 0.5) / (demand.longest - demand.shortest + 0.5)
-    tiles = tl.ceil(demand.tiles * tl.minimum(tl.maximum(fraction, 0.0), 1.0))
-    length = (demand.shortest + tl.minimum(demand.longest, 0.75 * worst)) / 2
-    others = (demand.tiles - tiles) * length
-    count, work, rest, rest_squares = _sums(tiles, tiles * demand.longest, others, others * length)
-    rows, rest_mean = tl.sum(tiles * demand.rows) / tl.maximum(count, 1.0), (rest_squares + 0.01) / (rest + 0.1)
-
-    choice = tl.arange(0, CONFIG.max_splits)
-    splits = choice + 1.0
-    overhead = CONFIG.tile_cost + tl.where(choice > 0, rows * CONFIG.row_cost, 0.0)
-    time = share + count * (splits * overhead - CONFIG.tile_cost) / SIZE.programs
-    # The other tiles join the waves once the splits are about as short as they are.
-    rest = tl.where(rest_mean * splits > 0.6 * worst, rest, 0.0)
-    items = tl.maximum(count * splits + rest / rest_mean * tl.ceil(rest_mean * splits / worst), 1.0)
-    waves = tl.ceil((items - 0.5) / SIZE.programs)
-    time = tl.maximum(time, tl.maximum(waves * ((work + rest) / items + overhead), worst / splits + overhead))
-    # Each split also costs the merge a little, which settles ties.
-    time += tl.where(choice > 0, CONFIG.merge_cost + splits / 64, 0.0)
-    # The two kinds overlap only if tiles are short enough for programs to change between them.
-    least = tl.where(is_mixed & (share > CONFIG.mixed_length), worst * CONFIG.mixed_waves / tl.maximum(share, 1.0), 0.0)
-    time = tl.where(splits < least, 2 * time, time)
-    fits = (splits * count * rows <= SIZE.scratch_rows) & (splits * count <= SIZE.max_parts)
-    time = tl.where((choice == 0) | (fits & (splits * CONFIG.min_split <= worst)), time, float("inf"))
-    # Positive floats are ordered as their bits are, and the choice rides in the lowest.
-    best = tl.min(time.to(tl.int32, bitcast=True) // CONFIG.max_splits * CONFIG.max_splits + choice)
-    return worst / (best % CONFIG.max_splits + 1)
-
-
-@triton.jit
-def _splits(
-    demand: Demand, longest: tl.tensor, SPEC: tl.constexpr, SIZE: tl.constexpr, CONFIG: tl.constexpr
-) -> tl.tuple:
-    """For each sequence: its tiles' splits, and the parts (above bit 32) and scratch rows of the sequences before."""
-    # The nudge keeps a quotient that is exactly whole from rounding up.
-    splits = tl.ceil(demand.longest / tl.maximum(longest, 0.1) - 0.01).to(tl.int32)
-    if SPEC.segment is None:
-        splits = tl.maximum(tl.minimum(splits, tl.minimum(demand.steps, CONFIG.max_splits)), 1)
-    else:
-        splits = tl.where(splits > 1, demand.segments, 1)
-    parts = tl.where(splits > 1, demand.tiles.to(tl.int64) * splits, 0)
-    parts = tl.where((parts <= SIZE.max_parts) & (parts * demand.rows <= SIZE.scratch_rows), parts, 0)
-    wanted = (parts << 32) + parts * demand.rows
-    taken = tl.cumsum(wanted, 0)
-    fits = (parts > 0) & (taken >> 32 <= SIZE.max_parts) & (taken.to(tl.int32) <= SIZE.scratch_rows)
-    return tl.where(fits, splits, 1), taken - wanted
 
 
 @triton.jit
@@ -182,16 +81,18 @@ def _list_own_tiles(
     pairs = tl.maximum(queries, 0) * SPEC.group_size
     tiles = tl.cdiv(pairs, SPEC.block_m)
 
-    demand = _demand(lengths, all_queries, capacity, SPEC, CONFIG)
+    demand = demand_of(lengths, all_queries, capacity, SPEC, CONFIG)
     work = demand.tiles * ((demand.longest + demand.shortest) / 2 + CONFIG.tile_cost)
     narrow_work, wide_work = tl.split(
         tl.sum(tl.join(tl.where(demand.is_narrow, work, 0.0), tl.where(demand.is_narrow, 0.0, work)), 0)
     )
     share = (narrow_work + wide_work) / SIZE.programs
     is_mixed = tl.minimum(narrow_work, wide_work) > CONFIG.mixed_share * (narrow_work + wide_work)
-    all_splits, all_parts = _splits(demand, _longest_split(demand, share, is_mixed, SIZE, CONFIG), SPEC, SIZE, CONFIG)
+    all_splits, all_parts = allot_splits(
+        demand, longest_split(demand, share, is_mixed, SIZE, CONFIG), SPEC, SIZE, CONFIG
+    )
     items, ranks = demand.tiles * all_splits, (demand.steps + all_splits - 1) // all_splits
-    rank_and_splits, parts_before, counts, part_count = _sums(
+    rank_and_splits, parts_before, counts, part_count = four_sums(
         tl.where(lane == own, (ranks.to(tl.int64) << 32) + all_splits, 0),
         tl.where(lane == own, all_parts, 0),
         items.to(tl.int64) << tl.where(demand.is_narrow, 32, 0),
@@ -220,11 +121,8 @@ def _list_own_tiles(
         heads, in_section = tl.minimum(section_heads, SPEC.groups - first_head), from_end - first_head * per_head
         first_tile = in_section // (heads * splits * burst) * burst
         width, in_band = tl.maximum(tl.minimum(burst, tiles - first_tile), 1), in_section - first_tile * heads * splits
-        tile, group, split = (
-            first_tile + in_band % width,
-            first_head + in_band // width % heads,
-            in_band // width // heads,
-        )
+        tile, turn = first_tile + in_band % width, in_band // width
+        group, split = first_head + turn % heads, turn // heads
         first_pair = tile * SPEC.block_m
         last_pair = tl.minimum(first_pair + SPEC.block_m, pairs)
         start, end = key_range(length - queries, first_pair, last_pair, length, capacity - origin, SPEC)
@@ -278,7 +176,8 @@ def list_work_kernel(
     """One program works out the whole batch's order, and writes some tiles of one sequence. Latency limits it."""
     await_inputs(PDL)
     if tl.program_id(1) > 0:
-        if tl.program_id(1) >= _chunks(describe(seq_lens, query_starts, first + tl.program_id(0), count > 0)[2], SPEC):
+        queries = describe(seq_lens, query_starts, first + tl.program_id(0), count > 0)[2]
+        if tl.program_id(1) >= _chunks(queries, SPEC):
             return
     if count <= BLOCK:
         _list_own_tiles(

@@ -52,6 +52,7 @@ from infernel.runtime.variants import Variant
 HALF = gl.constexpr(256)
 """Of a latent's columns."""
 SECTORS = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
+"""The rows of LINES, with one address for each thread."""
 LEFT_BARRIERS, RIGHT_BARRIERS = gl.constexpr(5), gl.constexpr(11)
 """The first of the named barriers on which the producer and one consumer hand over a stage."""
 
