@@ -5,6 +5,8 @@ from torch import Tensor
 from infernel.runtime.checks import require
 
 MAX_HEAD_SIZE = 256
+# Paged and packed attention also take Gemma 4's global heads.
+MAX_PAGED_HEAD_SIZE = 512
 # A lookahead that reaches past any sequence, and still leaves room in 32 bits for a position and a window.
 UNBOUNDED = 2**29
 # No sequence is longer, so a window, a block or a count of blocks from here on is no limit.

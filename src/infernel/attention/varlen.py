@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from infernel.attention.limits import MAX_HEAD_SIZE
+from infernel.attention.limits import MAX_PAGED_HEAD_SIZE
 from infernel.attention.paged.op import PagedAttention
 from infernel.runtime.bounds import Bounds, ascending
 from infernel.runtime.call import Call
@@ -103,7 +103,9 @@ class VarlenAttention(Call):
         check_tensor("value", self.value, self.query.dtype, [*self.key.shape[:2], "head_size"])
         for name in "key", "value":
             _, heads, size = shape = getattr(self, name).shape
-            require(heads and 0 < size <= MAX_HEAD_SIZE, name, f"have heads of 1 to {MAX_HEAD_SIZE}", [*shape])
+            require(
+                heads and 0 < size <= MAX_PAGED_HEAD_SIZE, name, f"have heads of 1 to {MAX_PAGED_HEAD_SIZE}", [*shape]
+            )
         check_tensor("query_starts", self.query_starts, INDICES, ["sequences + 1"])
         require(self.query_starts.shape[0], "query_starts", "have shape [sequences + 1]", [0])
         check_tensor("key_starts", self.key_starts, INDICES, self.query_starts.shape)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from infernel.attention.limits import MAX_HEAD_SIZE, MAX_KEYS, UNBOUNDED, check_blocks, effective_softcap
+from infernel.attention.limits import MAX_KEYS, MAX_PAGED_HEAD_SIZE, UNBOUNDED, check_blocks, effective_softcap
 from infernel.cache.bounds import attended_bounds
 from infernel.cache.layout import cache_shape, check_caches
 from infernel.runtime.bounds import Bounds
@@ -121,7 +121,7 @@ class PagedCall(Call):
         require(head_size == keys.head_size, "query", f"have key_cache's head size {keys.head_size}", head_size)
         require(heads and heads % keys.heads == 0, "query", f"have a multiple of the {keys.heads} KV heads", heads)
         for name, size in ("key_cache", head_size), ("value_cache", values.head_size):
-            require(size <= MAX_HEAD_SIZE, name, f"have a head size of up to {MAX_HEAD_SIZE}", size)
+            require(size <= MAX_PAGED_HEAD_SIZE, name, f"have a head size of up to {MAX_PAGED_HEAD_SIZE}", size)
         check_tensor("seq_lens", self.seq_lens, INDICES, [tokens if self.query_starts is None else "sequences"])
         check_tensor("block_table", self.block_table, INDICES, [self.seq_lens.shape[0], "max_blocks"])
         check_blocks("key_cache", self.key_cache, self.block_table, tokens)

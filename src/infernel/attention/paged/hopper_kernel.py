@@ -177,6 +177,8 @@ def _declines(call: PagedCall, target: Target) -> str | None:
     for name in "key_cache", "value_cache":
         if getattr(call, name).ndim != 4:
             return f"{name} has its heads in chunks"
+        if getattr(call, name).shape[3] > 256:
+            return f"{name}'s heads are wider than one WGMMA, which is 256"
     if call.key_cache.dtype == torch.float8_e4m3fnuz:
         return "key_cache is in AMD's fp8"
     return (

@@ -52,7 +52,7 @@ def paged_attention(
     captured graph stays balanced as they change.
 
     Args:
-        query: `[tokens, heads, head_size]`, fp16, bf16 or fp32, with a head size of up to 256. Each KV head
+        query: `[tokens, heads, head_size]`, fp16, bf16 or fp32, with a head size of up to 512. Each KV head
             serves `heads / kv_heads` neighbouring query heads. With fp8 caches it may be in their dtype, and its own
             scale then belongs in `scale`. Hopper's fp8 tensor cores keep about 14 bits of such a dot
             product, so `lse` is then good to 12.

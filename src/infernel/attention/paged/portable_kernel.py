@@ -231,7 +231,9 @@ def configure(call: PagedCall, target: Target) -> PagedConfig:
 def _tuned_config(call: PagedCall, columns: int, is_transposed: bool, target: Target) -> PagedConfig:
     tuning, is_fp8 = PORTABLE_TUNING[target], call.key_cache.dtype in FP8
     if call.query.dtype == torch.float32:
-        return tuning.fp32
+        return tuning.fp32 if columns <= 256 else replace(tuning.fp32, num_stages=1)
+    if columns > 256:
+        return tuning.widest_decode if target.batch_invariant or is_decode(call, target) else tuning.widest
     if target.batch_invariant:
         return tuning.medium if columns <= 128 else tuning.wide_invariant
     queries = mean_queries(call)

@@ -38,6 +38,9 @@ class PortableTuning:
     """From this many a sequence, a program runs long enough that nothing needs to hide its start and end."""
     general_prefill: PagedConfig
     """With a softcap, ALiBi, or an fp8 or transposed cache."""
+    widest_decode: PagedConfig
+    widest: PagedConfig
+    """These two are for heads wider than 256. They are sized by the registers, and have not been timed."""
     fp32: PagedConfig
 
 
@@ -53,6 +56,8 @@ _ANY_GPU = PortableTuning(
     long_prefill=PagedConfig(block_m=128, block_n=128, num_warps=8, num_stages=3, peel_edges=True),
     min_long_queries=4096,
     general_prefill=PagedConfig(block_m=128, block_n=64, num_warps=8, num_stages=3, peel_edges=True),
+    widest_decode=PagedConfig(block_m=16, block_n=32, num_warps=4, num_stages=3, min_split=64),
+    widest=PagedConfig(block_m=64, block_n=32, num_warps=8, num_stages=2),
     fp32=PagedConfig(block_m=16, block_n=32, num_warps=4, num_stages=2, programs_per_sm=2, min_split=64),
 )
 PORTABLE_TUNING = Table(sm_90=replace(_ANY_GPU, prefill=replace(_PREFILL, max_registers=128)), other=_ANY_GPU)

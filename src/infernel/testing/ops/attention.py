@@ -170,6 +170,8 @@ ENTRIES = [
             _sample("mixed batch, plain", [90, 1100, 5, 0, 300], [90, 1, 0, 3, 70], heads=(7, 1), page_size=5),
             _sample("prefill, lookahead", [420], [140], heads=(2, 2), size=128, layouts=HND, lookahead=130),
             _sample("prefill, head size 256", [100], [100], heads=(2, 1), size=256, every_target=True),
+            _sample("head size 512", [70, 150], [20, 1], heads=(2, 1), size=512, every_target=True),
+            _sample("decode, head size 512", [150], heads=(8, 1), size=512),
             _sample("chunked prefill, split", [1200], [33], heads=(7, 1), size=32, per_head=["sinks"]),
             _sample("mixed batch", [90, 1100, 5, 0, 200], [90, 1, 0, 0, 70], heads=(7, 1), size=96, page_size=5),
             _sample("prefill, window, softcap", [330, 50], [200, 50], heads=(2, 1), window=100, softcap=20.0),
