@@ -37,15 +37,31 @@ MLA = {
     "num_key_value_heads": 4,
 }
 DEEPSEEK = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+QWEN3_5 = GQA | {"layer_types": ["linear_attention", "full_attention"], "rope_parameters": MROPE}
+QWEN3_5 |= {
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+# The last two layers read the keys of the first two. The global heads are of 512.
+GEMMA4 = HYBRID | {"num_hidden_layers": 4, "layer_types": 2 * HYBRID["layer_types"], "num_kv_shared_layers": 2}
+GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+GEMMA4 |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
 DECODERS = {
     "llama": GQA,
     "mistral": GQA | {"sliding_window": 4},
     "gemma2": HYBRID | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4},
     "gemma3_text": HYBRID,
+    "gemma4_text": GEMMA4,
     "gpt_oss": HYBRID | MOE,  # Sinks, and experts that are transposed, interleaved and biased.
     "llama4_text": GQA | MOE | {"attention_chunk_size": 4, "intermediate_size_mlp": 48},
     "mixtral": GQA | MOE,
-    "qwen3_moe": GQA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_moe": GQA | QWEN_MOE,
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": QWEN3_5 | QWEN_MOE | {"shared_expert_intermediate_size": 16},
     "deepseek_v3": MLA | DEEPSEEK | {"moe_intermediate_size": 16},
     "phi3": {},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
@@ -58,7 +74,14 @@ BART = {
     "decoder_ffn_dim": 48,
     "init_std": 0.2,
 }
+TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 32}
+TOWER |= {"patch_size": 2, "num_position_embeddings": 16, "deepstack_visual_indexes": [0], "initializer_range": 0.2}
+IMAGE_TOKEN = 128
+VL_TEXT = SHAPE | GQA | {"vocab_size": IMAGE_TOKEN + 1, "rope_parameters": MROPE}
+QWEN3_VL = {"text_config": VL_TEXT, "vision_config": TOWER, "image_token_id": IMAGE_TOKEN}
 OTHERS = {
+    "qwen3_vl": ("AutoModelForImageTextToText", QWEN3_VL),
+    "qwen3_vl_moe": ("AutoModelForImageTextToText", QWEN3_VL | {"text_config": VL_TEXT | QWEN_MOE}),
     "bert": ("AutoModel", {}),
     "modernbert": ("AutoModel", {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2}),
     "bart": ("AutoModelForSeq2SeqLM", BART),
@@ -136,6 +159,14 @@ def test_a_padded_batch(name, padding):
     assert_same(name, lambda model: model(TOKENS, attention_mask=mask)[0][mask.bool()])
 
 
+@pytest.mark.parametrize("padding", PADDING)
+def test_layers_that_take_only_the_last_queries(padding):
+    mask = PADDING[padding]
+    assert_same(
+        "gemma4_text", lambda model: model(TOKENS, attention_mask=mask, logits_to_keep=5).logits[mask[:, 4:] > 0]
+    )
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt_oss", "llama4_text"])
 def test_packed_sequences(name):
     assert_same(name, lambda model: model(TOKENS, position_ids=PACKED, use_cache=False).logits)
@@ -165,6 +196,16 @@ def test_a_vision_tower_which_makes_no_mask():
     expected = model(pixels)[0]
     model.set_attn_implementation("infernel")
     torch.testing.assert_close(model(pixels)[0], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_vl_moe"])
+def test_padded_generation_after_images(name):
+    """Four patches make a token. The last row has no image."""
+    tokens, grids = TOKENS.clone(), torch.tensor([[1, 4, 6], [1, 4, 2]])
+    tokens[0, 1:7] = tokens[1, 5:7] = IMAGE_TOKEN
+    pixels = torch.randn(32, 24, generator=torch.Generator().manual_seed(0))
+    images = {"pixel_values": pixels, "image_grid_thw": grids, "mm_token_type_ids": (tokens == IMAGE_TOKEN).int()}
+    assert_same(name, partial(generated_logits, mask=LEFT, tokens=tokens, **images))
 
 
 def test_autocast():
@@ -227,6 +268,13 @@ def test_the_experts_activation(activation, op):
     with patch.object(infernel, op, wraps=getattr(infernel, op)) as spy:
         assert_same("mixtral", lambda model: model(TOKENS).logits, hidden_act=activation)
     assert spy.called
+
+
+@pytest.mark.parametrize("name", ["gemma4_text", "qwen3_5_moe_text", "qwen3_vl_moe"])
+def test_a_layers_experts_are_one_call(name):
+    with patch.object(infernel, "fused_moe", wraps=infernel.fused_moe) as op:
+        (model := pair(name)[0])(TOKENS)
+    assert op.call_count == model.config.get_text_config().num_hidden_layers
 
 
 def compiled(model, backend):
@@ -308,6 +356,7 @@ REFUSED = {
     "dropout": lambda: build("llama", "infernel", attention_dropout=0.1).train()(TOKENS),
     "position_bias": lambda: build("t5", "infernel")(TOKENS, decoder_input_ids=TOKENS),
     "edits its attention mask": lambda: build("bloom", "infernel")(TOKENS),
+    "reads or edits": lambda: with_mask_from()[:, :, :, 1:],
     "custom mask function": lambda: with_mask_from(and_mask_function=lambda batch, head, query, key: key != 3),
     "block_sequence_ids": lambda: with_mask_from(block_sequence_ids=torch.tensor([[-1, 0, 0, *6 * [-1]]] * 3)),
     "no gradients": partial(with_gradients, "infernel"),

@@ -40,8 +40,20 @@ class Mask:
     """`[batch, keys]`, if the padding has holes: the keys must first be gathered in this order, which closes them."""
     is_splittable: bool = False
     """Whether it has no padding and no chunks, so that its window and lookahead hold for any packed sequence in it."""
+    ranges: tuple[Tensor, Tensor] | None = None
+    """Each query's first key and the end of its keys, `[batch, queries]`."""
 
     ndim = 4
+
+    def __getitem__(self, index: Any) -> "Mask":
+        """Only a slice of the queries: Gemma 4 takes just the last ones through the layers that reuse earlier keys."""
+        is_slices = isinstance(index, tuple) and len(index) == 4 and all(isinstance(item, slice) for item in index)
+        if self.ranges is None or not is_slices or any(index[axis] != slice(None) for axis in (0, 1, 3)):
+            self._refuse()
+        first, end = (bound[:, index[2]] for bound in self.ranges)
+        if (shape := (*self.shape[:2], first.shape[1], self.shape[3])) == self.shape:
+            return self
+        return Mask(shape, (_singly(first, end),), self.key_order, ranges=(first, end))
 
     def to(self, device: Any, **options: Any) -> "Mask":
         """For a model on several devices. Attention moves what it reads."""
@@ -52,7 +64,7 @@ class Mask:
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise unsupported("a model that reads or edits its attention mask outside the attention interface")
 
-    __getitem__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
     __and__ = __rand__ = __or__ = __ror__ = __invert__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse
     # By default these would answer with a bool, which PyTorch takes for a mask.
     __eq__ = __ne__ = _refuse
@@ -126,8 +138,7 @@ def describe_mask(
     is_alike = lookahead is None and opens_group is None
     is_aligned = not is_two_way or (not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length)
     if q_length == 1 or not (is_alike or (is_aligned and key_order is None)):
-        singly = Sequences(None, rows[:, None].expand(-1, q_length).flatten(), first.flatten(), (end - first).flatten())
-        return Mask(shape, (singly,), key_order, is_splittable and q_length == 1)
+        return Mask(shape, (_singly(first, end),), key_order, is_splittable and q_length == 1, (first, end))
 
     is_past = None if real_end is None or is_alike else position >= real_end
     if may_wait and is_past is not None and not is_past.any():
@@ -135,14 +146,15 @@ def describe_mask(
     if is_alike or (opens_group is None and is_past is None):
         starts = torch.arange(batch_size + 1, device=device) * q_length
         by_row = Sequences(starts, rows, first[:, 0], end[:, -1] - first[:, 0], window, lookahead)
-        return Mask(shape, (by_row,), key_order, is_splittable)
+        return Mask(shape, (by_row,), key_order, is_splittable, (first, end))
 
     def runs(opens: Tensor, ends: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return _runs(opens, first, ends, None if may_wait else most if opens_group is None else q_length)
 
     if is_past is None:
         assert opens_group is not None
-        return Mask(shape, (Sequences(*runs(opens_group, end, q_length), window, lookahead),), None, is_splittable)
+        by_group = Sequences(*runs(opens_group, end, q_length), window, lookahead)
+        return Mask(shape, (by_group,), None, is_splittable, (first, end))
     # Right padding lies past the last key, which breaks that alignment. It gets a call of its own, in which
     # neighbours that see the same keys share a sequence.
     assert real_end is not None
@@ -150,7 +162,13 @@ def describe_mask(
     tokens = runs(opens if opens_group is None else opens | opens_group, end.masked_fill(is_past, 0), 2)
     opens = opens | (is_past & (first != first.roll(1, 1)))
     padding = runs(opens, end.masked_fill(~is_past, 0), min(q_length, 2 + (window or 0)))
-    return Mask(shape, (Sequences(*tokens, window, lookahead), Sequences(*padding, None, None)))
+    return Mask(shape, (Sequences(*tokens, window, lookahead), Sequences(*padding, None, None)), ranges=(first, end))
+
+
+def _singly(first: Tensor, end: Tensor) -> Sequences:
+    """Each query as a sequence of its own."""
+    rows = torch.arange(first.shape[0], device=first.device)[:, None].expand_as(first)
+    return Sequences(None, rows.flatten(), first.flatten(), (end - first).flatten())
 
 
 def _without_padding(
