@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from vllm_engines import PROMPTS, engine, generate, ops_called, served, tiny, worst_gap
+from vllm_engines import PROMPTS, WITH_PLUGIN, engine, generate, ops_called, rows_of_table, served, tiny, worst_gap
 
 pytestmark = pytest.mark.vllm
 
@@ -33,6 +33,38 @@ def test_log_probabilities_are_transformers(model_type, families, ops, tmp_path)
         assert served(llm) >= families
         assert worst_gap(llm, model) < EXACT
     assert called >= ops
+
+
+def test_gemma4_is_served_although_vllm_names_a_back_end_for_it(tmp_path):
+    (model := tiny("gemma4_text")).save_pretrained(tmp_path)
+    with engine(tmp_path) as llm, ops_called() as called:
+        assert served(llm) >= DENSE | {"rope", "moe"}
+        assert {row[1] for row in rows_of_table(llm)} >= {
+            "attention and cache write, heads of 512",
+            "attention, on another layer's cache, heads of 512",
+            "RMS norm, no weight",
+        }
+        assert worst_gap(llm, model) < EXACT
+    assert called >= {"paged_attention", "write_cache", "apply_rope", "rms_norm", "fused_moe"}
+
+
+@pytest.mark.parametrize(("named", "has_images"), [("TRITON_ATTN", False), (None, True)])
+def test_gemma4_keeps_stocks_back_end_where_it_is_named_or_needed(named, has_images, tmp_path, monkeypatch):
+    for name, value in WITH_PLUGIN.items():
+        monkeypatch.setenv(name, value)
+    from vllm import EngineArgs
+    from vllm.config import set_current_vllm_config
+    from vllm.platforms import current_platform
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    tiny("gemma4_text").save_pretrained(tmp_path)
+    options = {"skip_tokenizer_init": True, "enforce_eager": True, "attention_backend": named}
+    config = EngineArgs(str(tmp_path), **options).create_engine_config()
+    monkeypatch.setattr(CpuPlatform, "get_attn_backend_cls", lambda backend, *_: backend.name)
+    layer = AttentionSelectorConfig(512, torch.bfloat16, "auto", None, use_mm_prefix=has_images)
+    with set_current_vllm_config(config):
+        assert current_platform.get_attn_backend_cls(config.attention_config.backend, layer) == "TRITON_ATTN"
 
 
 def test_an_fp8_cache_is_close_and_not_equal(tmp_path):

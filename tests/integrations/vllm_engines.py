@@ -1,6 +1,7 @@
 """Tiny checkpoints, and vLLM engines on them that stay on loopback and report nothing."""
 
 import os
+import re
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -14,17 +15,26 @@ WITH_PLUGIN = QUIET | {"INFERNEL_VLLM": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobin
 SHAPE = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "pad_token_id": 0}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
 WINDOWS = {"head_dim": 48, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
 CONFIGS = {
     "llama": {},
     "gemma2": {**WINDOWS, "query_pre_attn_scalar": 24, "attn_logit_softcapping": 2.0},
     "gemma3_text": WINDOWS,
+    # The global heads are of 512, and the last two layers read the caches of the first two.
+    "gemma4_text": {
+        **{**WINDOWS, "num_hidden_layers": 4, "layer_types": 2 * WINDOWS["layer_types"], "num_kv_shared_layers": 2},
+        **{"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 30.0},
+        **{"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 320},
+        **{"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32},
+    },
+    "gpt_oss": {**WINDOWS, "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96}
+    | {"rope_parameters": YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}},
     "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True},
     "deepseek_v3": {
         **{"q_lora_rank": 48, "kv_lora_rank": 256, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 24},
         **{"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
         **{"num_key_value_heads": 4, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5},
-        "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-        | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0},
+        "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
         "topk_method": "noaux_tc",
         "scoring_func": "sigmoid",
     },
@@ -46,7 +56,8 @@ def randomized(model, std):
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.eval().requires_grad_(False).state_dict().items():
         if tensor.is_floating_point():
-            tensor.normal_(1 if "norm" in name.lower() and "weight" in name else 0, std, generator=generator)
+            is_factor = ("norm" in name.lower() and "weight" in name) or name.endswith(("scale", "scalar"))
+            tensor.normal_(int(is_factor), std, generator=generator)
     return model
 
 
@@ -83,12 +94,18 @@ def worst_gap(llm, model, tokens=4):
     return max(gaps)
 
 
+def rows_of_table(llm):
+    """The start-up table's cells: family, layer, count and who serves it."""
+    return [
+        re.split("  +", line) for table in llm.collective_rpc("infernel_coverage") for line in table.splitlines()[1:]
+    ]
+
+
 def served(llm):
-    """The families that the start-up table gives to infernel in every layer."""
-    rows = [line for table in llm.collective_rpc("infernel_coverage") for line in table.splitlines()[1:]]
+    """The families that the start-up table gives to infernel in every layer, but for two kinds that it never takes."""
+    rows = [row for row in rows_of_table(llm) if row[1] not in ("linear, unquantized", "rope in a tower")]
     print(*rows, sep="\n")
-    rows = [row for row in rows if "linear, unquantized" not in row]
-    return {row.split()[0] for row in rows} - {row.split()[0] for row in rows if not row.endswith(" infernel")}
+    return {row[0] for row in rows} - {row[0] for row in rows if row[3] != "infernel"}
 
 
 @contextmanager

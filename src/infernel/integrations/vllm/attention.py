@@ -21,9 +21,9 @@ from vllm.v1.attention.backends.registry import register_backend
 import infernel
 from infernel.integrations.vllm.families import Coverage
 from infernel.integrations.vllm.rehearsal import is_rehearsing, size_classes
-from infernel.integrations.vllm.selection import why_not
+from infernel.integrations.vllm.selection import keep_gemma4_open, why_not
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 ENCODERS = AttentionType.ENCODER, AttentionType.ENCODER_ONLY
 
@@ -216,11 +216,13 @@ class Backend(AttentionBackend):
 
 def register() -> None:
     register_backend(Backend.get_name(), ".".join(Backend.full_cls_name()))
+    keep_gemma4_open()
 
 
 def describe(module: Any) -> Coverage | None:
     if not isinstance(module, Attention):
         return None
     kind = "attention, no cache" if module.attn_type in ENCODERS else "attention and cache write"
-    kind += ", windowed" * (module.sliding_window is not None)
+    kind = "attention, on another layer's cache" if module.kv_sharing_target_layer_name else kind
+    kind += f", heads of {module.head_size}" + ", windowed" * (module.sliding_window is not None)
     return Coverage(kind, None if isinstance(module.impl, Impl) else why_not(Backend))

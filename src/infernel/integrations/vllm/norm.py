@@ -12,11 +12,10 @@ from infernel.integrations.vllm.families import Coverage
 
 
 def _serves(x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None) -> bool:
-    return weight is not None and weight.ndim == 1 and variance_size is None
+    return (weight is None or weight.ndim == 1) and variance_size is None
 
 
 def _norm(x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None) -> Tensor:
-    assert weight is not None
     return infernel.rms_norm(x, weight, epsilon, out=x.new_empty(x.shape))
 
 
@@ -30,7 +29,6 @@ def _norm_of_sum(
     x: Tensor, x_residual: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """The sum goes into `x`. The residual often comes from an earlier graph, and would be copied to be written."""
-    assert weight is not None
     return infernel.rms_norm(x_residual, weight, epsilon, residual=x, out=x.new_empty(x.shape)), x
 
 
@@ -55,7 +53,8 @@ def register() -> None:
 def describe(module: Any) -> Coverage | None:
     if not isinstance(module, RMSNorm | GemmaRMSNorm):
         return None
-    return Coverage("RMS norm", None if isinstance(module, GemmaNorm) else _why_stock(module))
+    kind = "RMS norm" if getattr(module, "has_weight", True) else "RMS norm, no weight"
+    return Coverage(kind, None if isinstance(module, GemmaNorm) else _why_stock(module))
 
 
 def _why_stock(module: Any) -> str | None:
@@ -63,7 +62,7 @@ def _why_stock(module: Any) -> str | None:
         return f"--ir-op-priority puts {first} first"
     if not isinstance(module, RMSNorm):
         return None
-    if not module.has_weight or module.variance_size_override:
-        return "it has no weight, or takes the variance of part of a row"
+    if module.variance_size_override:
+        return "it takes the variance of part of a row"
     is_direct = envs.VLLM_BATCH_INVARIANT and module._forward_method.__name__ == "forward_cuda"
     return "vLLM's eager batch-invariant mode calls its own" if is_direct else None

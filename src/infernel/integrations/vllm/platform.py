@@ -59,12 +59,12 @@ class InfernelPlatform:
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         from infernel.integrations.vllm import attention, mla
-        from infernel.integrations.vllm.selection import accepts
+        from infernel.integrations.vllm.selection import accepts, stock_choice
 
         family, backend = ("mla", mla.MlaBackend) if attn_selector_config.use_mla else ("attention", attention.Backend)
         if family in chosen_families() and accepts(backend, selected_backend, attn_selector_config):
             return ".".join(backend.full_cls_name())
-        return cls._stock().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
+        return cls._stock().get_attn_backend_cls(selected_backend or stock_choice(), attn_selector_config, num_heads)
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> Any:
