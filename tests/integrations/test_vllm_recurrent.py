@@ -2,12 +2,11 @@
 
 import os
 import random
-import sys
-from unittest.mock import MagicMock
 
 import pytest
 from test_vllm_warm_up import Rehearsal, Traffic
 from vllm_engines import PROMPTS, WITH_PLUGIN, engine, generate, ops_called, served, tiny, worst_gap
+from vllm_images import do_without_torchvision
 
 import infernel
 
@@ -23,15 +22,10 @@ CHANGES = {
 
 
 @pytest.fixture(autouse=True)
-def without_torchvision(monkeypatch):
-    """vLLM's Qwen3.5 imports image processors that its text model never uses. Registered, it is imported only here."""
+def without_torchvision():
+    """vLLM's Qwen3.5 imports image processors that its text model never uses."""
     os.environ.update(WITH_PLUGIN)
-    for name in "image_processing_qwen2_vl", "video_processing_qwen2_vl":
-        monkeypatch.setitem(sys.modules, f"transformers.models.qwen2_vl.{name}", MagicMock())
-    from vllm import ModelRegistry
-    from vllm.models.qwen3_5 import Qwen3_5ForCausalLM
-
-    ModelRegistry.register_model("Qwen3_5ForCausalLM", Qwen3_5ForCausalLM)
+    do_without_torchvision()
 
 
 def hybrid(model_type, folder):

@@ -5,6 +5,7 @@ Each is a module of this package with these functions, of which only `describe` 
 - `register()` plugs it into vLLM.
 - `describe(module)` gives the `Coverage` of one of a model's modules, or None if that is of another family.
 - `rehearse(module, tokens)` makes the calls that vLLM's dummy run of so many tokens would miss.
+- `rehearse_once(module)` makes those that do not follow a step's tokens.
 """
 
 import os

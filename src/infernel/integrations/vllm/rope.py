@@ -8,6 +8,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from vllm import ir
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding, RotaryEmbeddingBase
+from vllm.model_executor.layers.rotary_embedding.common import ApplyRotaryEmb
 from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import DeepseekScalingRotaryEmbedding
 from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 
@@ -107,6 +108,8 @@ def describe(module: Any) -> Coverage | None:
     if type(module) is MRotaryEmbedding:
         return Coverage("M-RoPE")
     if not isinstance(module, RotaryEmbeddingBase):
+        if isinstance(getattr(module, "apply_rotary_emb", None), ApplyRotaryEmb):
+            return Coverage("rope in a tower", "the model applies the angles by itself")
         is_transformers = type(module).__module__.startswith("transformers.") and "Rotary" in type(module).__name__
         return Coverage("rope", "the model is Transformers' own, which has no hook for it") if is_transformers else None
     if not (_is_plain(module) or isinstance(module, DeepseekRope)):

@@ -46,5 +46,8 @@ class InfernelWorker(Worker):
                 for rehearse in extras:
                     for module in modules:
                         rehearse(module, tokens)
+            for rehearse in hooks("rehearse_once", chosen_families()).values():
+                for module in modules:
+                    rehearse(module)
             if isinstance(runner.sampler, sampler.InfernelSampler):
                 sampler.rehearse_draws(runner, model.compute_logits(last_states))
