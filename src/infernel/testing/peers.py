@@ -48,6 +48,11 @@ def deep_gemm() -> Any:
     return importlib.import_module("vllm.third_party.deep_gemm")
 
 
+def vllm_attention(module: str) -> Any:
+    """A module of vLLM's attention, which needs its whole Python package."""
+    return importlib.import_module(f"vllm.v1.attention.{module}")
+
+
 def vllm_fla(module: str) -> Any:
     """A module of vLLM's copy of flash-linear-attention."""
     return importlib.import_module(f"vllm.third_party.flash_linear_attention.ops.{module}")

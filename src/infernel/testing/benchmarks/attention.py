@@ -89,6 +89,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 # Only v2 reads this layout, but vLLM has left both for FA3.
 VLLM_PEERS: dict[str, Peer] = {"vLLM v2": attention_peers.vllm_v2, **FA3}
+# Gemma 4's global layers. FA3 stops at heads of 256.
+WIDEST = partial(paged_benchmark, peers={"vLLM": attention_peers.vllm_triton}, heads=(16, 2), size=512)
 
 BENCHMARKS = {
     "paged_attention": [
@@ -118,6 +120,11 @@ BENCHMARKS = {
                 ("decode 24 x 3000", [3000] * 24, None),
                 ("prefill 3 x 2000", [2000] * 3, [2000] * 3),
             )
+        ),
+        *(WIDEST(f"new: decode {batch} x {n}, 16/2 heads of 512", [n] * batch) for batch, n in ((1, 8192), (64, 4096))),
+        *(
+            WIDEST(f"new: prefill {batch} x {n}, 16/2 heads of 512", [n] * batch, queries=[n] * batch)
+            for batch, n in ((8, 1024), (1, 8192))
         ),
     ],
     "partitioned_attention": [

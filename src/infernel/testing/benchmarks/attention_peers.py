@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from infernel.cache.layout import by_slot
 from infernel.compat._ops.partitioned import PARTITION_SIZE
 from infernel.runtime.checks import FP8
-from infernel.runtime.plan import ceil_div
+from infernel.runtime.plan import ceil_div, next_power_of_2
 from infernel.testing import peers
 from infernel.testing.timing import Work
 
@@ -39,6 +39,39 @@ def flash_attention_3(
         fa_version=3,
         **options,
     )
+
+
+def vllm_triton(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    out: Tensor,
+    query_starts: Tensor | None = None,
+) -> Work:
+    """With the scratch and the threshold that its back end passes, so that it splits the keys of a small decode."""
+    backend = peers.vllm_attention("backends.triton_attn")
+    starts = _one_query_each(query) if query_starts is None else query_starts
+    (_, heads, size), splits = query.shape, backend.NUM_PAR_SOFTMAX_SEGMENTS
+    most_split = backend.MIN_LAUNCH_GRID_SIZE_2D // key_cache.shape[2]
+    scratch = partial(query.new_empty, dtype=torch.float32)
+    attend = partial(
+        peers.vllm_attention("ops.triton_unified_attention").unified_attention,
+        *(query, key_cache, value_cache, out, starts, int(starts.diff().max()), seq_lens, int(seq_lens.max())),
+        softmax_scale=size**-0.5,
+        causal=True,
+        window_size=(-1, -1),
+        block_table=block_table,
+        softcap=0.0,
+        **dict.fromkeys(("q_descale", "k_descale", "v_descale")),
+        seq_threshold_3D=most_split,
+        num_par_softmax_segments=splits,
+        softmax_segm_output=scratch(most_split, heads, splits, next_power_of_2(size)),
+        softmax_segm_max=scratch(most_split, heads, splits),
+        softmax_segm_expsum=scratch(most_split, heads, splits),
+    )
+    return peers.chain(attend)
 
 
 def _one_query_each(query: Tensor) -> Tensor:
