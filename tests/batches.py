@@ -201,8 +201,8 @@ def _grouped(make, **options):
     return arguments
 
 
-def _layer(kind):
-    return lambda inputs, count: moe_gemms.layer(inputs, kind, count, 2, (4, 128, 128))
+def _layer(kind, make=moe_gemms.layer):
+    return lambda inputs, count: make(inputs, kind, count, 2, (4, 128, 128))
 
 
 BATCHES = [
@@ -253,6 +253,8 @@ BATCHES = [
     Batch(infernel.grouped_nvfp4_matmul, _grouped(moe_gemms.nvfp4_gemm, **EXPERT), by_row=False),
     Batch(infernel.fused_moe, _layer("float")),
     Batch(infernel.fused_moe, _layer("fp8 blocks"), SIXTEEN_BITS, variant="fp8"),
+    Batch(infernel.fused_moe, _layer("4 bits"), SIXTEEN_BITS, variant="int4"),
+    Batch(infernel.fused_moe, _layer("MXFP4", moe_gemms.gpt_oss_layer), (torch.bfloat16,), variant="gpt-oss"),
     Batch(infernel.process_logits, _to_process),
     Batch(infernel.top_logprobs, lambda inputs, count: scored_tokens(inputs, (count, 4200), 5)),
     Batch(infernel.sample, _logits_by_request, FP32, variant="by request"),

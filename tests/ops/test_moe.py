@@ -17,7 +17,7 @@ from infernel.testing.compare import check_sample
 from infernel.testing.entry import Entry, Sample
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.gemm import TOLERANCES
-from infernel.testing.ops.moe_gemms import LAYER_TOLERANCES, expert_weights, grouped_gemm, layer
+from infernel.testing.ops.moe_gemms import LAYER_TOLERANCES, expert_weights, gpt_oss_layer, grouped_gemm, layer
 from infernel.testing.ops.moe_routing import DEEPSEEK, random_ids
 
 
@@ -120,6 +120,41 @@ def test_a_layer_matches_its_decoded_weights(kind, device):
     assert row_errors(fused_moe(**arguments), expected).max() < ERRORS[kind]
 
 
+def test_an_mxfp4_layer_matches_transformers_gpt_oss(device):
+    gpt_oss = pytest.importorskip("transformers.models.gpt_oss.modeling_gpt_oss")
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    make = partial(gpt_oss_layer, kind="MXFP4", tokens=6, top_k=2, sizes=(3, 160, 96), limit=7.0)
+    arguments, on_cpu = (make(Inputs(place, torch.bfloat16, portable=True)) for place in (device, "cpu"))
+    for given in arguments, on_cpu:
+        given["x"] *= 6
+    config = gpt_oss.GptOssConfig(num_local_experts=3, hidden_size=160, intermediate_size=96)
+    experts = gpt_oss.GptOssExperts(config).requires_grad_(False)
+    for name in "gate_up", "down":
+        getattr(experts, f"{name}_proj").copy_(convert_moe_packed_tensors(on_cpu[name], on_cpu[f"{name}_scales"]))
+        getattr(experts, f"{name}_proj_bias").copy_(on_cpu[f"{name}_bias"])
+    expected = experts(on_cpu["x"].float(), on_cpu["ids"].long(), on_cpu["weights"])
+    assert row_errors(fused_moe(**arguments), expected).max() < 2**-7
+
+
+def test_every_mxfp4_byte_is_exact_at_every_scale(device):
+    """Up to 6 * 2^125, the most that bf16 holds, and down to where the values would be subnormal."""
+    exponents = torch.arange(2, 253, dtype=torch.uint8)
+    codes = (torch.arange(251)[:, None] * 32 + torch.arange(32)).to(torch.uint8)
+    halves = torch.stack([codes & 15, codes >> 4], 2).flatten(1).long()
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)[halves & 7] * (1 - 2 * (halves >> 3))
+    x, offsets = torch.eye(64, dtype=torch.bfloat16, device=device), torch.tensor([0, 64], device=device)
+    scales = exponents[None, :, None].repeat(1, 1, 2).to(device)
+    out = grouped_matmul(x, codes[None].to(device), offsets, weight_scales=scales)
+    assert torch.equal(out.T.cpu().double(), values * torch.exp2(exponents.double() - 127)[:, None])
+
+
+def test_a_clamp_does_not_hide_nan(device):
+    arguments = gpt_oss_layer(Inputs(device, torch.bfloat16), "MXFP4", 3, 2, (2, 32, 32))
+    arguments["x"][1, 5] = torch.nan
+    assert fused_moe(**arguments).isnan().all(1).tolist() == [False, True, False]
+
+
 @pytest.mark.parametrize(
     ("results", "weights", "expected"),
     [
@@ -170,6 +205,11 @@ def test_an_fp16_layer_whose_rows_outgrow_a_tile_and_one_token_is_nan(device):
         ),
         (fused_moe, partial(layer, kind="fp8 blocks", tokens=60, top_k=1, sizes=(1, 384, 256)), LAYER_TOLERANCES),
         (fused_moe, partial(layer, kind="float", tokens=60, top_k=1, sizes=(1, 72, 136)), LAYER_TOLERANCES),
+        (
+            fused_moe,
+            partial(gpt_oss_layer, kind="fp8 blocks", tokens=60, top_k=1, sizes=(1, 128, 256)),
+            LAYER_TOLERANCES,
+        ),
     ],
 )
 def test_the_tiles_that_only_large_problems_get(function, make, tolerances, kernel_device):
@@ -218,6 +258,8 @@ def test_scratch_is_a_row_of_each_gemm_for_each_pair(tokens, experts):
 CPU = Inputs("cpu", torch.float16)
 LAYER = partial(fused_moe, **layer(CPU, "float", 3, 2, (4, 32, 32)))
 GEMM = partial(grouped_matmul, **grouped_gemm(CPU, "int8", (1, 2), 8, 32))
+MXFP4 = partial(fused_moe, **gpt_oss_layer(Inputs("cpu", torch.bfloat16), "MXFP4", 3, 2, (4, 64, 32)))
+BYTES = partial(torch.zeros, dtype=torch.uint8)
 ROUTE = partial(route_tokens, CPU.normal(3, 8), top_k=2)
 
 
@@ -245,6 +287,16 @@ ROUTE = partial(route_tokens, CPU.normal(3, 8), top_k=2)
         ("gate_up_zeros", LAYER, expert_weights(CPU, "gate_up", "4 bits", 4, 64, 32) | {"gate_up_zeros": None}),
         ("gate_up", LAYER, expert_weights(CPU, "gate_up", "fp8 blocks", 4, 64, 32)),
         ("activation", LAYER, {"activation": ""}),
+        ("x", MXFP4, {"x": CPU.normal(3, 64)}),
+        ("gate_up", MXFP4, {"gate_up": BYTES(4, 64, 24)}),
+        ("gate_up", MXFP4, {"gate_up": BYTES(4, 64, 4, 8)}),
+        ("gate_up", MXFP4, {"gate_up": BYTES(4, 64, 2, 32)[..., :16]}),
+        ("gate_up_scales", MXFP4, {"gate_up_scales": BYTES(4, 64, 4)}),
+        ("down_scales", MXFP4, {"down_scales": CPU.normal(4, 64, 1)}),
+        ("gate_up_bias", MXFP4, {"gate_up_bias": CPU.normal(4, 32)}),
+        ("down_bias", MXFP4, {"down_bias": CPU.normal(64)}),
+        ("limit", MXFP4, {"limit": 0.0}),
+        ("limit", MXFP4, {"limit": torch.nan}),
         ("first_expert", LAYER, {"first_expert": -1}),
     ],
 )

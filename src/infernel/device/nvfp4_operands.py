@@ -41,15 +41,20 @@ class Nvfp4(NamedTuple):
     layout: Any
 
 
+def e2m1_codes(codes: Tensor) -> tuple[Tensor | Reinterpreted, Strides]:
+    """Bytes of two codes, as words if they can be read so."""
+    steps = strides_of(codes)
+    if steps.column != 1 or (steps.matrix | steps.row | codes.data_ptr()) % 4:
+        return codes, steps
+    return Reinterpreted(codes, torch.int32), Strides(steps.matrix // 4, steps.row // 4, 1)
+
+
 def nvfp4_operand(codes: Tensor, scales: Tensor, target: Target, *, is_weight: bool = False) -> Operand:
     rows, k = int(codes.shape[-2]) if is_weight else codes.shape[-2], 2 * int(codes.shape[-1])
-    steps = strides_of(codes)
-    as_words = steps.column == 1 and not (steps.matrix | steps.row | codes.data_ptr()) % 4
-    strides = Strides(steps.matrix // 4, steps.row // 4, 1) if as_words else steps
+    pointer, strides = e2m1_codes(codes)
     layout = Nvfp4Layout(
         k, strides, strides_of(scales).matrix // 4, fp8_format(scales.dtype, target), target.has(Feature.PTX)
     )
-    pointer = Reinterpreted(codes, torch.int32) if as_words else codes
     return Operand(load_nvfp4, Nvfp4(pointer, Reinterpreted(scales, torch.int32), layout), rows, k, torch.float16, 4)
 
 
@@ -65,11 +70,7 @@ def load_nvfp4_rows(
     """The values times 2 ** -14, which fp16 still holds exactly, with the block scales of `scale_rows`."""
     LAYOUT: tl.constexpr = matrix.layout
     ROWS: tl.constexpr = window.rows.shape[0]
-    if matrix.codes.dtype.element_ty == tl.int32:
-        fours = load_tile(matrix.codes, LAYOUT.codes, window, start // 8, BLOCK_K // 8, LAYOUT.k // 8)
-        packed = byte_of(fours[:, :, None], tl.arange(0, 4)[None, None, :], LAYOUT.has_ptx)
-    else:
-        packed = load_tile(matrix.codes, LAYOUT.codes, window, start // 2, BLOCK_K // 2, LAYOUT.k // 2)
+    packed = load_e2m1_bytes(matrix.codes, window, start, BLOCK_K, LAYOUT)
     values = split_halves(decode_e2m1(packed), tl.float16).reshape(ROWS, BLOCK_K // 16, 16)
     word = start // 64 + tl.arange(0, BLOCK_K // 64)
     origin = matrix.scale_words + tl.cast(window.matrix, tl.int64) * LAYOUT.scale_words_per_matrix
@@ -80,6 +81,18 @@ def load_nvfp4_rows(
         # The padding may be NaN.
         scales = tl.where((start + tl.arange(0, BLOCK_K // 16) * 16 < LAYOUT.k)[None, :], scales, 0)
     return (values * from_fp8(scales, LAYOUT.fp8)[:, :, None]).reshape(ROWS, BLOCK_K)
+
+
+@triton.jit
+def load_e2m1_bytes(
+    codes: tl.tensor, window: Window, start: tl.tensor, BLOCK_K: tl.constexpr, LAYOUT: tl.constexpr
+) -> tl.tensor:
+    """Each row's BLOCK_K / 2 bytes, in order, along one axis or two."""
+    if codes.dtype.element_ty == tl.int32:
+        fours = load_tile(codes, LAYOUT.codes, window, start // 8, BLOCK_K // 8, LAYOUT.k // 8)
+        return byte_of(fours[:, :, None], tl.arange(0, 4)[None, None, :], LAYOUT.has_ptx)
+    else:
+        return load_tile(codes, LAYOUT.codes, window, start // 2, BLOCK_K // 2, LAYOUT.k // 2)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from infernel.gemm.heuristics import MIN_BLOCK_M
 from infernel.gemm.scaled import BLOCK, MAX_INTEGER_K
 from infernel.moe.heuristics import MAX_BLOCK_M
 from infernel.moe.narrow import NarrowRows
-from infernel.moe.pair_matmul import PairMatmul
+from infernel.moe.pair_matmul import SWIGLU_OAI, PairMatmul
 from infernel.moe.pairs import check_first_expert, id_bound
 from infernel.moe.rows import CombineRows
 from infernel.moe.sort import SortByExpert, check_slot_count, most_blocks
@@ -39,12 +39,16 @@ def fused_moe(
     gate_up_zeros: Tensor | None = None,
     down_zeros: Tensor | None = None,
     group_size: int | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    limit: float | None = None,
+    interleaved: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """Runs each token through the gated MLPs of its experts, and adds up their results.
 
-        gate, up = halves(gate_up[e] @ x[t])            with e = ids[t, j] - (first_expert or 0)
-        out[t] = sum(weights[t, j] * (down[e] @ (activation(gate) * up)))
+        gate, up = halves(gate_up[e] @ x[t] + gate_up_bias[e])            with e = ids[t, j] - (first_expert or 0)
+        out[t] = sum(weights[t, j] * (down[e] @ (activation(gate) * up) + down_bias[e]))
 
     A choice whose expert is not in `gate_up`, as with the id -1, adds nothing. Sums are in fp32. The activation's
     result is rounded to the precision of `x`, and so is each expert's result in bf16. Both keep the range of fp32.
@@ -58,18 +62,23 @@ def fused_moe(
         down: `[experts, H, I]`.
         weights: Floats `[tokens, top_k]`, as from `route_tokens`.
         ids: Integers of that shape.
-        activation: `"silu"`, `"gelu"` or `"gelu_tanh"`.
+        activation: `"silu"`, `"gelu"`, `"gelu_tanh"`, or gpt-oss's `"swiglu_oai"`, which makes the product
+            `gate * sigmoid(1.702 * gate) * (up + 1)`.
         first_expert: The id of `gate_up[0]`, on a rank that holds only some experts.
         gate_up_scales: `weight_scales` of `grouped_matmul`, and likewise `down_scales`.
         gate_up_zeros: Its `weight_zeros`, and likewise `down_zeros`.
         group_size: Its `group_size`, if both matrices have 4 bits.
+        gate_up_bias: Floats `[experts, 2 * I]`, and `down_bias` `[experts, H]`.
+        limit: Before the activation, the gate is clamped to at most this, and `up` to within it on both sides.
+        interleaved: The rows of `gate_up`, its scales and its bias alternate between the gate and `up`.
         out: Like `x`, and may be `x`. Allocated if absent.
     """
     if out is None:
         require_tensor("x", x)
         out = x.new_empty(x.shape)
     matrices = gate_up, gate_up_scales, gate_up_zeros, down, down_scales, down_zeros
-    _run(x, *matrices, weights, ids, out, activation, first_expert, group_size)
+    options = gate_up_bias, down_bias, limit, interleaved
+    _run(x, *matrices, weights, ids, out, activation, first_expert, group_size, *options)
     return out
 
 
@@ -88,6 +97,10 @@ class FusedMoe(Call):
     activation: str
     first_expert: int | None
     group_size: int | None = None
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    limit: float | None = None
+    interleaved: bool = False
 
     variants = ("infernel.moe.fused_plan:STEPS",)
     writes = ("out",)
@@ -116,7 +129,10 @@ class FusedMoe(Call):
         check_slot_count(self.ids.numel(), self.gate_up.shape[0], MAX_BLOCK_M)
         check_tensor("weights", self.weights, FLOATS, self.ids.shape)
         check_tensor("out", self.out, self.x.dtype, self.x.shape)
-        check_choice("activation", self.activation, ACTIVATIONS)
+        check_choice("activation", self.activation, (*ACTIVATIONS, SWIGLU_OAI))
+        check_tensor("gate_up_bias", self.gate_up_bias, FLOATS, [self.gate_up.shape[0], gate_up.n])
+        check_tensor("down_bias", self.down_bias, FLOATS, [self.down.shape[0], down.n])
+        require(self.limit is None or self.limit > 0, "limit", "be positive", self.limit)
         check_first_expert(self.first_expert)
 
     def bounds(self) -> Bounds:
@@ -131,7 +147,11 @@ class FusedMoe(Call):
         yield SortByExpert(self.ids, *outputs, experts, block_size, self.first_expert, -1, False, False, 0, 0)
         # Either GEMM can pass fp16's range while the layer's result does not.
         x, dtype = self.x, torch.float32 if self.x.dtype == torch.float16 else self.x.dtype
-        for matrices, activation in zip(self.matrices(), (self.activation, ""), strict=True):
+        epilogues = (
+            (self.activation, self.gate_up_bias, self.limit, self.interleaved),
+            ("", self.down_bias, None, False),
+        )
+        for matrices, (activation, *epilogue) in zip(self.matrices(), epilogues, strict=True):
             x_scales = None
             if matrices.is_eight_bit:
                 yield (quantizing := _quantizing(x, matrices, allocate))
@@ -143,9 +163,8 @@ class FusedMoe(Call):
                 x, x_scales = narrowing.out, narrowing.scales
             result = allocate((*self.ids.shape, matrices.n // (2 if activation else 1)), dtype)
             operands = x, matrices.values, x_scales, matrices.scales, matrices.zeros
-            yield PairMatmul(
-                *operands, result, None, pairs, block_experts, total, block_size, activation, self.group_size
-            )
+            tiles = pairs, block_experts, total, block_size
+            yield PairMatmul(*operands, result, None, *tiles, activation, self.group_size, *epilogue)
             x = result.flatten(0, 1)
         yield CombineRows(x, None, self.weights, self.ids, self.out, self.first_expert or 0, experts)
 

@@ -38,6 +38,10 @@ def grouped_matmul(
         int8 or fp8 [E, N, K]             [E, N] or [E, N, 1]                  as in scaled_matmul, M scales
         fp8 [E, N, K]                     [E, ceil(N / 128), ceil(K / 128)]    as in block_scaled_matmul
         4 bits in int32 [E, K / 8, N]     fp16 or bf16 [E, groups, N]          the scales' dtype, none
+        MXFP4 in uint8 [E, N, K / 2]      uint8 [E, N, K / 32]                 bf16, none
+
+    MXFP4 is as gpt-oss's checkpoints store it, and may keep their shape `[E, N, K / 32, 16]`: the even columns' E2M1
+    codes are in the low halves of the bytes, and a scale of `s` stands for `2 ** (s - 127)`.
 
     Args:
         x: `[M, K]`.
@@ -52,7 +56,8 @@ def grouped_matmul(
         require_tensor("x", x)
         require_tensor("weight", weight)
         dtype = x.dtype if dtype is None and x.dtype in FLOATS else dtype
-        out = result_for(x, weight.mT if weight.dtype == torch.int32 and weight.ndim == 3 else weight, dtype, None)
+        rows = weight.mT if weight.dtype == torch.int32 and weight.ndim == 3 else weight
+        out = result_for(x, rows.flatten(2) if rows.ndim == 4 else rows, dtype, None)
     else:
         out = result_for(x, weight, dtype, out)
     run_grouped(x, weight, x_scales, weight_scales, weight_zeros, out, offsets, None, group_size)

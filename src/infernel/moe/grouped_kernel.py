@@ -7,7 +7,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from infernel.device.activation import activate
+from infernel.device.activation import glu
 from infernel.device.operands import Window, consecutive
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Heads, Rows, heads_of, row_pointers, rows_of
@@ -44,6 +44,14 @@ def _scaled(acc: tl.tensor, scales: Scales, rows: Window, n_window: Window, OPTI
 
 
 @triton.jit
+def _with_bias(acc: tl.tensor, bias: Rows, n_window: Window) -> tl.tensor:
+    if bias is not None:
+        pointers = row_pointers(bias, n_window.matrix + tl.arange(0, 1), n_window.rows)
+        acc += tl.load(pointers, n_window.is_row[None, :], 0).to(tl.float32)
+    return acc
+
+
+@triton.jit
 def _store(out: Rows, rows: Window, columns: Window, values: tl.tensor) -> None:
     tl.store(row_pointers(out, rows.rows, columns.rows), values, rows.is_row[:, None] & columns.is_row[None, :])
 
@@ -54,6 +62,7 @@ def grouped_gemm_kernel(
     weight: tl.tuple,
     block_scales: BlockScales,
     scales: Scales,
+    bias: Rows,
     pair_weights: Heads,
     tiles: tl.tuple,
     out: Rows,
@@ -85,19 +94,27 @@ def grouped_gemm_kernel(
             _store(out, rows, columns, tl.zeros((CONFIG.block_m, COLUMNS), tl.float32))
             return
     x_rows = Window(0, rows.rows // OPTIONS.rows_per_x, rows.is_row, 0)
-    if OPTIONS.activation is not None and block_scales is not None:
+    if OPTIONS.activation is not None and not OPTIONS.interleaved and block_scales is not None:
         ups = consecutive(expert, WIDTH + first, 2 * WIDTH, COLUMNS)
         gate, up = mainloop_of_two_blocks(
             x, x_rows, weight, columns, ups, block_scales, 0, K, LOAD_X, LOAD_WEIGHT, CONFIG
         )
-        result = activate(gate, OPTIONS.activation) * up
+        result = glu(_with_bias(gate, bias, columns), _with_bias(up, bias, ups), OPTIONS.activation, OPTIONS.limit)
     else:
-        n_window = columns if OPTIONS.activation is None else _gate_and_up(expert, first, WIDTH, COLUMNS)
+        if OPTIONS.activation is None:
+            n_window = columns
+        elif OPTIONS.interleaved:
+            n_window = consecutive(expert, 2 * first, 2 * WIDTH, 2 * COLUMNS)
+        else:
+            n_window = _gate_and_up(expert, first, WIDTH, COLUMNS)
         acc = mainloop(x, x_rows, weight, n_window, block_scales, 0, K, LOAD_X, LOAD_WEIGHT, OPTIONS.integer, CONFIG)
-        result = _scaled(acc, scales, rows, n_window, OPTIONS)
+        result = _with_bias(_scaled(acc, scales, rows, n_window, OPTIONS), bias, n_window)
         if OPTIONS.activation is not None:
-            gate, up = result.reshape(CONFIG.block_m, 2, COLUMNS).permute(0, 2, 1).split()
-            result = activate(gate, OPTIONS.activation) * up
+            if OPTIONS.interleaved:
+                gate, up = result.reshape(CONFIG.block_m, COLUMNS, 2).split()
+            else:
+                gate, up = result.reshape(CONFIG.block_m, 2, COLUMNS).permute(0, 2, 1).split()
+            result = glu(gate, up, OPTIONS.activation, OPTIONS.limit)
     if pair_weights is not None:
         factors = tl.load(pair_pointers(pair_weights, rows.rows, OPTIONS.top_k), rows.is_row, 0)
         result *= factors.to(tl.float32)[:, None]
@@ -111,6 +128,7 @@ def _plan(gemm: GroupedGemm, config: GemmConfig) -> Plan:
         "weight": gemm.weight.arguments,
         "block_scales": gemm.block_scales,
         "scales": gemm.scales,
+        "bias": rows_of(gemm.bias),
         "pair_weights": heads_of(gemm.pair_weights),
         "tiles": gemm.tiles.arguments,
         "out": rows_of(gemm.out),

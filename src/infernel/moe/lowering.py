@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.device.gptq_operands import gptq_operand
+from infernel.device.mxfp4_operands import mxfp4_operand
 from infernel.device.operands import Operand, dense_operand
 from infernel.gemm.epilogue_device import vector_stride
 from infernel.gemm.heuristics import Problem
@@ -45,6 +46,8 @@ class GroupedOptions:
     """Of the result: N, or half of it with an activation."""
     integer: bool
     activation: str | None = None
+    limit: float | None = None
+    interleaved: bool = False
     top_k: int = 1
     rows_per_x: int = 1
     rows_per_scale: int = 1
@@ -62,6 +65,7 @@ class GroupedGemm:
     tiles: Tiles
     options: GroupedOptions
     out: Tensor
+    bias: Tensor | None = None
     pair_weights: Tensor | None = None
     prologue: tuple[Launch, ...] = ()
     """It fills the operands that are scratch, so every plan starts with it."""
@@ -72,7 +76,8 @@ class GroupedGemm:
             block_m = choose_block_m(self.tiles.row_count, self.tiles.expert_count, target)
         else:
             block_m = block_m_for(self.tiles.block_size)
-        return problem_of(self.tiles.planned(block_m), block_m, self.x, self.weight, self.block_scales)
+        tile_count = target.planned_count(self.tiles.planned(block_m), self.tiles.expert_count)
+        return problem_of(tile_count, block_m, self.x, self.weight, self.block_scales)
 
 
 def lower_grouped(call: GroupedMatmul | PairMatmul, target: Target) -> GroupedGemm:
@@ -88,12 +93,16 @@ def lower_grouped(call: GroupedMatmul | PairMatmul, target: Target) -> GroupedGe
         width=width,
         integer=is_integer,
         activation=call.activation or None,
+        limit=call.limit,
+        interleaved=call.interleaved,
         top_k=call.out.shape[1],
         rows_per_x=call.pairs_per_row(call.x.shape[0]),
         rows_per_scale=call.pairs_per_row(call.scale_count()),
         may_lack_expert=True,
     )
-    return GroupedGemm(**operands, tiles=tiles, options=options, out=call.out, pair_weights=call.pair_weights)
+    return GroupedGemm(
+        **operands, tiles=tiles, options=options, out=call.out, bias=call.bias, pair_weights=call.pair_weights
+    )
 
 
 def _operands(call: ExpertMatmul, target: Target) -> dict[str, Any]:
@@ -101,6 +110,9 @@ def _operands(call: ExpertMatmul, target: Target) -> dict[str, Any]:
     if scales is not None and zeros is not None:
         packed = gptq_operand(call.weight, scales, zeros, None, 4, True, 0, target, call.weights().group_size)
         return {"x": x, "weight": packed, "scales": scales_of(call.x_scales, None)}
+    if scales is not None and call.weights().is_mxfp4:
+        packed = mxfp4_operand(call.weight.flatten(2), scales, target)
+        return {"x": x, "weight": packed, "scales": scales_of(None, None)}
     dense = {"x": x, "weight": dense_operand(call.weight, target, is_weight=True)}
     if scales is not None and call.x_scales is not None and call.weights().has_block_scales:
         return {**dense, "scales": scales_of(None, None), "block_scales": block_scales_of(call.x_scales, scales)}

@@ -12,6 +12,8 @@ from infernel.runtime.bounds import Bound, Bounds
 from infernel.runtime.checks import FLOATS, INDICES, check_tensor, require
 from infernel.runtime.op import define_op
 
+SWIGLU_OAI = "swiglu_oai"
+
 
 @dataclass
 class PairMatmul(ExpertMatmul):
@@ -30,6 +32,11 @@ class PairMatmul(ExpertMatmul):
     activation: str
     """Unless empty, makes the result `activation(gate) * up`, of the GEMM's two halves before they are rounded."""
     group_size: int | None = None
+    bias: Tensor | None = None
+    """`[experts, N]`, added before the activation."""
+    limit: float | None = None
+    interleaved: bool = False
+    """Both as in `fused_moe`."""
 
     variants = (
         "infernel.moe.grouped_kernel:LARGE_TILES",
@@ -63,6 +70,7 @@ class PairMatmul(ExpertMatmul):
         weights.check_activations(self.x, self.x_scales, tokens if per_token else pairs)
         require(self.x.shape[0] in (tokens, pairs), "x", f"have {tokens} or {pairs} rows", self.x.shape[0])
         check_tensor("pair_weights", self.pair_weights, FLOATS, self.out.shape[:2])
+        check_tensor("bias", self.bias, FLOATS, [self.weight.shape[0], weights.n])
         check_tensor("pairs", self.pairs, INDICES, ["slots"])
         check_tensor("block_experts", self.block_experts, INDICES, ["blocks"])
         check_tensor("total", self.total, INDICES, [1])
@@ -90,12 +98,20 @@ class PairMatmul(ExpertMatmul):
             x = self.x[own // self.pairs_per_row(self.x.shape[0])]
             x_scales = None if scales is None else scales[own // self.pairs_per_row(self.scale_count())]
             acc = weights.times(expert, x, x_scales, precision)
+            if self.bias is not None:
+                acc += self.bias[expert]
             if self.activation:
-                gate, up = acc.tensor_split(2, 1)
-                acc = ACTIVATIONS[self.activation](gate) * up
+                acc = self._glu(*(acc.unflatten(1, (-1, 2)).unbind(2) if self.interleaved else acc.tensor_split(2, 1)))
             if self.pair_weights is not None:
                 acc *= self.pair_weights[place][:, None]
             self.out[place] = acc.to(self.out.dtype)
+
+    def _glu(self, gate: Tensor, up: Tensor) -> Tensor:
+        if self.limit is not None:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        if self.activation == SWIGLU_OAI:
+            return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+        return ACTIVATIONS[self.activation](gate) * up
 
 
 run_pair_matmul = define_op("pair_matmul", PairMatmul)

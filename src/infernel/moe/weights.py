@@ -10,7 +10,9 @@ from infernel.gemm.scaled import BLOCK, BlockScaledMatmul, check_integer_k
 from infernel.gemm.weight_only import HALVES, GptqMatmul
 from infernel.moe.pairs import check_expert_count
 from infernel.quant.groups import check_groups
+from infernel.quant.nvfp4 import e2m1_values
 from infernel.runtime.checks import FLOATS, FP8, check_tensor, require
+from infernel.runtime.formats import MXFP4_BLOCK
 from infernel.runtime.plan import ceil_div
 
 EIGHT_BIT = (torch.int8, *FP8)
@@ -30,6 +32,10 @@ class ExpertWeights:
         return self.values.dtype == torch.int32
 
     @property
+    def is_mxfp4(self) -> bool:
+        return self.values.dtype == torch.uint8
+
+    @property
     def is_eight_bit(self) -> bool:
         return self.values.dtype in EIGHT_BIT
 
@@ -46,13 +52,18 @@ class ExpertWeights:
 
     @property
     def k(self) -> int:
+        if self.is_mxfp4:
+            return 2 * self.values.shape[2:].numel()
         return 8 * self.values.shape[1] if self.is_packed else self.values.shape[2]
 
     def check(self, name: str) -> None:
         """Errors call the three tensors `name`, `name_scales` and `name_zeros`."""
         values, scales_name, zeros_name = self.values, f"{name}_scales", f"{name}_zeros"
-        check_tensor(name, values, (*FLOATS, *EIGHT_BIT, torch.int32))
-        check_tensor(name, values, None, ["experts", "K / 8", "N"] if self.is_packed else ["experts", "N", "K"])
+        check_tensor(name, values, (*FLOATS, *EIGHT_BIT, torch.int32, torch.uint8))
+        if self.is_mxfp4:
+            _check_mxfp4(name, values)
+        else:
+            check_tensor(name, values, None, ["experts", "K / 8", "N"] if self.is_packed else ["experts", "N", "K"])
         check_expert_count(name, len(values))
         require(self.k, name, "have a K of at least 1", list(values.shape))
         _check_presence(scales_name, self.scales, values.dtype not in FLOATS, values.dtype)
@@ -67,6 +78,8 @@ class ExpertWeights:
             check_tensor(scales_name, self.scales, HALVES, [experts, "groups", n])
             check_groups(scales_name, self.scales.shape[1], self.k, self.group_size)
             check_tensor(zeros_name, self.zeros, torch.int32, [experts, self.scales.shape[1], n // 8])
+        elif self.is_mxfp4:
+            check_tensor(scales_name, self.scales, torch.uint8, [experts, n, self.k // MXFP4_BLOCK])
         elif self.has_block_scales:
             blocks = ceil_div(n, BLOCK), ceil_div(self.k, BLOCK)
             check_tensor(scales_name, self.scales, torch.float32, [experts, *blocks])
@@ -77,7 +90,7 @@ class ExpertWeights:
         """Those that it can be multiplied with."""
         if self.is_packed and self.scales is not None:
             return (self.scales.dtype,)
-        return partners_of(self.values.dtype)
+        return (torch.bfloat16,) if self.is_mxfp4 else partners_of(self.values.dtype)
 
     def check_activations(self, x: Tensor, x_scales: Tensor | None, scale_count: int | None = None) -> None:
         check_tensor("x", x, self.activation_dtypes(), ["M", self.k])
@@ -96,6 +109,8 @@ class ExpertWeights:
             return self.times(expert, x, None, precision) * x_scales[:, None]
         if self.scales is None:
             return matmul(x, weight, precision)
+        if self.is_mxfp4:
+            return matmul(x, _decode_mxfp4(weight.flatten(1), self.scales[expert]), precision)
         scales, acc = self.scales[expert], x.new_empty(len(x), self.n, dtype=precision)
         if self.zeros is not None:
             operands = x, weight, scales, self.zeros[expert], None, None, None
@@ -106,6 +121,22 @@ class ExpertWeights:
             return scaled(matmul(x, weight, precision), x_scales, scales)
         BlockScaledMatmul(x, weight, x_scales, scales, None, acc).reference(precision)
         return acc
+
+
+def _check_mxfp4(name: str, values: Tensor) -> None:
+    block_bytes = MXFP4_BLOCK // 2
+    if values.ndim == 4:
+        check_tensor(name, values, None, ["experts", "N", "K / 32", block_bytes])
+        is_joined = values.shape[2] <= 1 or values.stride(2) == block_bytes * values.stride(3)
+        require(is_joined, name, "have no gaps between a row's blocks", f"strides {list(values.stride())}")
+    else:
+        check_tensor(name, values, None, ["experts", "N", "K / 2"])
+        require(values.shape[2] % block_bytes == 0, name, "have a K that is a multiple of 32", 2 * values.shape[2])
+
+
+def _decode_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
+    values = e2m1_values(codes).unflatten(1, (-1, MXFP4_BLOCK))
+    return (values * torch.exp2(scales.double() - 127).float()[..., None]).flatten(1).to(torch.bfloat16)
 
 
 def _check_presence(name: str, tensor: Tensor | None, is_needed: bool, dtype: torch.dtype) -> None:

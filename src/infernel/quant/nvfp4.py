@@ -59,11 +59,16 @@ def check_nvfp4(name: str, codes: Tensor, scales_name: str, scales: Tensor) -> N
     check_tiled(scales_name, scales)
 
 
+def e2m1_values(packed: Tensor) -> Tensor:
+    """uint8 `[rows, K / 2]` as fp32 `[rows, K]`."""
+    magnitudes = torch.tensor(MAGNITUDES, dtype=torch.float32, device=packed.device)
+    return torch.cat([magnitudes, -magnitudes])[unpack_nvfp4(packed).int()]
+
+
 def decode_nvfp4(packed: Tensor, scales: Tensor) -> Tensor:
     """`code * scale` in fp32, without the global scale."""
     rows, blocks = len(packed), 2 * packed.shape[1] // BLOCK
-    magnitudes = torch.tensor(MAGNITUDES, dtype=torch.float32, device=packed.device)
-    values = torch.cat([magnitudes, -magnitudes])[unpack_nvfp4(packed).int()].view(rows, blocks, BLOCK)
+    values = e2m1_values(packed).view(rows, blocks, BLOCK)
     return (values * unswizzle_scales(scales, rows, blocks).float()[..., None]).flatten(1)
 
 

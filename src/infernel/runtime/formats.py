@@ -5,6 +5,7 @@ from torch import Tensor
 
 SMALLEST_POWER_OF_TWO_SCALE = 1e-10
 LARGEST_FLOAT = torch.finfo(torch.float32).max
+MXFP4_BLOCK = 32
 
 
 def group_size_of(count: int, depth: int, stated: int | None) -> int:

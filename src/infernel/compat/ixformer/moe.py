@@ -67,7 +67,8 @@ def vllm_invoke_fused_moe_kernel(
     if mul_routed_weight:
         require_tensor("topk_weight", topk_weight)
     blocks = sorted_token_ids, expert_ids, num_tokens_post_padded, block_size_m
-    run_pair_matmul(A, B, a_scale, w_scale, None, C, topk_weight if mul_routed_weight else None, *blocks, "", None)
+    factors = topk_weight if mul_routed_weight else None
+    run_pair_matmul(A, B, a_scale, w_scale, None, C, factors, *blocks, "", None, None, None, False)
     return C
 
 

@@ -1,5 +1,6 @@
 """Samples of the experts' GEMMs, and of the whole layer. Their results have a size of about 1."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
@@ -39,6 +40,10 @@ def expert_weights(inputs: Inputs, name: str, kind: str, experts: int, n: int, k
             f"{name}_scales": inputs.normal(experts, groups, n, std=size / 6.5),
             f"{name}_zeros": random_bits(inputs, experts, groups, n // 8),
         }
+    if kind == "MXFP4":
+        exponents = inputs.normal(experts, n, k // 32, dtype=torch.float32).clamp(-2, 1) + 127 + math.log2(size / 3)
+        codes = random_bits(inputs, experts, n, k // 32, 16, dtype=torch.uint8)
+        return {name: codes, f"{name}_scales": exponents.round().to(torch.uint8)}
     codes, typical = random_codes(inputs, CODE_TYPES[kind], experts, n, k, whole=whole)
     shape = (ceil_div(n, 128), ceil_div(k, 128)) if kind.endswith("blocks") else (n,)
     return {name: codes, f"{name}_scales": inputs.normal(experts, *shape, std=size / typical, dtype=torch.float32)}
@@ -117,6 +122,23 @@ def layer(inputs: Inputs, kind: str, tokens: int, top_k: int, sizes: Sequence[in
     }
 
 
+def gpt_oss_layer(
+    inputs: Inputs, kind: str, tokens: int, top_k: int, sizes: Sequence[int], **options: Any
+) -> Arguments:
+    """The limit is low, so that it clamps."""
+    experts, hidden, width = sizes
+    biases = {"gate_up_bias": inputs.normal(experts, 2 * width), "down_bias": inputs.normal(experts, hidden, std=0.3)}
+    gate: Arguments = {"activation": "swiglu_oai", "limit": 1.25, "interleaved": True}
+    return layer(inputs, kind, tokens, top_k, sizes, **biases | gate | options)
+
+
+def _mxfp4_views(inputs: Inputs) -> Arguments:
+    """Neither the codes nor the scales can be read as words."""
+    whole = grouped_gemm(inputs, "MXFP4", (3, 20), 41, 128)
+    codes, scales = whole["weight"].flatten(2)[:, :, 3:51], whole["weight_scales"][:, :, 1:]
+    return whole | {"x": whole["x"][:, :96], "weight": codes, "weight_scales": scales}
+
+
 def _local_experts(inputs: Inputs) -> Arguments:
     arguments = layer(inputs, "float", 9, 3, (3, 51, 23), first_expert=2, activation="gelu_tanh")
     x, ids = inputs.normal(51, 9).T, random_ids(inputs, 9, 3, 7).long()
@@ -130,6 +152,10 @@ def _one_expert(inputs: Inputs) -> Arguments:
 
 def _grouped(kind: str, counts: Sequence[int], n: int, k: int) -> partial[Arguments]:
     return partial(grouped_gemm, kind=kind, counts=counts, n=n, k=k)
+
+
+def _gpt_oss(kind: str, tokens: int, top_k: int, sizes: Sequence[int], **options: Any) -> partial[Arguments]:
+    return partial(gpt_oss_layer, kind=kind, tokens=tokens, top_k=top_k, sizes=sizes, **options)
 
 
 def _layer(kind: str, tokens: int, top_k: int, sizes: Sequence[int], **options: Any) -> partial[Arguments]:
@@ -153,6 +179,8 @@ ENTRIES = [
             Sample("no rows", partial(_grouped("float", (0, 0), 16, 32), spare=0)),
             Sample("fnuz blocks", _grouped("fnuz blocks", (3, 0, 17), 136, 192), FP16),
             Sample("tiles that Hopper takes", _grouped("float", (70, 0, 3), 256, 128), BF16),
+            Sample("MXFP4", _grouped("MXFP4", (2, 0, 21), 76, 352), BF16),
+            Sample("MXFP4, views", _mxfp4_views, BF16),
         ],
     ),
     Entry(
@@ -189,6 +217,15 @@ ENTRIES = [
             Sample("4 bits", _layer("4 bits", 4, 2, (3, 128, 96)), FP16),
             Sample("no tokens", _layer("float", 0, 2, (4, 32, 16))),
             Sample("fnuz", _layer("fnuz", 5, 2, (2, 64, 48)), BF16),
+            Sample("gpt-oss", _gpt_oss("MXFP4", 4, 2, (3, 320, 96)), BF16, every_target=True),
+            Sample("gpt-oss, tall tiles", _gpt_oss("MXFP4", 70, 2, (2, 96, 160)), BF16),
+            Sample("gpt-oss in fp16", _gpt_oss("float", 5, 2, (3, 40, 52)), FP16),
+            Sample("fp8 blocks, interleaved", _gpt_oss("fp8 blocks", 3, 2, (2, 128, 128)), BF16),
+            Sample(
+                "fp8 blocks, biases, clamped",
+                _gpt_oss("fp8 blocks", 3, 2, (2, 128, 128), activation="silu", interleaved=False),
+                BF16,
+            ),
         ],
     ),
 ]
