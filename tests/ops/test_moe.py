@@ -240,9 +240,11 @@ def test_sorting_gathering_and_combining_make_a_layer(device):
     assert row_errors(infernel.combine_rows(rows, order.slots, weights), expected).max() < 2e-6
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("4 bits", torch.float16), ("int8", torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("4 bits", torch.float16), ("int8", torch.bfloat16), ("MXFP4", torch.bfloat16)]
+)
 def test_the_results_default_dtype(kind, dtype):
-    arguments = grouped_gemm(Inputs("cpu", torch.float16), kind, (1, 2), 8, 32, spare=0)
+    arguments = grouped_gemm(Inputs("cpu", dtype), kind, (1, 2), 8, 32, spare=0)
     result = grouped_matmul(**arguments | {"out": None})
     assert (result.shape, result.dtype) == ((3, 8), dtype)
 
@@ -290,7 +292,6 @@ ROUTE = partial(route_tokens, CPU.normal(3, 8), top_k=2)
         ("x", MXFP4, {"x": CPU.normal(3, 64)}),
         ("gate_up", MXFP4, {"gate_up": BYTES(4, 64, 24)}),
         ("gate_up", MXFP4, {"gate_up": BYTES(4, 64, 4, 8)}),
-        ("gate_up", MXFP4, {"gate_up": BYTES(4, 64, 2, 32)[..., :16]}),
         ("gate_up_scales", MXFP4, {"gate_up_scales": BYTES(4, 64, 4)}),
         ("down_scales", MXFP4, {"down_scales": CPU.normal(4, 64, 1)}),
         ("gate_up_bias", MXFP4, {"gate_up_bias": CPU.normal(4, 32)}),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from infernel.device.nvfp4 import decode_e2m1
 from infernel.device.nvfp4_operands import e2m1_codes, load_e2m1_bytes
-from infernel.device.operands import Operand, Strides, Window, split_halves, strides_of
+from infernel.device.operands import Operand, Strides, Window, gather_tile, split_halves, strides_of
 from infernel.runtime.formats import MXFP4_BLOCK
 from infernel.runtime.plan import Reinterpreted
 from infernel.runtime.target import Feature, Target
@@ -22,6 +22,8 @@ BLOCK = tl.constexpr(MXFP4_BLOCK)
 class Mxfp4Layout:
     k: int
     codes: Strides
+    gaps: Strides | None
+    """Of a row's codes as a matrix of blocks by bytes, if those two axes cannot be joined."""
     scales: Strides
     """In bytes, also where the scales are read as words."""
     has_ptx: bool
@@ -34,13 +36,16 @@ class Mxfp4(NamedTuple):
 
 
 def mxfp4_operand(codes: Tensor, scales: Tensor, target: Target) -> Operand:
-    """Of stacks, `[experts, N, K / 2]` and `[experts, N, K / 32]`."""
-    n, k = int(codes.shape[1]), 2 * int(codes.shape[2])
-    pointer, strides = e2m1_codes(codes)
+    """Of stacks: `[experts, N, K / 2]` or `[experts, N, K / 32, 16]`, and `[experts, N, K / 32]`."""
+    n, k, gaps = int(codes.shape[1]), MXFP4_BLOCK * int(scales.shape[2]), None
+    if codes.ndim == 3 or codes.stride(2) == codes.shape[3] * codes.stride(3):
+        pointer, strides = e2m1_codes(codes.flatten(2))
+    else:
+        pointer, strides, gaps = codes, Strides(int(codes.stride(0)), int(codes.stride(1)), 1), strides_of(codes)
     span = 1 + sum((size - 1) * stride for size, stride in zip(scales.shape, scales.stride(), strict=True))
     # The compiler fetches ahead only words. gpt-oss's rows of 90 scales start anywhere in one.
     scale_pointer = scales if span % 4 or scales.data_ptr() % 4 else Reinterpreted(scales, torch.int32)
-    layout = Mxfp4Layout(k, strides, strides_of(scales), target.has(Feature.PTX))
+    layout = Mxfp4Layout(k, strides, gaps, strides_of(scales), target.has(Feature.PTX))
     return Operand(load_mxfp4, Mxfp4(pointer, scale_pointer, layout), n, k, torch.bfloat16, 4)
 
 
@@ -79,7 +84,13 @@ def _dequantize_in_ptx(packed: tl.tensor, scale: tl.tensor) -> tl.tensor:
 def load_mxfp4(matrix: Mxfp4, window: Window, start: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
     LAYOUT: tl.constexpr = matrix.layout
     ROWS: tl.constexpr = window.rows.shape[0]
-    packed = load_e2m1_bytes(matrix.codes, window, start, BLOCK_K, LAYOUT).reshape(ROWS, BLOCK_K // BLOCK, BLOCK // 2)
+    if LAYOUT.gaps is None:
+        packed = load_e2m1_bytes(matrix.codes, window, start, BLOCK_K, LAYOUT)
+    else:
+        byte = (start // 2 + tl.arange(0, BLOCK_K // 2)).to(tl.int64)
+        place = byte // (BLOCK // 2) * LAYOUT.gaps.row + byte % (BLOCK // 2) * LAYOUT.gaps.column
+        packed = gather_tile(matrix.codes, LAYOUT.codes, window, place, byte < LAYOUT.k // 2)
+    packed = packed.reshape(ROWS, BLOCK_K // BLOCK, BLOCK // 2)
     scale = _load_scales(matrix, window, start, BLOCK_K)[:, :, None]
     if LAYOUT.has_ptx:
         values = split_halves(_dequantize_in_ptx(packed, scale), tl.bfloat16)

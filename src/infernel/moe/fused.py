@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -147,11 +148,9 @@ class FusedMoe(Call):
         yield SortByExpert(self.ids, *outputs, experts, block_size, self.first_expert, -1, False, False, 0, 0)
         # Either GEMM can pass fp16's range while the layer's result does not.
         x, dtype = self.x, torch.float32 if self.x.dtype == torch.float16 else self.x.dtype
-        epilogues = (
-            (self.activation, self.gate_up_bias, self.limit, self.interleaved),
-            ("", self.down_bias, None, False),
-        )
-        for matrices, (activation, *epilogue) in zip(self.matrices(), epilogues, strict=True):
+        gated: dict[str, Any] = {"bias": self.gate_up_bias, "limit": self.limit, "interleaved": self.interleaved}
+        epilogues = (self.activation, gated), ("", {"bias": self.down_bias})
+        for matrices, (activation, epilogue) in zip(self.matrices(), epilogues, strict=True):
             x_scales = None
             if matrices.is_eight_bit:
                 yield (quantizing := _quantizing(x, matrices, allocate))
@@ -164,7 +163,7 @@ class FusedMoe(Call):
             result = allocate((*self.ids.shape, matrices.n // (2 if activation else 1)), dtype)
             operands = x, matrices.values, x_scales, matrices.scales, matrices.zeros
             tiles = pairs, block_experts, total, block_size
-            yield PairMatmul(*operands, result, None, *tiles, activation, self.group_size, *epilogue)
+            yield PairMatmul(*operands, result, None, *tiles, activation, self.group_size, **epilogue)
             x = result.flatten(0, 1)
         yield CombineRows(x, None, self.weights, self.ids, self.out, self.first_expert or 0, experts)
 

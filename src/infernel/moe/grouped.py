@@ -57,7 +57,7 @@ def grouped_matmul(
         require_tensor("weight", weight)
         dtype = x.dtype if dtype is None and x.dtype in FLOATS else dtype
         rows = weight.mT if weight.dtype == torch.int32 and weight.ndim == 3 else weight
-        out = result_for(x, rows.flatten(2) if rows.ndim == 4 else rows, dtype, None)
+        out = result_for(x, rows[..., :1].flatten(2) if rows.ndim == 4 else rows, dtype, None)
     else:
         out = result_for(x, weight, dtype, out)
     run_grouped(x, weight, x_scales, weight_scales, weight_zeros, out, offsets, None, group_size)

@@ -111,8 +111,7 @@ def _operands(call: ExpertMatmul, target: Target) -> dict[str, Any]:
         packed = gptq_operand(call.weight, scales, zeros, None, 4, True, 0, target, call.weights().group_size)
         return {"x": x, "weight": packed, "scales": scales_of(call.x_scales, None)}
     if scales is not None and call.weights().is_mxfp4:
-        packed = mxfp4_operand(call.weight.flatten(2), scales, target)
-        return {"x": x, "weight": packed, "scales": scales_of(None, None)}
+        return {"x": x, "weight": mxfp4_operand(call.weight, scales, target), "scales": scales_of(None, None)}
     dense = {"x": x, "weight": dense_operand(call.weight, target, is_weight=True)}
     if scales is not None and call.x_scales is not None and call.weights().has_block_scales:
         return {**dense, "scales": scales_of(None, None), "block_scales": block_scales_of(call.x_scales, scales)}

@@ -127,8 +127,6 @@ def _check_mxfp4(name: str, values: Tensor) -> None:
     block_bytes = MXFP4_BLOCK // 2
     if values.ndim == 4:
         check_tensor(name, values, None, ["experts", "N", "K / 32", block_bytes])
-        is_joined = values.shape[2] <= 1 or values.stride(2) == block_bytes * values.stride(3)
-        require(is_joined, name, "have no gaps between a row's blocks", f"strides {list(values.stride())}")
     else:
         check_tensor(name, values, None, ["experts", "N", "K / 2"])
         require(values.shape[2] % block_bytes == 0, name, "have a K that is a multiple of 32", 2 * values.shape[2])
