@@ -7,18 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from infernel import fused_moe, route_tokens
 from infernel.testing.agreement import ROUNDINGS, close
 from infernel.testing.benchmarks import moe_peers
 from infernel.testing.entry import Arguments, Benchmark
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops.moe_gemms import CODE_TYPES, expert_weights, grouped_gemm, nvfp4_gemm, nvfp4_rows
+from infernel.testing.ops.moe_gemms import (
+    CODE_TYPES,
+    expert_weights,
+    gpt_oss_layer,
+    grouped_gemm,
+    nvfp4_gemm,
+    nvfp4_rows,
+)
 from infernel.testing.ops.moe_routing import random_ids
 
 WEIGHT_BITS = {"float": 16, "int8": 8, "fp8": 8, "fp8 blocks": 8, "4 bits": 4}
 # The activations are quantized twice, and a code on a boundary falls to either side.
 REQUANTIZED = 4 * ROUNDINGS
 # Experts, H and I.
-QWEN3 = (128, 2048, 768)
+QWEN3, GPT_OSS = (128, 2048, 768), (32, 2880, 2880)
+GPT_OSS_TOP_K = 4
 
 
 def _grouped_benchmarks(label: str, kind: str, shares: Sequence[int], **rivals: Any) -> list[Benchmark]:
@@ -76,6 +85,37 @@ def layer_benchmark(kind: str, tokens: int) -> Benchmark:
     )
 
 
+@cache
+def _gpt_oss_logits(tokens: int) -> Tensor:
+    """With no ties, which routers break in different ways."""
+    return Inputs("cpu", torch.float32).normal(tokens, GPT_OSS[0]).argsort(1).div(8).bfloat16()
+
+
+def _gpt_oss_layer(inputs: Inputs, tokens: int) -> Arguments:
+    arguments = gpt_oss_layer(inputs, "MXFP4", tokens, GPT_OSS_TOP_K, GPT_OSS, limit=7.0)
+    del arguments["weights"], arguments["ids"]
+    return arguments | {"logits": _gpt_oss_logits(tokens).to(inputs.device, copy=True), "top_k": GPT_OSS_TOP_K}
+
+
+def _routed_layer(logits: Tensor, top_k: int, **layer: Any) -> Tensor:
+    weights, ids = route_tokens(logits, top_k, renormalize=True)
+    return fused_moe(weights=weights, ids=ids, **layer)
+
+
+def _gpt_oss_benchmark(tokens: int) -> Benchmark:
+    """From the logits, since the peer's router also sorts."""
+    _, hidden, width = GPT_OSS
+    per_expert, touched = 3 * hidden * width, len(_gpt_oss_logits(tokens).topk(GPT_OSS_TOP_K).indices.unique())
+    return Benchmark(
+        f"new: gpt-oss-20b with its router, MXFP4, {tokens} tokens",
+        partial(_gpt_oss_layer, tokens=tokens),
+        touched * per_expert * 17 // 32 + 4 * tokens * hidden,
+        2 * GPT_OSS_TOP_K * tokens * per_expert,
+        {"triton_kernels": moe_peers.vllm_gpt_oss},
+        function=_routed_layer,
+    )
+
+
 BENCHMARKS = {
     "grouped_matmul": [
         *_grouped_benchmarks("bf16", "float", (128, 512), stand_ins={"torch._grouped_mm": moe_peers.torch_grouped}),
@@ -99,5 +139,6 @@ BENCHMARKS = {
     "fused_moe": [
         *(layer_benchmark("float", tokens) for tokens in (1, 16, 64, 4096)),
         *(layer_benchmark(kind, 16) for kind in ("fp8 blocks", "int8", "4 bits")),
+        *map(_gpt_oss_benchmark, (1, 64, 4096)),
     ],
 }

@@ -77,3 +77,14 @@ def vllm_layer(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: T
     elif gate_up.dtype != x.dtype:
         config = configs.fp8_w8a8_moe_quant_config(rest["gate_up_scales"], rest["down_scales"], block_shape=[128, 128])
     return partial(peers.vllm_moe("fused_moe").fused_experts, x, gate_up, down, weights, ids, quant_config=config)
+
+
+def vllm_gpt_oss(x: Tensor, gate_up: Tensor, down: Tensor, logits: Tensor, top_k: int, **rest: Tensor) -> Work:
+    """OpenAI's `triton_kernels`, on weights that are swizzled as vLLM does while it loads them."""
+    experts, oracle = peers.vllm_moe("experts.gpt_oss_triton_kernels_moe"), peers.vllm_moe("oracle.mxfp4")
+    stored = [rest[f"{name}_{part}"].clone() for part in ("scales", "bias") for name in ("gate_up", "down")]
+    gate_up, down, *scales_and_biases = oracle.convert_gpt_oss_weight_to_mxfp4_moe_kernel_format(
+        oracle.Mxfp4MoeBackend.TRITON, torch.nn.Module(), gate_up.flatten(2), down.flatten(2), *stored
+    )
+    config = peers.vllm_moe("config").mxfp4_w4a16_moe_quant_config(*scales_and_biases)
+    return partial(experts.triton_kernel_moe_forward, x, gate_up, down, logits, top_k, True, quant_config=config)
