@@ -58,6 +58,18 @@ def w4a16(weight, group):
     return {"weight_packed": packed, "weight_scale": scales.T, "weight_shape": torch.tensor(weight.shape)}, decoded
 
 
+def mxfp4(weight):
+    """gpt-oss's `[experts, K, N]` as its checkpoints have it, and what Transformers decodes that to."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    blocks = weight.mT.unflatten(-1, (-1, 32))
+    exponents = (blocks.abs().amax(-1, keepdim=True) / 6).log2().ceil()
+    midpoints = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+    codes = torch.bucketize((blocks.abs() / exponents.exp2()).contiguous(), midpoints) + 8 * (blocks < 0)
+    packed, scales = (codes[..., ::2] + 16 * codes[..., 1::2]).byte(), (exponents[..., 0] + 127).byte()
+    return {"_blocks": packed, "_scales": scales}, convert_moe_packed_tensors(packed, scales, dtype=weight.dtype)
+
+
 def compressed(form, weights, inputs=None):
     group = {"targets": ["Linear"], "weights": weights | {"symmetric": True}, "input_activations": inputs}
     ignored = ["lm_head", *ROUTERS]
@@ -91,12 +103,15 @@ def formats(group):
 
 
 def save_quantized(model, name, folder, group=64):
-    """Returns the model that the checkpoint means, which is also saved in the subfolder `plain`."""
-    config, convert = formats(group)[name]
+    """Returns the model that the checkpoint means, which is also saved in the subfolder `plain`.
+
+    `name` is one of `formats`, or "MXFP4" for gpt-oss's experts.
+    """
+    config, convert = ({"quant_method": "mxfp4"}, mxfp4) if name == "MXFP4" else formats(group)[name]
     model.save_pretrained(folder / "plain")
     plain, stored = load_file(folder / "plain/model.safetensors"), {}
     for key, weight in plain.items():
-        if key.endswith("_proj.weight"):
+        if key.endswith("_proj" if name == "MXFP4" else "_proj.weight"):
             parts, plain[key] = convert(weight)
             stored |= {key.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
         else:

@@ -22,6 +22,7 @@ HOOKS = (
     "vllm.v1.attention.backend:AttentionBackend.supported_kv_cache_layouts",
     "vllm.v1.worker.gpu.sample.sampler:Sampler.sample",
     "vllm.model_executor.layers.fused_moe.router.base_router:BaseRouter._compute_routing",
+    "vllm.model_executor.layers.quantization.mxfp4:GptOssMxfp4Config._make_moe_method",
     "vllm.v1.attention.backend:MLAAttentionImpl.forward_mqa",
     "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention._forward_core",
 )
