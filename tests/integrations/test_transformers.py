@@ -270,7 +270,19 @@ def test_the_experts_activation(activation, op):
     assert spy.called
 
 
-@pytest.mark.parametrize("name", ["gemma4_text", "qwen3_5_moe_text", "qwen3_vl_moe"])
+@pytest.mark.parametrize(("alpha", "op"), [(1.702, "fused_moe"), (1.0, "grouped_matmul")])
+def test_gpt_oss_experts_with_a_limit_that_binds(alpha, op):
+    def run(model):
+        for layer in model.model.layers:
+            layer.mlp.experts.alpha, layer.mlp.experts.limit = alpha, 0.5
+        return model(TOKENS).logits
+
+    with patch.object(infernel, op, wraps=getattr(infernel, op)) as spy:
+        assert_same("gpt_oss", run, sliding_window=32)
+    assert spy.called
+
+
+@pytest.mark.parametrize("name", ["gemma4_text", "gpt_oss", "qwen3_5_moe_text", "qwen3_vl_moe"])
 def test_a_layers_experts_are_one_call(name):
     with patch.object(infernel, "fused_moe", wraps=infernel.fused_moe) as op:
         (model := pair(name)[0])(TOKENS)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import activations
 from transformers.integrations import moe
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 import infernel
 from infernel.integrations.transformers._refusals import refuse_gradients, unsupported
@@ -18,8 +19,20 @@ _ACTIVATIONS = {
 }
 
 
+def _known_gate(module: Any) -> dict[str, Any] | None:
+    """As options of `fused_moe`. A gate is known by its function, since other gates have the same attributes."""
+    if not module.has_gate:
+        return None
+    gate = getattr(module._apply_gate, "__func__", None)
+    if gate is GptOssExperts._apply_gate and module.alpha == 1.702:
+        return {"activation": "swiglu_oai", "limit": module.limit, "interleaved": True}
+    activation = _ACTIVATIONS.get(type(getattr(module, "act_fn", None)))
+    is_plain = activation and module.is_concatenated and gate is moe._default_apply_gate
+    return {"activation": activation} if is_plain else None
+
+
 def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """`fused_moe` for a plain gated MLP. Any other runs its own biases, gate and norm between two grouped GEMMs."""
+    """`fused_moe` for a gate that it has. Any other runs its own biases, gate and norm between two grouped GEMMs."""
     up_name = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = getattr(module, up_name), module.down_proj
     up_bias, down_bias = (
@@ -32,12 +45,9 @@ def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
         up, down = up.mT, down.mT
     x, has_norm = hidden_states.to(up.dtype), getattr(module, "has_post_expert_norm", False)
 
-    activation = _ACTIVATIONS.get(type(getattr(module, "act_fn", None)))
-    is_plain = module.has_gate and module.is_concatenated and type(module)._apply_gate is moe._default_apply_gate
-    if activation and is_plain and not module.has_bias and not has_norm:
-        return infernel.fused_moe(x, up, down, top_k_weights, top_k_index, activation=activation).to(
-            hidden_states.dtype
-        )
+    if (gate := _known_gate(module)) and not has_norm:
+        options = gate | {"gate_up_bias": up_bias, "down_bias": down_bias}
+        return infernel.fused_moe(x, up, down, top_k_weights, top_k_index, **options).to(hidden_states.dtype)
 
     order = infernel.sort_by_expert(top_k_index, up.shape[0])
     # Slots that hold no pair, as on a rank with only some experts, are computed on whatever is there and never added.
