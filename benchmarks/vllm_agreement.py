@@ -6,6 +6,7 @@ The models are small and seeded. Every engine scores the same tokens: prompts in
 share batches with them, and those again after the prefix cache. The plugin runs with vLLM's defaults
 (torch.compile, CUDA graphs, the engine in its own process), and stock runs eagerly. Distances are mean absolute
 differences. A case agrees if ours from stock is at most 1.5 times that between stock's two, in prefill and in decode.
+Qwen3-VL's prompts have images of noise.
 
 Each engine is a process, and many share the GPU. FOLDER gets each one's log, and results.json.
 """
@@ -32,17 +33,30 @@ MAX_RATIO, VOCABULARY = 1.5, 2048
 PROMPTS, STEPS = (5, 37, 130, 300, 700, 1100), (64, 40, 64, 24, 48, 64)
 SHAPE = {"vocab_size": VOCABULARY, "hidden_size": 512, "intermediate_size": 1024, "max_position_embeddings": 2048}
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e4}
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True}
 MODELS = {
     "llama": HEADS,
     "gemma3_text": HEADS | {"head_dim": 256, "num_attention_heads": 4, "sliding_window": 128},
     "qwen3_moe": HEADS | {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256},
     "deepseek_v3": {"q_lora_rank": 256, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128}
     | {"num_attention_heads": 16, "num_key_value_heads": 16, "n_routed_experts": 16, "moe_intermediate_size": 256}
-    | {
-        "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
-        | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0}
-    },
+    | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "qwen3_5_text": HEADS
+    | {"head_dim": 256, "num_hidden_layers": 3, "layer_types": ["linear_attention"] * 2 + ["full_attention"]}
+    | {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    | {"rope_parameters": MROPE | {"mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25}},
+    "qwen3_vl": HEADS | {"rope_parameters": MROPE | {"mrope_section": [24, 20, 20]}},
+    "gpt_oss": HEADS
+    | {"head_dim": 64, "sliding_window": 128, "num_local_experts": 16, "num_experts_per_tok": 4}
+    | {"hidden_size": 576, "intermediate_size": 576}  # Like 2880, an odd multiple of 64.
+    | {"rope_parameters": YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}},
+    "gemma4_text": HEADS
+    | {"head_dim": 256, "sliding_window": 128, "vocab_size_per_layer_input": VOCABULARY}
+    | {"num_experts": 16, "top_k_experts": 4, "moe_intermediate_size": 256},
 }
+# For each prompt, its images' heights and widths in tokens.
+IMAGES = [(2, 3)], [(7, 4), (3, 9)], [], [(10, 10)], [(5, 16)], []
 ENGINE = {"skip_tokenizer_init": True, "enable_trace_replay": True, "max_model_len": 1280, "max_num_seqs": 8}
 ENGINE |= {"max_num_batched_tokens": 512, "kv_cache_memory_bytes": 2**27, "gpu_memory_utilization": 0.02}
 # So stock needs neither package, and chooses the same kernels whether they are installed or not.
@@ -60,6 +74,10 @@ class Case(NamedTuple):
 
 LINEAR = "attention activation linear"
 CASES = {
+    "qwen3.5": Case("qwen3_5_text", "attention recurrent rope activation"),
+    "qwen3-vl": Case("qwen3_vl", "attention vision rope activation"),
+    "gpt-oss": Case("gpt_oss", "attention rope routing moe", "MXFP4"),
+    "gemma4": Case("gemma4_text", "attention rope activation moe"),
     "deepseek-v3": Case("deepseek_v3", "mla rope activation routing moe"),
     "qwen3-moe": Case("qwen3_moe", "attention rope routing moe"),
     "llama": Case("llama", "attention activation"),
@@ -76,42 +94,85 @@ CASES = {
 SIDES = "plugin", "stock", "other"
 
 
-def sequences() -> list[tuple[list[int], list[int]]]:
+def sequences(case: Case) -> list[tuple[dict[str, Any], list[int]]]:
     """Prompts, and the tokens that follow them."""
-    draw, tokens = random.Random(0), range(3, VOCABULARY)
-    return [(draw.choices(tokens, k=n), draw.choices(tokens, k=m)) for n, m in zip(PROMPTS, STEPS, strict=True)]
+    has_images = case.model == "qwen3_vl"
+    if has_images:
+        from vllm_images import VIDEO, with_images
+    draw, tokens = random.Random(0), range(VIDEO + 1 if has_images else 3, VOCABULARY)
+    pairs = [(draw.choices(tokens, k=n), draw.choices(tokens, k=m)) for n, m in zip(PROMPTS, STEPS, strict=True)]
+    return [
+        (with_images(prompt, *grids) if has_images else {"prompt_token_ids": prompt}, forced)
+        for (prompt, forced), grids in zip(pairs, IMAGES, strict=True)
+    ]
+
+
+def seeded_model(case: Case, folder: Path) -> Any:
+    from vllm_engines import tiny
+
+    shape = SHAPE | MODELS[case.model]
+    if case.model == "qwen3_vl":
+        from vllm_images import TOWER, tiny_qwen3_vl
+
+        return tiny_qwen3_vl(folder, 0.05, TOWER | {"hidden_size": 288, "num_heads": 4}, **shape)
+    model = tiny(case.model, std=0.05, **shape)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):  # States then last for many tokens.
+            tensor -= 4
+        elif case.model == "gemma4_text" and name.endswith("q_norm.weight"):  # Its attention has no other scale.
+            tensor /= len(tensor) ** 0.5
+    return model
 
 
 def write_checkpoint(case: Case, folder: Path) -> dict[str, Any]:
     """Gives Transformers' scores, in fp32 on the weights that the checkpoint decodes to."""
     import torch
     from vllm_checkpoints import save_quantized
-    from vllm_engines import tiny
 
-    model = tiny(case.model, std=0.05, **SHAPE | MODELS[case.model]).to(getattr(torch, case.dtype))
+    model = seeded_model(case, folder).to(getattr(torch, case.dtype))
     if case.format:
         save_quantized(model.float(), case.format, folder, group=128)
     else:
         model.save_pretrained(folder)
     model = type(model).from_pretrained(folder / "plain" if case.format else folder, dtype=torch.float32)
     prefill, decode = [], []
-    for prompt, forced in sequences():
-        tokens = torch.tensor(prompt + forced)
-        scores = model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None]).flatten().tolist()
-        prefill, decode = prefill + scores[: len(prompt) - 1], decode + scores[len(prompt) - 1 :]
+    for prompt, forced in sequences(case):
+        inputs = {"input_ids": torch.tensor([prompt["prompt_token_ids"] + forced])}
+        if "multi_modal_data" in prompt:
+            from vllm_images import transformers_inputs
+
+            inputs = transformers_inputs(prompt, forced)
+        scores = model(**inputs).logits[0, :-1].log_softmax(-1).gather(1, inputs["input_ids"].T[1:]).flatten().tolist()
+        prefill, decode = prefill + scores[: -len(forced)], decode + scores[-len(forced) :]
     return {"prefill": prefill, "decode": decode * 2}
 
 
 def engine_options(case: Case, side: str) -> dict[str, Any]:
     options = ENGINE | {"dtype": case.dtype}
+    if case.model == "qwen3_vl":
+        from vllm_images import WITH_IMAGES
+
+        options |= WITH_IMAGES | ({"mm_encoder_attn_backend": "TORCH_SDPA"} if side.startswith("other") else {})
     if side == "plugin":
         return options
     kernels: dict[str, Any] = {"enable_jit_warmup": False}
+    # Stock's first choices for these models need FlashInfer and the CuTe DSL.
+    if case.model == "qwen3_5_text":
+        options["gdn_prefill_backend"] = "triton"
+    elif case.model == "gemma4_text":
+        options["attention_backend"] = "TRITON_ATTN"
     if side.startswith("other"):
         options["attention_backend"] = "TRITON_MLA" if case.model == "deepseek_v3" else "TRITON_ATTN"
         kernels["linear_backend"] = case.other_linear
         kernels["ir_op_priority"] = {op: ["native"] for op in ("rms_norm", "fused_add_rms_norm", "rotary_embedding")}
     return options | {"enforce_eager": True, "kernel_config": kernels}
+
+
+def admit_qwen(case: Case) -> None:
+    if case.model in ("qwen3_5_text", "qwen3_vl"):
+        from vllm_images import do_without_torchvision
+
+        do_without_torchvision()
 
 
 def score(case: Case, side: str, folder: Path) -> dict[str, Any]:
@@ -121,6 +182,7 @@ def score(case: Case, side: str, folder: Path) -> dict[str, Any]:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(side == "plugin"))
     from vllm import LLM, SamplingParams
 
+    admit_qwen(case)
     llm = LLM(str(folder / "plain" if side.endswith("dequantized") else folder), **engine_options(case, side))
     results: dict[str, Any] = {"prefill": [], "decode": []}
     if side.startswith("plugin"):
@@ -129,16 +191,16 @@ def score(case: Case, side: str, folder: Path) -> dict[str, Any]:
         from vllm.model_inspection import collect_layer_backends
 
         results["backends"] = [repr(layer) for layer in llm.apply_model(collect_layer_backends)[0]]
-    pairs, options = sequences(), {"temperature": 0, "ignore_eos": True}
-    prompts = [{"prompt_token_ids": prompt} for prompt, _ in pairs]
+    pairs, options = sequences(case), {"temperature": 0, "ignore_eos": True, "detokenize": False}
+    prompts = [prompt for prompt, _ in pairs]
     forcing = [SamplingParams(max_tokens=len(x), trace_decode_token_ids=x, logprobs=0, **options) for _, x in pairs]
     for _ in "new", "from the prefix cache":
         for (_, forced), output in zip(pairs, llm.generate(prompts, forcing, use_tqdm=False), strict=True):
             steps = zip(forced, output.outputs[0].logprobs, strict=True)
             results["decode"] += [found[token].logprob for token, found in steps]
     outputs = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0, **options), use_tqdm=False)
-    for (prompt, _), output in zip(pairs, outputs, strict=True):
-        steps = zip(prompt[1:], output.prompt_logprobs[1:], strict=True)
+    for output in outputs:
+        steps = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
         results["prefill"] += [found[token].logprob for token, found in steps]
     return results
 
@@ -230,3 +292,5 @@ if __name__ == "__main__":
         child(given.folder, *given.child)
     else:
         sys.exit(not main(given))
+elif __name__ == "__mp_main__":  # vLLM spawns its engine, rather than fork it, if an import has woken the GPU.
+    admit_qwen(CASES[sys.argv[-2]])
