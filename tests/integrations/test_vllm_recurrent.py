@@ -4,8 +4,9 @@ import os
 import random
 
 import pytest
+import torch
 from test_vllm_warm_up import Rehearsal, Traffic
-from vllm_engines import PROMPTS, WITH_PLUGIN, engine, generate, ops_called, served, tiny, worst_gap
+from vllm_engines import PROMPTS, WITH_PLUGIN, engine, generate, ops_called, rows_of_table, served, tiny, worst_gap
 from vllm_images import do_without_torchvision
 
 import infernel
@@ -49,6 +50,21 @@ def test_log_probabilities_are_transformers(model_type, is_cached, tmp_path):
         (again,) = llm.generate({"prompt_token_ids": PROMPTS[1]}, SamplingParams(max_tokens=1))
         assert bool(again.num_cached_tokens) == is_cached
     assert called >= {"gated_delta_rule", "causal_conv1d"}
+
+
+def test_the_qwen3_5_that_vllm_has_for_nvidia_gpus(tmp_path):
+    """It is another class than on a CPU. Its own Triton norm is interpreted, and takes only 16 bits."""
+    from vllm import ModelRegistry
+    from vllm.models.qwen3_5.nvidia.model import Qwen3_5ForCausalLM
+
+    ModelRegistry.register_model("Qwen3_5ForNvidia", Qwen3_5ForCausalLM)
+    model = hybrid("qwen3_5_text", tmp_path)
+    halved, prompt = type(model).from_pretrained(tmp_path, dtype=torch.float16), torch.tensor(PROMPTS[1:2])
+    own_error = (halved(prompt).logits - model(prompt).logits).abs().max().item()
+    with engine(tmp_path, dtype="float16", hf_overrides={"architectures": ["Qwen3_5ForNvidia"]}) as llm:
+        assert served(llm) >= {"attention", "recurrent", "rope"}
+        assert ["7", "stock: the model calls its own kernel"] in [row[2:] for row in rows_of_table(llm)]
+        assert worst_gap(llm, model) < own_error
 
 
 def test_draft_tokens_change_no_log_probability(tmp_path, monkeypatch):

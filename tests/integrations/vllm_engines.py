@@ -41,6 +41,7 @@ CONFIGS = {
     "bloom": {},
     "granite_swa": {"sliding_window": 20, "layer_types": WINDOWS["layer_types"]},
 }
+NEVER_OURS = "linear, unquantized", "rope in a tower", "RMS norm of Qwen3.5's residual"
 # The last shares two pages with the first, and the first is cut into chunks that share a batch with decodes.
 _TOKENS = torch.randint(3, 300, (120,), generator=torch.Generator().manual_seed(0)).tolist()
 PROMPTS = [_TOKENS[:5], _TOKENS[10:100], _TOKENS[10:80] + _TOKENS[:9]]
@@ -102,8 +103,8 @@ def rows_of_table(llm):
 
 
 def served(llm):
-    """The families that the start-up table gives to infernel in every layer, but for two kinds that it never takes."""
-    rows = [row for row in rows_of_table(llm) if row[1] not in ("linear, unquantized", "rope in a tower")]
+    """The families that the start-up table gives to infernel in every layer, but for those that it never takes."""
+    rows = [row for row in rows_of_table(llm) if row[1] not in NEVER_OURS]
     print(*rows, sep="\n")
     return {row[0] for row in rows} - {row[0] for row in rows if row[3] != "infernel"}
 

@@ -51,6 +51,8 @@ def register() -> None:
 
 
 def describe(module: Any) -> Coverage | None:
+    if type(module).__name__ == "Qwen3_5RMSNorm":  # Only in vLLM's model for NVIDIA GPUs.
+        return Coverage("RMS norm of Qwen3.5's residual", "the model calls its own kernel")
     if not isinstance(module, RMSNorm | GemmaRMSNorm):
         return None
     kind = "RMS norm" if getattr(module, "has_weight", True) else "RMS norm, no weight"
