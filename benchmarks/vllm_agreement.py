@@ -61,6 +61,11 @@ ENGINE = {"skip_tokenizer_init": True, "enable_trace_replay": True, "max_model_l
 ENGINE |= {"max_num_batched_tokens": 512, "kv_cache_memory_bytes": 2**27, "gpu_memory_utilization": 0.02}
 # So stock needs neither package, and chooses the same kernels whether they are installed or not.
 WITHOUT_EXTRAS = {"VLLM_USE_DEEP_GEMM": "0", "VLLM_DEEP_GEMM_WARMUP": "skip", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+# Its first choices for these need FlashInfer and the CuTe DSL.
+STOCK_BACK_ENDS = {
+    "qwen3_5_text": {"gdn_prefill_backend": "triton"},
+    "gemma4_text": {"attention_backend": "TRITON_ATTN"},
+}
 
 
 class Case(NamedTuple):
@@ -156,11 +161,8 @@ def engine_options(case: Case, side: str) -> dict[str, Any]:
     if side == "plugin":
         return options
     kernels: dict[str, Any] = {"enable_jit_warmup": False}
-    # Stock's first choices for these models need FlashInfer and the CuTe DSL.
-    if case.model == "qwen3_5_text":
-        options["gdn_prefill_backend"] = "triton"
-    elif case.model == "gemma4_text":
-        options["attention_backend"] = "TRITON_ATTN"
+    if not side.startswith("plugin"):
+        options |= STOCK_BACK_ENDS.get(case.model, {})
     if side.startswith("other"):
         options["attention_backend"] = "TRITON_MLA" if case.model == "deepseek_v3" else "TRITON_ATTN"
         kernels["linear_backend"] = case.other_linear
