@@ -46,7 +46,7 @@ def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     x, has_norm = hidden_states.to(up.dtype), getattr(module, "has_post_expert_norm", False)
 
     if (gate := _known_gate(module)) and not has_norm:
-        options = gate | {"gate_up_bias": up_bias, "down_bias": down_bias}
+        options: dict[str, Any] = gate | {"gate_up_bias": up_bias, "down_bias": down_bias}
         return infernel.fused_moe(x, up, down, top_k_weights, top_k_index, **options).to(hidden_states.dtype)
 
     order = infernel.sort_by_expert(top_k_index, up.shape[0])

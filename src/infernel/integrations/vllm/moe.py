@@ -153,7 +153,7 @@ class Mxfp4Method(GptOssMxfp4MoEMethod):
 
     def __init__(self, moe: Any) -> None:
         FusedMoEMethodBase.__init__(self, moe)
-        self.weight_dtype, self.mxfp4_backend = "gpt_oss_mxfp4", Mxfp4MoeBackend.NONE
+        self.weight_dtype, self.mxfp4_backend, self.experts_cls = "gpt_oss_mxfp4", Mxfp4MoeBackend.NONE, Experts
 
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, act_dtype: torch.dtype, moe_parallel_config: Any
