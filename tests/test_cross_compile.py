@@ -48,10 +48,14 @@ def test_the_cases_reach_every_kernel():
         name_of(launch.kernel)
         for arch in ARCHES
         for entry in CATALOGUE
-        for _, make, dtype in cases_for(entry, arch)
-        for launch in launches_of(partial(entry.function, **make(Inputs("meta", dtype))), TARGETS[arch])
+        for _, work in cases_for(entry, arch)
+        for launch in launches_of(work, TARGETS[arch])
     }
     assert reached | COMPILED_ELSEWHERE == {name for name in names if name.endswith("_kernel")}
+
+
+def case_of(name, function, make, dtype):
+    return f"{name} {dtype}", partial(function, **make(Inputs("meta", dtype)))
 
 
 def cases_for(entry, arch):
@@ -59,11 +63,13 @@ def cases_for(entry, arch):
     target = ARCHES.index(arch)
     for index, sample in enumerate(entry.samples):
         if sample.every_target or index % len(ARCHES) == target:
-            yield sample.name, sample.make, sample.dtypes[(index + target) % len(sample.dtypes)]
+            yield case_of(
+                sample.name, entry.function, sample.make, sample.dtypes[(index + target) % len(sample.dtypes)]
+            )
     if arch == "sm_90":
         for item in entry.benchmarks:
             if item.flops >= LARGE_FLOPS and not item.case.startswith(("serving:", "drawn:")):
-                yield item.case, item.make, item.dtype
+                yield case_of(item.case, item.function or entry.function, item.make, item.dtype)
 
 
 def compile_catalogue(arch, names):
@@ -73,16 +79,16 @@ def compile_catalogue(arch, names):
 
     def compile_cases(entry, cases):
         compiled = 0
-        for name, make, dtype in cases:
-            print(entry.name, name, dtype, flush=True)
-            for kernel in compile_for(gpu, partial(entry.function, **make(Inputs("meta", dtype)))):
+        for name, work in cases:
+            print(entry.name, name, flush=True)
+            for kernel in compile_for(gpu, work):
                 assert kernel.metadata.shared <= gpu.shared_memory, f"{kernel.metadata.shared} bytes of shared memory"
                 compiled += 1
         return compiled
 
     for entry in [entry for entry in CATALOGUE if not names or {entry.name, entry.family} & set(names)]:
         # A share can be empty, or hold only empty input.
-        first = entry.samples[0].name, entry.samples[0].make, entry.samples[0].dtypes[0]
+        first = case_of(entry.samples[0].name, entry.function, entry.samples[0].make, entry.samples[0].dtypes[0])
         compiled = compile_cases(entry, cases_for(entry, arch)) or compile_cases(entry, [first])
         assert compiled, f"{entry.name} launched no kernel"
 

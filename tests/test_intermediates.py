@@ -30,7 +30,7 @@ EXEMPT = {
 # These refuse fp32, so their oracle has only its arithmetic in double precision. So has that of lightning attention,
 # whose formula rounds to the inputs' precision.
 ONLY_16_BITS = {"scaled_matmul dense", "gptq_matmul", "awq_matmul", "qserve_matmul", "dequantize_awq"}
-ONLY_16_BITS |= {"lightning_attention"}
+ONLY_16_BITS |= {"fused_moe int4", "lightning_attention"}
 
 
 def peak_of(tensor):
@@ -99,7 +99,7 @@ def agrees(actual, expected):
 
 
 @pytest.mark.parametrize("end", ENDS)
-@batches(lambda batch: batch.entry.name not in EXEMPT)
+@batches(lambda batch: batch.entry.name not in EXEMPT and batch.variant != "gpt-oss")  # MXFP4 refuses fp16.
 def test_intermediates_may_leave_fp16s_range(batch, end, device):
     count = len(floats(tensors_by_name(batch.make(Inputs(device, torch.float16), 1))))
     assert count, "an op with no float input belongs in EXEMPT"

@@ -32,6 +32,7 @@ UNLIMITED = {
     "window": Unlimited(COUNTS, None),
     "lookahead": Unlimited(COUNTS, None),
     "softcap": Unlimited(SIZES, None),
+    "limit": Unlimited(SIZES, None),
     "sparsity.block_size": Unlimited(COUNTS, 1024),
     "sparsity.local_blocks": Unlimited(COUNTS, 1024),
     "sparsity.stride": Unlimited(COUNTS, 1024),

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infernel import paged_attention, use_backend
+from infernel.attention.tuning import ListConfig
 from infernel.runtime.backend import overriding
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import paged_batch
@@ -91,14 +92,24 @@ def assert_kernel_matches(device, dtype, *arguments, **options):
 
 
 def test_a_batch_of_several_launches(kernel_device):
-    backend = overriding("paged_attention", max_sequences=4)
-    lengths, queries = [3, 600, 0, 40, 17, 700, 2, 90, 300], [3, 1, 0, 9, 1, 2, 2, 0, 1]
+    backend = overriding("paged_attention", "portable", max_sequences=4)
+    lengths, queries = [3, 600, 0, 40, 17, 700, 2, 90, 300], [3, 1, 0, 4, 1, 2, 2, 0, 1]
     for counts in None, queries:
         make = partial(paged_batch, lengths=lengths, queries=counts, heads=(2, 1), size=16)
         with use_backend(backend):
             launches = launches_of(partial(paged_attention, **make(Inputs("meta", torch.float16))), H100)
         assert [launch.arguments["first"] for launch in launches] == [0, 0, 3, 3, 6, 6]
         assert_op_matches("paged_attention", make, torch.float16, kernel_device, backend)
+
+
+def test_a_batch_of_several_work_lists(kernel_device):
+    backend = overriding("paged_attention", "portable", schedule=ListConfig(narrow_rows=16, max_sequences=4))
+    lengths, queries = [3, 600, 0, 40, 17, 700, 2, 90, 300], [3, 1, 0, 29, 1, 2, 2, 0, 1]
+    make = partial(paged_batch, lengths=lengths, queries=queries, heads=(2, 1), size=16)
+    with use_backend(backend):
+        launches = launches_of(partial(paged_attention, **make(Inputs("meta", torch.float16))), H100)
+    assert [launch.kernel.__name__ for launch in launches].count("list_work_kernel") == 3
+    assert_op_matches("paged_attention", make, torch.float16, kernel_device, backend)
 
 
 @pytest.mark.parametrize("window", [None, 37])

@@ -21,6 +21,7 @@ from infernel.quant.absmax import E4M3, RANGES, Quantize
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_choice, check_tensor, require, require_tensor
+from infernel.runtime.formats import LARGEST_FLOAT
 from infernel.runtime.op import define_op
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
@@ -148,7 +149,8 @@ class FusedMoe(Call):
         yield SortByExpert(self.ids, *outputs, experts, block_size, self.first_expert, -1, False, False, 0, 0)
         # Either GEMM can pass fp16's range while the layer's result does not.
         x, dtype = self.x, torch.float32 if self.x.dtype == torch.float16 else self.x.dtype
-        gated: dict[str, Any] = {"bias": self.gate_up_bias, "limit": self.limit, "interleaved": self.interleaved}
+        limit = None if self.limit is None or self.limit >= LARGEST_FLOAT else self.limit
+        gated: dict[str, Any] = {"bias": self.gate_up_bias, "limit": limit, "interleaved": self.interleaved}
         epilogues = (self.activation, gated), ("", {"bias": self.down_bias})
         for matrices, (activation, epilogue) in zip(self.matrices(), epilogues, strict=True):
             x_scales = None
