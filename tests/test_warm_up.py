@@ -1,5 +1,7 @@
 """After a warm-up nothing is compiled. Run as a script, it does one check for an H100, on `meta` tensors."""
 
+import ast
+import gc
 import sys
 import threading
 import time
@@ -30,6 +32,10 @@ def run_check(*arguments):
 @pytest.mark.parametrize("check", ["interrupted", "two_gpus"])
 def test_a_warm_up_leaves_each_gpu_whole_kernels_of_its_own(check):
     run_check(check)
+
+
+def test_threads_can_parse_while_garbage_has_finalizers():
+    run_check("finalizers")
 
 
 @pytest.mark.parametrize("check", ["every_op", "experts", "llama", "quantized_llama"])
@@ -191,6 +197,28 @@ def two_gpus():
     assert infernel.warm_up(work) == 2
     (first,), (second,) = (rms_norm_kernel.device_caches[index][0].values() for index in (0, 1))
     assert first is not second
+
+
+def finalizers():
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+        def __del__(self):
+            time.sleep(0.001)
+
+    def parse(depth):
+        return parse(depth - 1) if depth else ast.parse("x = [a + b]\n" * 1000)
+
+    def compile_with_garbage(*_, **__):
+        for depth in range(10):
+            Cycle()
+            parse(depth)
+        return SimpleNamespace()
+
+    with patch("triton.compiler.compile", compile_with_garbage), patch("os.cpu_count", lambda: 4):
+        assert infernel.warm_up(partial(norms, 32, 48, 64, 80)) == 4
+    assert gc.isenabled()
 
 
 def real_compiler():

@@ -146,7 +146,7 @@ with torch.device("meta"):
     query, cache = torch.empty(512, 12, 128).half(), torch.empty(64, 16, 3, 128).half()
     table, lengths, starts = torch.empty(1, 32).int(), torch.empty(1).int(), torch.empty(2).int()
 kernels = compile_for(TARGETS["sm_90"], lambda: infernel.paged_attention(query, cache, cache, table, lengths, starts))
-assert "list_work_tiles_kernel" in [kernel.name for kernel in kernels]
+assert {"list_work_kernel", "hopper_attention_kernel"} <= {kernel.name for kernel in kernels}
 """
 
 

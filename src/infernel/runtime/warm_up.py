@@ -1,6 +1,8 @@
 """Compiles kernels ahead of their first launch, many at a time."""
 
+import gc
 import os
+import sys
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
@@ -9,6 +11,8 @@ from infernel.runtime.call import Call, tensors_in
 
 # Triton's front end holds the GIL, so more threads would mostly wait for it.
 MAX_THREADS = 16
+# There a collection inside `ast.parse` can let another thread parse, which raises SystemError: CPython gh-106905.
+HAS_FRAGILE_PARSER = (3, 11) <= sys.version_info < (3, 11, 8)
 
 
 def warm_up(work: Callable[[], object]) -> int:
@@ -26,14 +30,20 @@ def warm_up(work: Callable[[], object]) -> int:
     from rich.progress import track
 
     pool, console = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)), Console(stderr=True)
+    if collects_by_hand := HAS_FRAGILE_PARSER and gc.isenabled():
+        gc.disable()
     try:
         with use_backend(rehearsal := _Rehearsal(pool)):
             work()
         pending = rehearsal.pending.values()
         for future in track(pending, "Compiling", console=console, transient=True, disable=not console.is_terminal):
             future.result()
+            if collects_by_hand:
+                gc.collect(1)
     finally:
         pool.shutdown(cancel_futures=True)
+        if collects_by_hand:
+            gc.enable()
     return len(pending)
 
 
