@@ -99,7 +99,7 @@ def agrees(actual, expected):
 
 
 @pytest.mark.parametrize("end", ENDS)
-@batches(lambda batch: batch.entry.name not in EXEMPT and batch.variant != "gpt-oss")  # MXFP4 refuses fp16.
+@batches(lambda batch: batch.entry.name not in EXEMPT and batch.dtypes != (torch.bfloat16,))
 def test_intermediates_may_leave_fp16s_range(batch, end, device):
     count = len(floats(tensors_by_name(batch.make(Inputs(device, torch.float16), 1))))
     assert count, "an op with no float input belongs in EXEMPT"

@@ -1,7 +1,7 @@
 """Samples of the experts' GEMMs, and of the whole layer. Their results have a size of about 1."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -154,12 +154,13 @@ def _grouped(kind: str, counts: Sequence[int], n: int, k: int) -> partial[Argume
     return partial(grouped_gemm, kind=kind, counts=counts, n=n, k=k)
 
 
-def _gpt_oss(kind: str, tokens: int, top_k: int, sizes: Sequence[int], **options: Any) -> partial[Arguments]:
-    return partial(gpt_oss_layer, kind=kind, tokens=tokens, top_k=top_k, sizes=sizes, **options)
+def _layer(
+    kind: str, tokens: int, top_k: int, sizes: Sequence[int], make: Callable[..., Arguments] = layer, **options: Any
+) -> partial[Arguments]:
+    return partial(make, kind=kind, tokens=tokens, top_k=top_k, sizes=sizes, **options)
 
 
-def _layer(kind: str, tokens: int, top_k: int, sizes: Sequence[int], **options: Any) -> partial[Arguments]:
-    return partial(layer, kind=kind, tokens=tokens, top_k=top_k, sizes=sizes, **options)
+_gpt_oss = partial(_layer, make=gpt_oss_layer)
 
 
 ENTRIES = [
