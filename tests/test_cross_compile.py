@@ -72,6 +72,15 @@ def cases_for(entry, arch):
                 yield case_of(item.case, item.function or entry.function, item.make, item.dtype)
 
 
+def unused_barriers(ir):
+    """A warp-specialised kernel's mbarriers that no partition takes. Their memory goes to other buffers."""
+    if not (taken := re.search(r"ttg\.warp_specialize\((.*?)\)", ir)):
+        return set()
+    barriers = set(re.findall(r"(%\w+) = ttg\.local_alloc : \(\) -> !ttg\.memdesc<\d+x1xi64", ir))
+    assert barriers
+    return barriers - set(taken[1].split(", "))
+
+
 def compile_catalogue(arch, names):
     from infernel.testing.cross_compile import TARGETS, compile_for
 
@@ -83,6 +92,7 @@ def compile_catalogue(arch, names):
             print(entry.name, name, flush=True)
             for kernel in compile_for(gpu, work):
                 assert kernel.metadata.shared <= gpu.shared_memory, f"{kernel.metadata.shared} bytes of shared memory"
+                assert not unused_barriers(kernel.asm["ttgir"]), "see make_pipeline"
                 compiled += 1
         return compiled
 

@@ -81,16 +81,24 @@ def make_vectors(DTYPE: gl.constexpr, SHAPE: gl.constexpr) -> gl.shared_memory_d
 
 
 @gluon.jit
+def _make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, (COUNT, 1), mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), ARRIVALS)
+    return barriers
+
+
+@gluon.jit
 def make_pipeline(
     tiles: gl.shared_memory_descriptor, STAGES: gl.constexpr, PRODUCERS: gl.constexpr = 128, CONSUMERS: gl.constexpr = 2
 ) -> Pipeline:
-    """Both count warpgroups, but PRODUCERS counts threads if they call `producer_commit_copies`."""
-    full = gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), PRODUCERS)
-        mbarrier.init(empty.index(stage), CONSUMERS)
-    return Pipeline(tiles, full, empty)
+    """Both count warpgroups, but PRODUCERS counts threads if they call `producer_commit_copies`.
+
+    CONSUMERS must be 0 if they call `release_by_barrier`. Triton gives an unused mbarrier's memory to other buffers,
+    and the hardware may write the mbarrier back over them, as when the GPU switches between processes.
+    """
+    full = _make_barriers(STAGES, PRODUCERS)
+    return Pipeline(tiles, full, _make_barriers(STAGES, CONSUMERS) if CONSUMERS > 0 else full)
 
 
 @gluon.jit

@@ -4,12 +4,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from infernel.attention import hopper_device as hopper
 from infernel.attention.hopper_device import WARPGROUP_M, Outputs, Sight
@@ -198,8 +193,8 @@ def _step(
     release_by_barrier(key_stage, KEY_BARRIERS, SPEC.threads)
     scores, gain = _biased(scores, logits, step, SPEC)
     powers, row_max, rescale = hopper.exponents(scores, state.row_max, gain)
-    # This barrier is never armed. The branch of its wait keeps ptxas from moving the next one above the row max.
-    mbarrier.wait(values.empty.index(0), 1)
+    # This wait passes at once. Its branch keeps ptxas from moving the next one above the row max.
+    consumer_wait(values, count - 1)
     done = warpgroup_mma_wait(0, pv + (powers,))
     release_by_barrier(value_stage, VALUE_BARRIERS, SPEC.threads)
     # The rescaling and the rounding hide behind the exponentials.

@@ -130,8 +130,8 @@ def hopper_attention_kernel(
     COPIERS: gl.constexpr = 128 if key_box is None else 129
     shared = SharedStorage(
         make_pipeline(query_tiles, TURNS, CONSUMERS=1),
-        make_pipeline(key_tiles, CONFIG.num_stages, 1 if WIDENS_KEYS else COPIERS),
-        make_pipeline(value_tiles, CONFIG.num_stages, 1 if IS_FP8 else COPIERS),
+        make_pipeline(key_tiles, CONFIG.num_stages, 1 if WIDENS_KEYS else COPIERS, CONSUMERS=0),
+        make_pipeline(value_tiles, CONFIG.num_stages, 1 if IS_FP8 else COPIERS, CONSUMERS=0),
         make_vectors(gl.int32, (WORK_COPIES * CONFIG.consumers, FIELDS)),
     )
     inputs = query, query_stride, block_table, table_row_stride
