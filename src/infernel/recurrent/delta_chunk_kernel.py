@@ -12,7 +12,7 @@ from infernel.recurrent.delta_rule import GatedDeltaRule
 from infernel.recurrent.delta_solve_kernel import GAINS, MATRICES, delta_solve_kernel, matrix_tile
 from infernel.recurrent.delta_step_kernel import is_chunked, step_launch
 from infernel.recurrent.sequences_device import COUNTS, entry, first_tile, is_slot, span_of, tile_count
-from infernel.recurrent.tuning import DELTA_STEP, DeltaChunkConfig, delta_chunk_config
+from infernel.recurrent.tuning import DELTA_STEP, DeltaChunkConfig, delta_chunk_config, delta_operand
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Feature, Target
 from infernel.runtime.variants import Variant
@@ -126,12 +126,11 @@ def delta_scan_kernel(
 def _plan(call: GatedDeltaRule, target: Target, config: DeltaChunkConfig) -> Plan:
     sequences, (_, heads, value_size, key_size) = call.slots.shape[0], call.states.shape
     tiles, dtype = tile_count(call, config.chunk), call.query.dtype
-    # fp16 lacks the range for a state, so its products are in TF32, which has its precision.
+    # TF32 has fp16's precision.
     is_exact = dtype == torch.float32 or (dtype == torch.float16 and not target.has(Feature.PTX))
-    operand = dtype if dtype == torch.bfloat16 else torch.float32
     first_states = scratch_tensor((sequences, heads, value_size, key_size), call.states.dtype)
     arguments = delta_arguments(call) | {
-        "matrices": Scratch(tiles * heads * MATRICES.value * config.chunk**2, operand),
+        "matrices": Scratch(tiles * heads * MATRICES.value * config.chunk**2, delta_operand(call)),
         "gains": Scratch(tiles * heads * GAINS.value * config.chunk),
         "first_states": axes_of(first_states) if config.lead else None,
         "CHUNK": config.chunk,

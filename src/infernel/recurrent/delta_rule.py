@@ -39,8 +39,8 @@ def gated_delta_rule(
         state += outer(sigmoid(b) * (value - state @ k), k)
         out = state @ q / sqrt(key_size)
 
-    Decodes and drafts are computed in fp32. Longer sequences go in chunks, by matrix products whose operands have the
-    inputs' precision. Either way the state is summed in fp32, and rounded only when it is stored.
+    Decodes and drafts are computed in fp32. Longer sequences go in chunks, by matrix products whose operands have at
+    least the inputs' precision. Either way the state is summed in fp32, and rounded only when it is stored.
 
     Args:
         query: `[tokens, key_heads, key_size]`, fp16, bf16 or fp32. `key_size` is at most 256.
@@ -136,8 +136,9 @@ class GatedDeltaRule(PooledCall):
 def _chunk_rule(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
     """A chunk's outputs and last state. One triangular solve gives what each token adds (the UT transform)."""
     # Summed for each pair of tokens, since a difference of running sums cancels under strong decay.
-    between = log_decay.expand(*k.shape[:-1], k.shape[-2]).tril(-1).cumsum(-2).exp().tril()
-    since_start = log_decay.cumsum(-2).exp()
+    # One cumsum serves both, since that of a lone vector changes with PyTorch's deterministic mode.
+    decays = log_decay.expand(*k.shape[:-1], 1 + k.shape[-2]).tril().cumsum(-2).exp()
+    since_start, between = decays[..., :1], decays[..., 1:].tril()
     errors = beta * (v - since_start * (k @ state.mT))
     added = torch.linalg.solve_triangular(beta * between * (k @ k.mT), errors, upper=False, unitriangular=True)
     out = since_start * (q @ state.mT) + (between * (q @ k.mT)) @ added

@@ -56,11 +56,16 @@ _FP32_TILES = replace(_FEW_SEQUENCES, chunk=16, rows=32, stages=1)
 DELTA_CHUNK = Table(sm_90=(_FEW_SEQUENCES, _MANY_SEQUENCES), sm_100=(_SMALL_TILES, _SMALL_TILES))
 
 
+def delta_operand(call: GatedDeltaRule) -> torch.dtype:
+    """fp16 lacks the range for a state. A short key puts large entries there, which bf16 would round too coarsely."""
+    return torch.bfloat16 if call.query.dtype == torch.bfloat16 and call.key.shape[2] >= 64 else torch.float32
+
+
 def delta_chunk_config(call: GatedDeltaRule, target: Target) -> DeltaChunkConfig:
     _, heads, value_size, key_size = call.states.shape
     # By size class, so that a warm-up on powers of two meets each choice.
     states = next_power_of_2(call.slots.shape[0]) * heads
-    if call.query.dtype != torch.bfloat16 or key_size > 128:
+    if delta_operand(call) != torch.bfloat16 or key_size > 128:
         config = _FP32_TILES
     elif target.shared_memory < 220 * 1024:
         config = _SMALL_TILES

@@ -120,6 +120,7 @@ ENTRIES = [
             Sample("drafts and prompts", _delta(**DRAFTS_AND_PROMPTS, heads=(1, 1), sizes=(24, 20))),
             Sample("one short sequence", _delta(lengths=[3], heads=(1, 3))),
             Sample("several chunks", _delta(lengths=[70, 131], heads=(2, 2), sizes=(24, 72)), BF16),
+            Sample("several chunks of bf16", _delta(lengths=[70, 131], heads=(1, 2), sizes=(72, 72)), BF16),
             Sample("one long sequence", _delta(lengths=[200], heads=(1, 1), sizes=(128, 128)), BF16, every_target=True),
             Sample("no sequences", _delta(lengths=[])),
         ],
