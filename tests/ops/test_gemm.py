@@ -77,7 +77,7 @@ def test_the_largest_tiles(name, kernel_device):
 
 @pytest.mark.parametrize(("arch", "block_n"), [("sm_80", 128), ("sm_90", 256), ("sm_100", 256), ("sm_120", 128)])
 def test_only_hopper_and_blackwell_take_the_largest_tiles(arch, block_n):
-    arguments = gemm.scaled_gemm(Inputs("meta", torch.float16), (4096, 4112, 512), torch.int8)
+    arguments = gemm.scaled_gemm(Inputs("meta", torch.float16), (4096, 4112, 520), torch.int8)  # Too ragged for TMA.
     (choice,) = choices_of(partial(scaled_matmul, **arguments), target_for(arch, 132, H100.shared_memory))
     assert (choice.variant.name, choice.config.block_n) == ("portable", block_n)
 
@@ -131,9 +131,9 @@ def test_hopper_never_expands_four_bits_in_groups_of_128():
 @pytest.mark.parametrize(
     ("name", "shape", "options", "variant", "declined", "reason"),
     [
-        ("scaled", (64, 32768, 4096), {}, "portable", "hopper", "x has at most 64 rows"),
-        ("scaled", (512, 4096, 4096), {}, "portable", "hopper", "x has at most 512 rows"),
-        ("scaled", (4096, 4096, 4000), {}, "portable", "hopper", "weight's K"),
+        ("scaled", (64, 32768, 4096), {}, "hopper_tiled", "hopper", "x has at most 64 rows"),
+        ("scaled", (512, 4096, 4096), {}, "hopper_tiled", "hopper", "x has at most 512 rows"),
+        ("scaled", (4096, 4096, 4000), {}, "hopper_tiled", "hopper", "weight's K"),
         ("scaled", (4096, 4096, 4096), {"dtype": torch.float8_e4m3fnuz}, "portable", "hopper", "x is in an fp8 format"),
         ("gptq", (17, 4096, 4096), {}, "hopper_w4a16", "hopper_small_m", "x has more than 16 rows"),
         ("gptq", (1025, 4096, 4096), {"bits": 8}, "hopper", "hopper_w4a16", "bits is 8"),

@@ -89,6 +89,7 @@ class ScaledMatmul(Call):
 
     variants = (
         "infernel.gemm.sm90_gemm_kernel:HOPPER",
+        "infernel.gemm.sm90_tiled_kernel:HOPPER_TILED",
         "infernel.gemm.portable_kernel:PORTABLE",
     )
     writes = ("out",)
@@ -127,6 +128,7 @@ class BlockScaledMatmul(Call):
 
     variants = (
         "infernel.gemm.sm90_gemm_kernel:HOPPER",
+        "infernel.gemm.sm90_tiled_kernel:HOPPER_TILED",
         "infernel.gemm.portable_kernel:PORTABLE",
     )
     writes = ("out",)

@@ -124,6 +124,11 @@ def dense_mainloop(
             store_held(held, staging, output, LAYOUT)
     acc = warpgroup_mma_wait(0, [acc])
     consumer_release(pipeline, stage)
+    return halves_of(acc, BITS)
+
+
+@gluon.jit
+def halves_of(acc: gl.tensor, BITS: gl.constexpr) -> gl.tuple:
     left, right = acc.reshape(WARPGROUP_M, 2, HALF_N).permute(0, 2, 1).split()
     ACC_LAYOUT: gl.constexpr = mma_layout(HALF_N, BITS)
     left = gl.convert_layout(left, ACC_LAYOUT, assert_trivial=True)

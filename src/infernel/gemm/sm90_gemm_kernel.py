@@ -223,15 +223,13 @@ def sm90_gemm_kernel(
     )
 
 
-def declines_operands(gemm: Gemm) -> str | None:
+def declines_tma(gemm: Gemm) -> str | None:
     """For a dense weight. To TMA a stack of weights is one tall matrix, and no rows may overlap."""
     size, stack = gemm.x.dtype.itemsize, gemm.weight.arguments.pointer
     if size > 2:
         return "x is fp32"
     if gemm.x.stored_bits != 8 * size:
         return "x is in an fp8 format that is widened in software"
-    if gemm.n % BLOCK_N.value or gemm.k * size % BLOCK_K_BYTES.value:
-        return f"weight's K is not a multiple of {BLOCK_K_BYTES.value // size}, or its N of {BLOCK_N.value}"
     if gemm.out.ndim != 2:
         return "x has a batch dimension"
     if isinstance(stack, Tensor) and stack.ndim == 3 and stack.stride(0) != gemm.n * stack.stride(1):
@@ -240,9 +238,24 @@ def declines_operands(gemm: Gemm) -> str | None:
         tensor, row_stride = operand.arguments.pointer, operand.arguments.layout.row_stride
         if row_stride < gemm.k or (isinstance(tensor, Tensor) and not in_aligned_rows(size, tensor)):
             return f"the rows of {name} are not dense, apart and aligned to 16 bytes"
+    return None
+
+
+def declines_operands(gemm: Gemm) -> str | None:
+    size = gemm.x.dtype.itemsize
+    if reason := declines_tma(gemm):
+        return reason
+    if gemm.n % BLOCK_N.value or gemm.k * size % BLOCK_K_BYTES.value:
+        return f"weight's K is not a multiple of {BLOCK_K_BYTES.value // size}, or its N of {BLOCK_N.value}"
     if not in_aligned_rows(2, gemm.out):
         return "out is not fp16 or bf16, in dense rows that are aligned to 16 bytes"
     return None
+
+
+def plain_scale_step(gemm: Gemm) -> int | None:
+    """Decoding a loose stride in the kernel costs 4% of a block-scaled GEMM on an H100, so it also goes in plain."""
+    stride = gemm.block_scales and gemm.block_scales.x_block_stride
+    return stride >> 4 if isinstance(stride, int) else None
 
 
 def fewest_m_tiles(n: int, target: Target) -> int:
@@ -272,13 +285,11 @@ def launch_sm90_gemm(
         offsets_stride=0 if offsets is None else offsets.stride(0),
         counts_stride=0 if counts is None else counts.stride(0),
     )
-    # Decoding a loose stride in the kernel costs 4% of a block-scaled GEMM on an H100, so it also goes in plain.
-    stride = gemm.block_scales and gemm.block_scales.x_block_stride
     arguments = {
         "x": tma_descriptor(x.pointer, (gemm.m, gemm.k), x.layout.row_stride, (WARPGROUP_M.value, block_k)),
         "weight": tma_descriptor(weight.pointer, (matrices * gemm.n, gemm.k), weight.layout.row_stride, weight_box),
         "scales": gemm.block_scales,
-        "x_scale_step": stride >> 4 if isinstance(stride, int) else None,
+        "x_scale_step": plain_scale_step(gemm),
         "epilogue": gemm.epilogue,
         "out_descriptor": tma_descriptor(gemm.out, (gemm.m, gemm.n), out_stride, (WARPGROUP_M.value, HALF_N.value)),
         "out": None if offsets is None else gemm.out,

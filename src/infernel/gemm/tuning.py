@@ -125,6 +125,52 @@ SM90_GEMM = Table(sm_90=Sm90GemmConfig(num_stages=4, group_m=16, consumer_regist
 
 
 @dataclass(frozen=True, kw_only=True)
+class Sm90Tiling:
+    block_m: int
+    block_n: int
+    swap_ab: bool
+    """Whether the weight is WGMMA's left operand. That one has 64 rows for each consumer, and the right one has a power
+    of two."""
+    split_k: int = 1
+    num_stages: int
+    group_m: int
+    prefetch_steps: int
+    """Of the weight, into L2 while the kernel before still runs."""
+    consumer_registers: int
+    producer_registers: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledTuning:
+    tiles: tuple[tuple[int, int, bool], ...]
+    scaled_tiles: tuple[tuple[int, int, bool], ...]
+    max_stages: int
+    max_split_k: int
+    min_steps: int
+    group_m: int
+    prefetch_steps: int
+    producer_registers: int
+
+
+_SCALED = (
+    *((1, 16, True), (1, 32, True), (2, 16, True), (2, 32, True), (3, 32, True), (3, 64, True)),
+    *((1, 64, False), (1, 128, False), (2, 64, False), (2, 128, False), (3, 64, False), (3, 128, False)),
+)
+SM90_TILED = Table(
+    sm_90=TiledTuning(
+        tiles=(*_SCALED, (1, 128, True), (3, 128, True), (2, 256, False)),
+        scaled_tiles=_SCALED,
+        max_stages=12,
+        max_split_k=8,
+        min_steps=4,
+        group_m=16,
+        prefetch_steps=4,
+        producer_registers=40,
+    )
+)
+
+
+@dataclass(frozen=True, kw_only=True)
 class SmallMTuning:
     min_warps: int
     resident_warps: int

@@ -39,6 +39,7 @@ class PairMatmul(ExpertMatmul):
     """Both as in `fused_moe`."""
 
     variants = (
+        "infernel.moe.sm90_pair_kernel:HOPPER",
         "infernel.moe.grouped_kernel:LARGE_TILES",
         "infernel.moe.grouped_kernel:PORTABLE",
     )

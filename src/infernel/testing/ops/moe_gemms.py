@@ -218,6 +218,7 @@ ENTRIES = [
             Sample("4 bits", _layer("4 bits", 4, 2, (3, 128, 96)), FP16),
             Sample("no tokens", _layer("float", 0, 2, (4, 32, 16))),
             Sample("fnuz", _layer("fnuz", 5, 2, (2, 64, 48)), BF16),
+            Sample("tiles that Hopper takes", _layer("float", 50, 2, (2, 256, 128)), BF16),
             Sample("gpt-oss", _gpt_oss("MXFP4", 4, 2, (3, 320, 96)), BF16, every_target=True),
             Sample("gpt-oss, tall tiles", _gpt_oss("MXFP4", 70, 2, (2, 96, 160)), BF16),
             Sample("gpt-oss in fp16", _gpt_oss("float", 5, 2, (3, 40, 52)), FP16),
