@@ -4,6 +4,7 @@ python benchmarks/transformers_speed.py [results.json]
 
 The models have real layers' shapes, four layers, a small vocabulary and random bf16 weights. Times are of whole
 forward passes without torch.compile, so the host's share counts. Each side's last logits are compared with stock's.
+Stock is timed with and without cuDNN's attention, and its faster time counts.
 """
 
 import json
@@ -75,17 +76,21 @@ def main(device: torch.device) -> None:
         config = transformers.AutoConfig.for_model(kind, **COMMON, **shape)
         with device:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        sides = ("sdpa", model.config._experts_implementation), ("infernel", "infernel")
+        default = model.config._experts_implementation
+        sides = ("sdpa", default, True), ("sdpa", default, False), ("infernel", "infernel", True)
         for batch in BATCHES:
             tokens, runs = torch.randint(COMMON["vocab_size"], batch, device=device), []
-            for attention, experts in sides:
+            for attention, experts, uses_cudnn in sides:
+                torch.backends.cuda.enable_cudnn_sdp(uses_cudnn)
                 model.set_attn_implementation(attention)
                 model.set_experts_implementation(experts)
                 runs.append(measure(model, tokens))
-            (stock, expected), (ours, logits) = runs
+            (usual, expected), (without_cudnn, _), (ours, logits) = runs
+            stock = {phase: min(usual[phase], without_cudnn[phase]) for phase in usual}
             difference = float((logits - expected).norm() / expected.norm())
             for phase in stock:
-                case = {"model": name, "batch": batch, "phase": phase, "stock_experts": sides[0][1]}
+                case = {"model": name, "batch": batch, "phase": phase, "stock_experts": default}
+                case |= {"with_cudnn_ms": usual[phase], "without_cudnn_ms": without_cudnn[phase]}
                 results.append(case | {"stock_ms": stock[phase], "infernel_ms": ours[phase], "difference": difference})
                 times = f"{stock[phase]:.2f} | {ours[phase]:.2f} | {stock[phase] / ours[phase]:.2f}"
                 print(f"| {name} | {batch[0]} x {batch[1]} | {phase} | {times} | {difference:.1%} |", flush=True)
