@@ -45,8 +45,9 @@ def processor():
 def do_without_torchvision():
     """Images go through Transformers' Pillow code. A registered class is not inspected in another process."""
     package = "transformers.models.qwen2_vl"
-    sys.modules[f"{package}.image_processing_qwen2_vl"] = import_module(f"{package}.image_processing_pil_qwen2_vl")
-    sys.modules[f"{package}.video_processing_qwen2_vl"] = MagicMock()
+    if not transformers.utils.is_torchvision_available():
+        sys.modules[f"{package}.image_processing_qwen2_vl"] = import_module(f"{package}.image_processing_pil_qwen2_vl")
+        sys.modules[f"{package}.video_processing_qwen2_vl"] = MagicMock()
     from vllm import ModelRegistry
     from vllm.model_executor.models.qwen3_vl import Qwen3VLForConditionalGeneration, Qwen3VLProcessingInfo
     from vllm.models.qwen3_5 import Qwen3_5ForCausalLM
