@@ -34,7 +34,7 @@ def test_quantized_experts_lose_only_what_their_format_must(mode):
     model, device = tiny_model("mixtral"), torch.device("cuda") if torch.cuda.is_available() else CPU
     x = torch.randn(20, 48, generator=torch.Generator().manual_seed(0))
     expected = model.model.layers[0].mlp(x[None])[0]
-    actual = decoder_from(model, device, quantize=mode).layers[0].mlp(x.to(device)).cpu()
+    actual = decoder_from(model, device, quantize=mode).layers[0].mlp(lambda x, _: x, x.to(device), None).cpu()
     assert ERRORS[mode] / 8 < (actual - expected).norm() / expected.norm() < ERRORS[mode]
 
 

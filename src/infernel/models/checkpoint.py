@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from infernel.models.config import ACTIVATIONS, activation_name, check_config, max_positions
-from infernel.models.decoder import Attention, Decoder, GatedMlp, Layer, MixtureOfExperts, Norm
+from infernel.models.decoder import Attention, Decoder, GatedMlp, Layer, MixtureOfExperts, Mlp, Norm
 from infernel.models.errors import ModelError
 from infernel.models.linear import Transform, linear
 from infernel.models.quantize import QUANTIZERS, quantize_experts
@@ -98,7 +98,7 @@ class _Reader:
             dtype=experts["down_scales"].dtype if self.quantize == "int4" else None,
         )
 
-    def mlp(self, module: Any) -> Transform:
+    def mlp(self, module: Any) -> Mlp:
         activation = ACTIVATIONS[activation_name(self.config)]
         if hasattr(module, "experts"):
             return self.mixture(module, activation)

@@ -1,5 +1,6 @@
 """A decoder-only transformer as plain weights, and its forward pass over a paged cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from infernel.attention.paged.op import paged_attention
 from infernel.attention.paged.schedule import AttentionSchedule
 from infernel.models.kv_cache import Batch, KvCache
 from infernel.models.linear import Transform
+from infernel.models.quantize import EightBitLinear
 from infernel.moe.fused import fused_moe
 from infernel.moe.route import route_tokens
 from infernel.norm.rms import rms_norm
@@ -29,6 +31,16 @@ class Norm:
         """In place."""
         return rms_norm(x, self.weight, self.eps, residual=residual, weight_offset=self.weight_offset, out=x)
 
+    def then(self, projection: Transform, x: Tensor, residual: Tensor) -> Tensor:
+        """A projection that quantizes its input does so in the norm's kernel."""
+        if isinstance(projection, EightBitLinear):
+            return projection.after_norm(x, self.weight, self.eps, residual=residual, weight_offset=self.weight_offset)
+        return projection(self(x, residual))
+
+
+Mlp = Callable[[Norm, Tensor, Tensor], Tensor]
+"""Takes the norm before it, and that norm's `x` and residual."""
+
 
 @dataclass
 class GatedMlp:
@@ -36,8 +48,11 @@ class GatedMlp:
     down: Transform
     activation: str = "silu"
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(gated_activation(self.gate_and_up(x), activation=self.activation))
+    def __call__(self, norm: Norm, x: Tensor, residual: Tensor) -> Tensor:
+        x = norm.then(self.gate_and_up, x, residual)
+        if isinstance(self.down, EightBitLinear):
+            return self.down.after_activation(x, self.activation)
+        return self.down(gated_activation(x, activation=self.activation))
 
 
 @dataclass
@@ -52,7 +67,8 @@ class MixtureOfExperts:
     dtype: torch.dtype | None = None
     """What the experts need `x` in, if that is not the model's dtype."""
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, norm: Norm, x: Tensor, residual: Tensor) -> Tensor:
+        x = norm(x, residual)
         weights, ids = route_tokens(self.router(x), self.top_k, renormalize=self.renormalize, scale=self.gain)
         rows = x.to(self.dtype or x.dtype)
         return fused_moe(rows, weights=weights, ids=ids, activation=self.activation, **self.experts).to(x.dtype)
@@ -74,9 +90,10 @@ class Attention:
     def __call__(
         self, x: Tensor, batch: Batch, cos_sin: Tensor, caches: tuple[Tensor, ...], schedule: AttentionSchedule
     ) -> Tensor:
+        """`x` has been through `qkv`."""
         key_cache, value_cache = caches
         counts = [self.heads, self.kv_heads, self.kv_heads]
-        query, key, value = self.qkv(x).view(x.shape[0], sum(counts), -1).split_with_sizes(counts, 1)
+        query, key, value = x.view(x.shape[0], sum(counts), -1).split_with_sizes(counts, 1)
         if self.query_norm and self.key_norm:
             self.query_norm(query)
             self.key_norm(key)
@@ -98,7 +115,7 @@ class Layer:
     before_attention: Norm
     attention: Attention
     before_mlp: Norm
-    mlp: Transform
+    mlp: Mlp
     after_attention: Norm | None = None
     after_mlp: Norm | None = None
 
@@ -143,10 +160,11 @@ class Decoder:
         # Each norm adds the block before it to this running sum, which saves a pass for every addition.
         residual, schedule = torch.zeros_like(x), AttentionSchedule()
         for layer, caches in zip(self.layers, cache.layers, strict=True):
-            x = layer.attention(layer.before_attention(x, residual), batch, cache.cos_sin, caches, schedule)
+            x = layer.before_attention.then(layer.attention.qkv, x, residual)
+            x = layer.attention(x, batch, cache.cos_sin, caches, schedule)
             if layer.after_attention:
                 layer.after_attention(x)
-            x = layer.mlp(layer.before_mlp(x, residual))
+            x = layer.mlp(layer.before_mlp, x, residual)
             if layer.after_mlp:
                 layer.after_mlp(x)
         if rows is not None:

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,7 +16,6 @@ from infernel.models.checkpoint import mlp_of
 from infernel.models.config import check_config
 from infernel.models.decoder import Decoder
 from infernel.models.errors import ModelError
-from infernel.models.linear import Transform
 
 
 def check_sharding(config: Any, world_size: int) -> None:
@@ -68,8 +67,8 @@ def shard_model(model: Any, rank: int, world_size: int) -> None:
     config.intermediate_size = len(range(rank, config.intermediate_size, world_size))
 
 
-def _summed(communicator: Communicator, transform: Transform, x: Tensor) -> Tensor:
-    result = transform(x)
+def _summed(communicator: Communicator, block: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    result = block(*inputs)
     return communicator.all_reduce(result, out=result)
 
 

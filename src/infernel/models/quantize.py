@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from infernel.gemm.scaled import scaled_matmul
 from infernel.gemm.weight_only import gptq_matmul
 from infernel.models.linear import Transform
 from infernel.quant.absmax import E4M3, quantize
+from infernel.quant.fused import gated_activation_and_quantize, rms_norm_and_quantize
 from infernel.quant.packing import pack_gptq
 from infernel.runtime.checks import require
 
@@ -18,15 +20,24 @@ from infernel.runtime.checks import require
 GROUP_SIZE = 128
 
 
-def eight_bit_linear(weight: Tensor, bias: Tensor | None = None, *, dtype: torch.dtype) -> Transform:
+class EightBitLinear:
     """The weight has a scale for each output, and the activations get one for each token."""
-    codes, scales = quantize(weight, dtype)
 
-    def project(x: Tensor) -> Tensor:
-        x_codes, x_scales = quantize(x, dtype)
-        return scaled_matmul(x_codes, codes, x_scales, scales, bias, dtype=x.dtype)
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, *, dtype: torch.dtype) -> None:
+        self.codes, self.scales = quantize(weight, dtype)
+        self.bias, self.dtype = bias, dtype
 
-    return project
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._project(*quantize(x, self.dtype), x.dtype)
+
+    def after_norm(self, x: Tensor, weight: Tensor, eps: float, **options: Any) -> Tensor:
+        return self._project(*rms_norm_and_quantize(x, weight, eps, dtype=self.dtype, **options), x.dtype)
+
+    def after_activation(self, x: Tensor, activation: str) -> Tensor:
+        return self._project(*gated_activation_and_quantize(x, activation=activation, dtype=self.dtype), x.dtype)
+
+    def _project(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        return scaled_matmul(codes, self.codes, scales, self.scales, self.bias, dtype=dtype)
 
 
 def _four_bits(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -58,7 +69,7 @@ def quantize_experts(name: str, weights: Tensor, mode: str) -> dict[str, Tensor]
 
 
 QUANTIZERS: dict[str, Callable[[Tensor, Tensor | None], Transform]] = {
-    "fp8": partial(eight_bit_linear, dtype=E4M3),
-    "int8": partial(eight_bit_linear, dtype=torch.int8),
+    "fp8": partial(EightBitLinear, dtype=E4M3),
+    "int8": partial(EightBitLinear, dtype=torch.int8),
     "int4": four_bit_linear,
 }
