@@ -6,7 +6,7 @@ from infernel.attention.mla.cache import gather_mla_cache, write_mla_cache
 from infernel.attention.mla.op import mla_attention
 from infernel.attention.paged.call import BlockSparsity
 from infernel.attention.paged.op import paged_attention
-from infernel.attention.paged.schedule import AttentionSchedule
+from infernel.attention.schedule import AttentionSchedule
 from infernel.attention.sparse.index import SparseIndex, vertical_slash_index
 from infernel.attention.sparse.op import sparse_attention
 from infernel.attention.varlen import varlen_attention

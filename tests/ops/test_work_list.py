@@ -14,6 +14,7 @@ import infernel
 from infernel.attention.tuning import ListConfig
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import paged_batch
+from infernel.testing.ops.mla import mla_batch
 
 pytest.importorskip("triton")
 from infernel.attention import work_list_device as layout
@@ -127,3 +128,20 @@ def test_only_the_first_layer_of_a_kind_lists_the_work():
     assert (names.count("list_work_kernel"), names.count("hopper_attention_kernel")) == (2, 4)
     with pytest.raises(TypeError, match="schedule must"):
         infernel.paged_attention(**batch, schedule=True)
+
+
+def test_only_the_first_mla_layer_lists_the_work():
+    batch = mla_batch(Inputs("meta", torch.bfloat16), [900, 40], heads=128, schedule=infernel.AttentionSchedule())
+    launches = launches_of(lambda: [infernel.mla_attention(**batch) for _ in range(2)], H100)
+    names = [launch.kernel.__name__ for launch in launches]
+    assert (names.count("list_work_kernel"), names.count("hopper_mla_kernel")) == (1, 2)
+
+
+@pytest.mark.gpu
+def test_mla_layers_that_share_a_schedule_get_the_results_that_they_get_alone():
+    inputs, schedule = Inputs("cuda", torch.bfloat16), infernel.AttentionSchedule()
+    batch = mla_batch(inputs, [9000, 0, 500] * 50, heads=128, out=None)
+    for _ in range(3):
+        batch["query"].copy_(inputs.normal(*batch["query"].shape))
+        attend = partial(infernel.mla_attention, **batch)
+        assert_identical({"out": attend(schedule=schedule)}, {"out": attend()})

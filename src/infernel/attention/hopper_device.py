@@ -85,6 +85,20 @@ def misaligned(itemsize: int, **tensors: Tensor | None) -> str | None:
     return None
 
 
+def slot_matrix(cache: Tensor) -> tuple[tuple[int, int], int] | None:
+    """The shape and row stride of a matrix in which each slot of each head is a run of one row, if there is one."""
+    (blocks, page_size, heads, size), (block_stride, slot_stride, head_stride, _) = cache.shape, cache.stride()
+    stride = slot_stride if page_size > 1 else block_stride
+    if blocks == 0 or stride < size or block_stride % stride:
+        return None
+    rows, columns = (blocks - 1) * (block_stride // stride) + page_size, (heads - 1) * head_stride + size
+    if columns > stride:
+        if head_stride % stride:
+            return None
+        rows, columns = rows + (heads - 1) * (head_stride // stride), size
+    return ((rows, columns), stride) if rows < 2**31 else None
+
+
 class Outputs(NamedTuple):
     """`lse` travels apart, since it may be None: see `constants.check_nesting`."""
 

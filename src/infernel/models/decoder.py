@@ -10,7 +10,7 @@ from torch import Tensor
 
 from infernel.activation.gated import gated_activation
 from infernel.attention.paged.op import paged_attention
-from infernel.attention.paged.schedule import AttentionSchedule
+from infernel.attention.schedule import AttentionSchedule
 from infernel.models.kv_cache import Batch, KvCache
 from infernel.models.linear import Transform
 from infernel.models.quantize import EightBitLinear

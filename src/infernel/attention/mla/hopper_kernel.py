@@ -4,7 +4,7 @@ A tile's accumulator is too large for one warpgroup's registers. So one consumer
 half of the result, and hands its weights to a second, which computes the right half. A producer gathers pages.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -32,6 +32,7 @@ from infernel.device.pipeline import (
     consumer_wait,
     copy_rows,
     drain_by_barrier,
+    expect_bytes,
     finish_copies,
     make_pipeline,
     make_tiles,
@@ -43,6 +44,8 @@ from infernel.device.pipeline import (
     producer_commit,
     producer_commit_copies,
     release_by_barrier,
+    tma_descriptor,
+    tma_load,
 )
 from infernel.device.softmax import LOG2_E, inverse
 from infernel.runtime.plan import Launch, Plan
@@ -83,9 +86,25 @@ def _pass_work(shared: SharedStorage, taken: gl.tensor, work: gl.tensor) -> gl.t
 
 
 @gluon.jit
+def _block_of(pages: gl.tensor, step: gl.tensor, end: gl.tensor, PAGES: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    """Of a step's keys: just one if they share a page."""
+    if PAGES.page_size % SPEC.block_n == 0:
+        page = (step // (PAGES.page_size // SPEC.block_n)).to(gl.int64)
+        return gl.load(pages + page * SPEC.table_stride, step * SPEC.block_n < end, 0)
+    else:
+        return hopper.load_blocks(pages, step, end, PAGES.page_size, SPEC)
+
+
+@gluon.jit
+def _box_row(block: gl.tensor, step: gl.tensor, PAGES: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    return block.to(gl.int32) * (PAGES.block_stride // PAGES.slot_stride) + step * SPEC.block_n % PAGES.page_size
+
+
+@gluon.jit
 def _producer(
     shared: SharedStorage,
     inputs: gl.tuple,
+    boxes: gl.tuple,
     work_list: gl.tensor,
     SPEC: gl.constexpr,
     SIZE: gl.constexpr,
@@ -101,7 +120,7 @@ def _producer(
     while gl.load(work + LAST_PAIR) > 0:
         pages, end = block_table + gl.load(work + SEQUENCE) * table_row_stride, gl.load(work + END)
         step, steps = hopper.count_steps(gl.load(work + START), end, SPEC)
-        block = hopper.load_blocks(pages, step, end, PAGES.page_size, SPEC)
+        block = _block_of(pages, step, end, PAGES, SPEC)
         pair = gl.load(work + FIRST_PAIR) + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, LINES))
         token, head = tokens_and_heads(gl.load(work + FIRST_ROW), pair, 0, SPEC)
         rows = hopper.rows_at(query, token, head, query_stride, HEAD_STRIDES.query, 8)
@@ -113,12 +132,24 @@ def _producer(
             copy_rows(queries.tiles[part].index(0), sources[part], is_row)
         producer_commit_copies(queries, 0)
         for back in range(steps):
-            latents, used = hopper.cached_rows(cache, block, step - back, end, PAGES)
-            rope_keys, used = hopper.cached_rows(rope_cache + SPEC.rope_offset, block, step - back, end, ROPE_PAGES)
-            block = hopper.load_blocks(pages, gl.maximum(step - back - 1, 0), end, PAGES.page_size, SPEC)
+            now = step - back
+            next_block = _block_of(pages, gl.maximum(now - 1, 0), end, PAGES, SPEC)
+            blocks = gl.zeros((SPEC.block_n,), gl.int32, gl.SliceLayout(1, LINES)) + block
+            latents, used = hopper.cached_rows(cache, blocks, now, end, PAGES)
+            # TMA cannot zero the slots past the end.
+            is_whole = (now + 1) * SPEC.block_n <= end
             stage = acquire_by_barrier(lefts, count + back, LEFT_BARRIERS, 256)
-            copy_rows(lefts.tiles[0].index(stage), rope_keys, used)
-            copy_rows(lefts.tiles[1].index(stage), latents, used)
+            if len(boxes) > 0 and is_whole:
+                landed = expect_bytes(lefts, stage, 2 * SPEC.block_n * (SPEC.key_columns + HALF))
+                rope_row = _box_row(block, now, ROPE_PAGES, SPEC)
+                tma_load(boxes[1], [rope_row, SPEC.rope_offset], landed, lefts.tiles[0].index(stage))
+                tma_load(boxes[0], [_box_row(block, now, PAGES, SPEC), 0], landed, lefts.tiles[1].index(stage))
+            else:
+                rope_keys = hopper.cached_rows(rope_cache + SPEC.rope_offset, blocks, now, end, ROPE_PAGES)[0]
+                copy_rows(lefts.tiles[0].index(stage), rope_keys, used)
+                copy_rows(lefts.tiles[1].index(stage), latents, used)
+                if len(boxes) > 0:
+                    producer_commit(lefts, stage)
             producer_commit_copies(lefts, stage)
             # The right half's stage is free too late for a trip to HBM.
             prefetch(
@@ -127,8 +158,15 @@ def _producer(
                 + gl.arange(0, 8, gl.SliceLayout(0, SECTORS))[None, :] * (HALF // 8)
             )
             stage = acquire_by_barrier(rights, count + back, RIGHT_BARRIERS, 256)
-            copy_rows(rights.tiles.index(stage), latents + HALF, used)
+            if len(boxes) > 0 and is_whole:
+                landed = expect_bytes(rights, stage, 2 * SPEC.block_n * HALF)
+                tma_load(boxes[0], [_box_row(block, now, PAGES, SPEC), HALF], landed, rights.tiles.index(stage))
+            else:
+                copy_rows(rights.tiles.index(stage), latents + HALF, used)
+                if len(boxes) > 0:
+                    producer_commit(rights, stage)
             producer_commit_copies(rights, stage)
+            block = next_block
         work, taken, count = hopper.next_work(work_list, SIZE), taken + 1, count + steps
     producer_commit_copies(queries, _pass_work(shared, taken, work))
     finish_copies()
@@ -247,6 +285,8 @@ def hopper_mla_kernel(
     rope_query: gl.tensor,
     cache: gl.tensor,
     rope_cache: gl.tensor,
+    latent_box: gl.tensor,
+    rope_box: gl.tensor,
     block_table: gl.tensor,
     out: gl.tensor,
     lse: gl.tensor,
@@ -277,8 +317,10 @@ def hopper_mla_kernel(
     rope_query_tile = make_tiles(DTYPE, (1, WARPGROUP_M, SPEC.key_columns))
     query_tiles = rope_query_tile, make_tiles(DTYPE, (1, WARPGROUP_M, HALF)), make_tiles(DTYPE, (1, WARPGROUP_M, HALF))
     rope_tiles = make_tiles(DTYPE, (STAGES, SPEC.block_n, SPEC.key_columns))
-    lefts = make_pipeline((rope_tiles, make_tiles(DTYPE, (STAGES, SPEC.block_n, HALF))), STAGES, CONSUMERS=0)
-    rights = make_pipeline(make_tiles(DTYPE, (STAGES, SPEC.block_n, HALF)), STAGES, CONSUMERS=0)
+    boxes = () if latent_box is None else (latent_box, rope_box)
+    COPIERS: gl.constexpr = 128 if latent_box is None else 129
+    lefts = make_pipeline((rope_tiles, make_tiles(DTYPE, (STAGES, SPEC.block_n, HALF))), STAGES, COPIERS, CONSUMERS=0)
+    rights = make_pipeline(make_tiles(DTYPE, (STAGES, SPEC.block_n, HALF)), STAGES, COPIERS, CONSUMERS=0)
     factors = make_vectors(gl.float32, (1, WARPGROUP_M))
     weights = make_tiles(DTYPE, (1, WARPGROUP_M, SPEC.block_n))
     handoffs = make_pipeline(Handoff(weights, factors), 1, PRODUCERS=1, CONSUMERS=1)
@@ -290,7 +332,10 @@ def hopper_mla_kernel(
         [
             (_left_consumer, (shared, scale * LOG2_E, outputs, lse, SPEC, SIZE, HEAD_STRIDES)),
             (_right_consumer, (shared, outputs, SPEC, SIZE, HEAD_STRIDES)),
-            (_producer, (shared, inputs, work_list, SPEC, SIZE, PAGES, ROPE_PAGES, HEAD_STRIDES, ROPE_HEAD_STRIDE)),
+            (
+                _producer,
+                (shared, inputs, boxes, work_list, SPEC, SIZE, PAGES, ROPE_PAGES, HEAD_STRIDES, ROPE_HEAD_STRIDE),
+            ),
         ],
         [4, 4],
         [CONFIG.consumer_registers, CONFIG.producer_registers],
@@ -320,6 +365,17 @@ def _configure(call: MlaAttention, target: Target) -> HopperConfig:
     return HOPPER_TUNING[target].config
 
 
+def _boxes(call: MlaAttention, config: HopperConfig) -> dict[str, Any]:
+    """TMA loads whole steps from large pages, which pays only for a whole tile of heads."""
+    boxes, fills_tile = {}, call.query.shape[1] >= WARPGROUP_M.value
+    for name, cache, width in ("latent_box", call.cache, HALF.value), ("rope_box", call.rope_keys, 64):
+        matrix = hopper.slot_matrix(cache.unsqueeze(2))
+        if matrix is None or cache.shape[1] % config.block_n or not fills_tile:
+            return {"latent_box": None, "rope_box": None}
+        boxes[name] = tma_descriptor(cache, *matrix, (config.block_n, width))
+    return boxes
+
+
 def _plan(call: MlaAttention, target: Target, config: HopperConfig) -> Plan:
     rope_query_stride, rope_head_stride = row_strides(call.rope_query, 8)
     inputs = {
@@ -327,6 +383,7 @@ def _plan(call: MlaAttention, target: Target, config: HopperConfig) -> Plan:
         "rope_query_stride": rope_query_stride,
         "cache": call.cache,
         "rope_cache": call.rope_keys,
+        **_boxes(call, config),
         "scale": call.scale,
         "block_table": call.block_table,
         "table_row_stride": call.block_table.stride(0),
@@ -338,7 +395,8 @@ def _plan(call: MlaAttention, target: Target, config: HopperConfig) -> Plan:
     }
     spec = spec_of(call, WARPGROUP_M.value, config.block_n, target)
     launches = []
-    for run in list_work(call, spec, config.schedule, target.sm_count, min(call.capacity, MAX_KEYS)):
+    kept = call.work_list, call.is_listed
+    for run in list_work(call, spec, config.schedule, target.sm_count, min(call.capacity, MAX_KEYS), kept=kept):
         attend = Launch(hopper_mla_kernel, (target.sm_count,), run.shared | inputs)
         launches += [*run.listing, attend, merge_listed(call, run.shared, config.schedule, target)]
     return launches

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from infernel.attention.limits import MAX_ELEMENTS, UNBOUNDED, check_blocks, effective_softcap
 from infernel.attention.mla.cache import check_cache, check_int8_scales, decode_rows, look_up, read_slots
+from infernel.attention.schedule import AttentionSchedule, run_scheduled
 from infernel.cache.bounds import attended_bounds
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
@@ -36,6 +36,7 @@ def mla_attention(
     query_scales: Tensor | None = None,
     out: Tensor | None = None,
     lse: Tensor | None = None,
+    schedule: AttentionSchedule | None = None,
 ) -> Tensor:
     """DeepSeek's attention with absorbed weights: all heads share a cached row, whose latent part is also the value.
 
@@ -62,19 +63,21 @@ def mla_attention(
         query_scales: For an int8 query only: fp32 `[tokens, heads]`.
         out: Like `query`. For an int8 query it is fp16, bf16 or fp32, and bf16 if absent. Allocated if absent.
         lse: fp32 `[tokens, heads]`. If given, it receives the natural log of the softmax's denominator.
+        schedule: One that this step's layers share. It changes no result.
     """
     if out is None:
         require_tensor("query", query)
         out = query.new_empty(query.shape, dtype=torch.bfloat16 if query.dtype == torch.int8 else query.dtype)
-    _run(
+    arguments = (
         *(query, rope_query, cache, block_table, seq_lens, query_starts, scale, causal, softcap, rope_cache),
         *(cache_scale, slot_scales, query_scales, out, lse),
     )
+    run_scheduled(schedule, _run, arguments, (seq_lens, query_starts))
     return out
 
 
 @dataclass
-class MlaAttention(Call):
+class MlaCall(Call):
     query: Tensor
     rope_query: Tensor
     cache: Tensor
@@ -90,12 +93,6 @@ class MlaAttention(Call):
     query_scales: Tensor | None
     out: Tensor
     lse: Tensor | None
-
-    variants: ClassVar[tuple[str, ...]] = (
-        "infernel.attention.mla.hopper_kernel:HOPPER",
-        "infernel.attention.mla.portable_kernel:PORTABLE",
-    )
-    writes: ClassVar[tuple[str, ...]] = ("out", "lse")
 
     def __post_init__(self) -> None:
         self.softcap = effective_softcap(self.softcap)
@@ -169,6 +166,21 @@ class MlaAttention(Call):
                 self.out[chunk] = logits.softmax(-1).masked_fill_(hidden, 0) @ rows[:, :latent_size]
                 if self.lse is not None:
                     self.lse[chunk] = logits.logsumexp(-1)
+
+
+@dataclass
+class MlaAttention(MlaCall):
+    work_list: Tensor | None = None
+    is_listed: bool = False
+    """These two are `AttentionSchedule`'s."""
+
+    variants = ("infernel.attention.mla.hopper_kernel:HOPPER", "infernel.attention.mla.portable_kernel:PORTABLE")
+    writes = ("out", "lse", "work_list")
+    unbounded = ("work_list",)
+
+    def check(self) -> None:
+        super().check()
+        check_tensor("work_list", self.work_list, torch.int32, ["size"])
 
 
 _run = define_op("mla_attention", MlaAttention)

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from infernel.attention.hopper_device import WARPGROUP_M, Outputs, misaligned, rows_of
+from infernel.attention.hopper_device import WARPGROUP_M, Outputs, misaligned, rows_of, slot_matrix
 from infernel.attention.limits import MAX_KEYS
 from infernel.attention.paged.call import PagedCall
 from infernel.attention.paged.hopper_consumer_device import Scale, consumer
@@ -219,20 +219,6 @@ def _configure(call: PagedCall, target: Target) -> PagedHopperConfig:
     return next(config for config in smaller if _shared_memory(call, config) <= target.shared_memory)
 
 
-def _matrix(cache: Tensor) -> tuple[tuple[int, int], int] | None:
-    """The shape and row stride of a matrix in which each slot of each head is a run of one row, if there is one."""
-    (blocks, page_size, heads, size), (block_stride, slot_stride, head_stride, _) = cache.shape, cache.stride()
-    stride = slot_stride if page_size > 1 else block_stride
-    if blocks == 0 or stride < size or block_stride % stride or sum(_parts(cache)) != size:
-        return None
-    rows, columns = (blocks - 1) * (block_stride // stride) + page_size, (heads - 1) * head_stride + size
-    if columns > stride:
-        if head_stride % stride:
-            return None
-        rows, columns = rows + (heads - 1) * (head_stride // stride), size
-    return ((rows, columns), stride) if rows < 2**31 else None
-
-
 def _boxes(call: PagedCall, config: PagedHopperConfig) -> tuple[int | None, dict[str, Any]]:
     """The rows of a box, and the descriptors. TMA loads 16-bit caches that are packed, or have large pages."""
     caches = {"key": call.key_cache, "value": call.value_cache}
@@ -245,7 +231,7 @@ def _boxes(call: PagedCall, config: PagedHopperConfig) -> tuple[int | None, dict
         return None, boxes
     found = {}
     for name, cache in caches.items():
-        if (matrix := _matrix(cache)) is None:
+        if (matrix := slot_matrix(cache)) is None or sum(_parts(cache)) != cache.shape[3]:
             return None, boxes
         for part, width in zip(("", "_rest"), filter(None, _parts(cache)), strict=False):
             found[f"{name}{part}_box"] = tma_descriptor(cache, *matrix, (rows, min(width, 64)))

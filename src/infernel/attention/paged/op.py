@@ -7,9 +7,10 @@ from torch import Tensor
 
 from infernel.attention.paged.call import BlockSparsity, PagedCall, listed_sparsity
 from infernel.attention.paged.reference import attend
-from infernel.attention.paged.schedule import AttentionSchedule
+from infernel.attention.schedule import AttentionSchedule, run_scheduled
 from infernel.cache.layout import cache_shape
 from infernel.runtime.checks import FP8, require_tensor
+from infernel.runtime.mode import current_mode
 from infernel.runtime.op import define_op
 
 
@@ -97,10 +98,9 @@ def paged_attention(
     )  # fmt: skip
     if schedule is None:
         _run(*arguments, None, False)
-    elif isinstance(schedule, AttentionSchedule):
-        schedule._run(_run, arguments, (seq_lens, query_starts, key_starts))
     else:
-        raise TypeError(f"schedule must be AttentionSchedule or None, got {type(schedule).__name__}")
+        may_list = query_starts is not None or current_mode().batch_invariant
+        run_scheduled(schedule, _run, arguments, (seq_lens, query_starts, key_starts), may_list)
     return out
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from infernel.attention.mla.cache import WriteLastTokens
-from infernel.attention.mla.op import MlaAttention
+from infernel.attention.mla.op import MlaAttention, MlaCall
 from infernel.runtime.call import Call
 from infernel.runtime.checks import check_tensor, require
 from infernel.runtime.op import define_op
@@ -42,7 +42,7 @@ def append_and_attend(
 
 
 @dataclass
-class AppendingMlaAttention(MlaAttention):
+class AppendingMlaAttention(MlaCall):
     """An op of its own, so that a traced graph knows which calls leave the cache alone."""
 
     new_latent: Tensor
@@ -55,7 +55,7 @@ class AppendingMlaAttention(MlaAttention):
         rows = self.new_latent, self.new_rope_key
         return [
             WriteLastTokens(*rows, self.cache, self.seq_lens, self.cache_scale, block_table=self.block_table),
-            MlaAttention(*(getattr(self, field.name) for field in fields(MlaAttention))),
+            MlaAttention(*(getattr(self, field.name) for field in fields(MlaCall))),
         ]
 
     def is_empty(self) -> bool:

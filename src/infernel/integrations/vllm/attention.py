@@ -29,6 +29,21 @@ ENCODERS = AttentionType.ENCODER, AttentionType.ENCODER_ONLY
 
 
 @dataclass
+class Schedules:
+    """Of one step."""
+
+    schedule: infernel.AttentionSchedule = field(default_factory=infernel.AttentionSchedule)
+    attended: set[int] = field(default_factory=set)
+
+    def of(self, layer: Any) -> infernel.AttentionSchedule:
+        """A layer that comes again begins another pass: a capture after its warm-up, or a draft's next step."""
+        if id(layer) in self.attended:
+            self.schedule, self.attended = infernel.AttentionSchedule(), set()
+        self.attended.add(id(layer))
+        return self.schedule
+
+
+@dataclass
 class Metadata:
     """It holds the runner's own buffers, so a CUDA graph sees each step's values. vLLM reads some fields by name."""
 
@@ -40,15 +55,7 @@ class Metadata:
     causal: bool
     is_decode: bool
     """Each request has one token, also in any replay."""
-    schedule: infernel.AttentionSchedule = field(default_factory=infernel.AttentionSchedule)
-    attended: set[int] = field(default_factory=set)
-
-    def schedule_for(self, layer: Any) -> infernel.AttentionSchedule:
-        """A layer that comes again begins another pass: a capture after its warm-up, or a draft's next step."""
-        if id(layer) in self.attended:
-            self.schedule, self.attended = infernel.AttentionSchedule(), set()
-        self.attended.add(id(layer))
-        return self.schedule
+    schedules: Schedules = field(default_factory=Schedules)
 
     def with_fewer_requests(self) -> Iterator["Metadata"]:
         """A dummy run spreads its tokens over all the requests that it can, where traffic may have any number."""
@@ -79,7 +86,7 @@ class Builder(AttentionMetadataBuilder[Metadata]):
         )
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
-        metadata.schedule = infernel.AttentionSchedule()
+        metadata.schedules = Schedules()
 
 
 class Impl(AttentionImpl[Metadata]):
@@ -154,7 +161,7 @@ class Impl(AttentionImpl[Metadata]):
             None if batch.is_decode else batch.query_start_loc,
             lookahead=0 if batch.causal else None,
             sqrt_alibi=self.sqrt_alibi,
-            schedule=batch.schedule_for(layer),
+            schedule=batch.schedules.of(layer),
             **options,
             **self._scales(layer),
         )

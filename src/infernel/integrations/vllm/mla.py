@@ -17,10 +17,13 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from vllm.v1.attention.backends.registry import register_backend
 
 import infernel
-from infernel.integrations.vllm.attention import FP8_CACHES, MAX_HEAD_SIZE, Backend
+from infernel.integrations.vllm.attention import FP8_CACHES, MAX_HEAD_SIZE, Backend, Schedules
 from infernel.integrations.vllm.families import Coverage
 from infernel.integrations.vllm.rehearsal import size_classes
 from infernel.integrations.vllm.selection import why_not
+
+SCHEDULES = "infernel_schedules"
+"""An attribute that we add to vLLM's metadata of a step."""
 
 
 class MlaPrefill(MLAPrefillBackend):
@@ -61,7 +64,7 @@ class MlaBuilder(MLACommonMetadataBuilder[MLACommonMetadata]):
     supports_draft_decode_metadata_update = True
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
-        """The schedule is made on the device, so nothing is stale."""
+        vars(metadata).pop(SCHEDULES, None)
 
 
 class MlaImpl(MLACommonImpl[MLACommonMetadata]):
@@ -91,7 +94,8 @@ class MlaImpl(MLACommonImpl[MLACommonMetadata]):
         starts = None if query.shape[0] == requests else attn_metadata.query_start_loc[: requests + 1]
         cache, scale = self._cache(kv_c_and_k_pe_cache, layer._k_scale)
         operands = query, rope_query, cache, batch.block_table, batch.seq_lens, starts
-        return infernel.mla_attention(*operands, scale=self.scale, cache_scale=scale), None
+        schedule = vars(attn_metadata).setdefault(SCHEDULES, Schedules()).of(layer)
+        return infernel.mla_attention(*operands, scale=self.scale, cache_scale=scale, schedule=schedule), None
 
     def _cache(self, cache: Tensor, scale: Tensor | float) -> tuple[Tensor, Tensor | float]:
         is_fp8 = self.kv_cache_dtype in FP8_CACHES

@@ -2,12 +2,14 @@
 
 import importlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from infernel import AttentionSchedule
 from infernel.testing import peers
 from infernel.testing.agreement import close, equal
 from infernel.testing.benchmarks.attention import FP8_WEIGHTS
@@ -59,6 +61,11 @@ def _benchmark(batch: int, length: int, heads: int, note: str = "", **options: A
     )
 
 
+def _scheduled_ahead(benchmark: Benchmark) -> Benchmark:
+    """As in every layer but a step's first, and as FlashMLA is always timed."""
+    return replace(benchmark, make=lambda inputs: benchmark.make(inputs) | {"schedule": AttentionSchedule()})
+
+
 def vllm_write(latent: Tensor, rope_key: Tensor, cache: Tensor, slots: Tensor) -> Callable[[], Any]:
     one = torch.ones((), device=cache.device)
     return partial(peers.vllm()._C_cache_ops.concat_and_cache_mla, latent, rope_key, cache, slots, "auto", one)
@@ -74,6 +81,7 @@ BENCHMARKS = {
         _benchmark(64, 4096, 16),
         _benchmark(1, 32768, 16),
         _benchmark(64, 4096, 128),
+        _scheduled_ahead(_benchmark(64, 4096, 128, ", scheduled ahead")),
         _benchmark(64, 4096, 16, ", 2 query tokens", queries=[2] * 64),
         _benchmark(64, 4096, 16, ", int8", codes=torch.int8, int8_query=True),
         _benchmark(64, 4096, 16, ", fp8", codes=E4M3),
