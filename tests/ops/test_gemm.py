@@ -131,8 +131,8 @@ def test_hopper_never_expands_four_bits_in_groups_of_128():
 @pytest.mark.parametrize(
     ("name", "shape", "options", "variant", "declined", "reason"),
     [
-        ("scaled", (64, 32768, 4096), {}, "hopper_tiled", "hopper", "x has at most 64 rows"),
-        ("scaled", (512, 4096, 4096), {}, "hopper_tiled", "hopper", "x has at most 512 rows"),
+        ("scaled", (64, 32768, 4096), {}, "hopper_tiled", "hopper", "tiles of another shape"),
+        ("scaled", (512, 4096, 4096), {}, "hopper_tiled", "hopper", "tiles of another shape"),
         ("scaled", (4096, 4096, 4000), {}, "hopper_tiled", "hopper", "weight's K"),
         ("scaled", (4096, 4096, 4096), {"dtype": torch.float8_e4m3fnuz}, "portable", "hopper", "x is in an fp8 format"),
         ("gptq", (17, 4096, 4096), {}, "hopper_w4a16", "hopper_small_m", "x has more than 16 rows"),

@@ -59,6 +59,11 @@ def head_major(inputs):
     return arguments | {name: arguments[name].transpose(0, 1).contiguous().transpose(0, 1) for name in names}
 
 
+def rotary_keys_apart(inputs):
+    arguments = mla_batch(inputs, [3000, 128, 191], [2, 1, 5], heads=64, page_size=128)
+    return arguments | {"cache": arguments["cache"][..., :512], "rope_cache": arguments["cache"][..., 512:].clone()}
+
+
 def grouped(kind):
     return partial(grouped_gemm, kind=kind, counts=(0, 700, 1, 0, 128, 129, 300, 0), n=4096, k=384)
 
@@ -84,7 +89,7 @@ def act_order(inputs):
 
 
 def gemm_of_views(inputs):
-    whole = gemm.scaled_gemm(inputs, (1030, 4352, 672))
+    whole = gemm.scaled_gemm(inputs, (1930, 4352, 672))
     views = {name: whole[name][:, 16:656] for name in ("x", "weight")}
     features = {"weight": views["weight"][8:4104], "weight_scale": whole["weight_scale"][8:4104]}
     return whole | views | features | {"out": whole["out"][:, 8:4104]}
@@ -133,17 +138,24 @@ BY_KERNEL = {
     "hopper_mla_kernel": {
         "many sequences": ("mla_attention", BF16, partial(mla_batch, lengths=[500, 0, 33] * 50, heads=128)),
         "a split sequence": ("mla_attention", FP16, partial(mla_batch, lengths=[9000, 1, 64], heads=32)),
+        "pages of 128, rotary keys apart": ("mla_attention", BF16, rotary_keys_apart),
         "queries": ("mla_attention", BF16, partial(mla_batch, lengths=[400, 2, 150], queries=[4, 4, 90], page_size=5)),
     },
-    "sm90_gemm_kernel": {
-        "fp8": ("scaled_matmul", BF16, partial(gemm.scaled_gemm, shape=(1101, 4096, 640), bias=True)),
-        "int8": ("scaled_matmul", FP16, partial(gemm.scaled_gemm, shape=(1101, 4096, 640), dtype=torch.int8)),
-        "one step": ("scaled_matmul", BF16, partial(gemm.scaled_gemm, shape=(65, 18944, 128), dtype=torch.int8)),
-        "views": ("scaled_matmul", BF16, gemm_of_views),
-        "blocks": ("block_scaled_matmul", BF16, partial(gemm.block_scaled_gemm, shape=(1101, 4096, 640), bias=True)),
+    "sm90_tiled_gemm_kernel": {
+        "fewer rows than a tile": ("scaled_matmul", BF16, partial(gemm.scaled_gemm, shape=(45, 1288, 8208), bias=True)),
         "one block": ("block_scaled_matmul", FP16, partial(gemm.block_scaled_gemm, shape=(1030, 8192, 128))),
+        "blocks, 5 rows": ("block_scaled_matmul", BF16, partial(gemm.block_scaled_gemm, shape=(5, 7168, 640))),
+        "blocks, a short one": ("block_scaled_matmul", FP16, partial(gemm.block_scaled_gemm, shape=(1001, 2112, 400))),
+    },
+    "sm90_gemm_kernel": {
+        "fp8": ("scaled_matmul", BF16, partial(gemm.scaled_gemm, shape=(2001, 4096, 640), bias=True)),
+        "int8": ("scaled_matmul", FP16, partial(gemm.scaled_gemm, shape=(2001, 4096, 640), dtype=torch.int8)),
+        "one step": ("scaled_matmul", BF16, partial(gemm.scaled_gemm, shape=(65, 33792, 128), dtype=torch.int8)),
+        "views": ("scaled_matmul", BF16, gemm_of_views),
+        "blocks": ("block_scaled_matmul", BF16, partial(gemm.block_scaled_gemm, shape=(2001, 4096, 640), bias=True)),
         "expanded GPTQ": ("gptq_matmul", FP16, gptq(1101, 4096, 640, bits=8)),
         "expanded QServe": ("qserve_matmul", FP16, partial(gemm.qserve_gemm, shape=(1101, 4096, 640))),
+        "experts, one fp8 block": ("grouped_matmul", BF16, partial(grouped("fp8 blocks"), k=128)),
         "experts": ("grouped_matmul", BF16, grouped("float")),
         "experts, fp8 blocks": ("grouped_matmul", FP16, grouped("fp8 blocks")),
         "experts, offsets out of range": ("grouped_matmul", BF16, offsets_out_of_range),

@@ -42,7 +42,7 @@ def tiled_cases():
     }
     for op, (kind, formats) in ops.items():
         bits = {"x_bits": 8, "weight_bits": 8, "mma_bits": 8}
-        problem = Problem(batch=1, m=4096, n=8192, k=4096, kind=kind, k_major=True, **bits)
+        problem = Problem(batch=1, m=1, n=65536, k=4096, kind=kind, k_major=True, **bits)
         for index, tiling in enumerate(tilings(problem, H100)):
             for split_k in 1, 3:
                 make = partial(formats[(index + split_k) % len(formats)], shape=SHAPE)

@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from infernel.device.operands import load_dense
 from infernel.device.pdl import await_inputs
 from infernel.device.pipeline import (
     Pipeline,
@@ -31,6 +32,7 @@ from infernel.gemm.epilogue_device import Epilogue
 from infernel.gemm.lowering import Gemm, lowered
 from infernel.gemm.mainloop_device import SCALE_BLOCK, BlockScales
 from infernel.gemm.scheduler_device import persistent_programs, swizzle_tile
+from infernel.gemm.sm90_cost import choose_tiling
 from infernel.gemm.sm90_gemm_device import (
     BLOCK_K_BYTES,
     BLOCK_M,
@@ -307,6 +309,9 @@ def _declines(gemm: Gemm, target: Target) -> str | None:
 
 
 def _defers(gemm: Gemm, target: Target) -> str | None:
+    if gemm.weight.load is load_dense:
+        is_quickest = choose_tiling(gemm.problem(), target, allows_wide=True) is None
+        return None if is_quickest else "tiles of another shape fill the GPU better"
     limit = max(WARPGROUP_M.value, (fewest_m_tiles(gemm.n, target) - 1) * BLOCK_M.value)
     if gemm.m <= limit:
         return f"x has at most {limit} rows, too few to fill the GPU"

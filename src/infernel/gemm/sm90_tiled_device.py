@@ -1,74 +1,181 @@
-"""A consumer warpgroup's mainloops for a tile of any width. `Stages.x` is the left operand, whichever that is."""
+"""A consumer warpgroup's mainloops for a tile of any width.
+
+`Stages.x` is the left operand, whichever that is. The right one is one or two *parts* whose widths are powers of two,
+such as 128 and 32 for 160, and each part has an accumulator of its own.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from infernel.device.pipeline import Pipeline, consumer_release, consumer_wait, mma_layout
+from infernel.device.pipeline import (
+    Pipeline,
+    consumer_release,
+    consumer_wait,
+    mma_layout,
+    ping_pong_signal,
+    ping_pong_wait,
+)
 from infernel.gemm.sm90_gemm_device import WARPGROUP_M
 
 MAX_CONSUMERS = gl.constexpr(4)
 
 
 @gluon.jit
-def _issue(pipeline: Pipeline, stage: gl.tensor, acc: gl.tensor, adds: gl.tensor, CONSUMER: gl.constexpr) -> gl.tensor:
+def _zeros(parts: gl.tuple) -> gl.tuple:
+    accs: gl.tuple = ()
+    for part in gl.static_range(len(parts)):
+        accs += (_accumulator(parts[part].shape[1], parts[part].dtype),)
+    return accs
+
+
+@gluon.jit
+def _accumulator(WIDTH: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
+    if DTYPE.is_int():
+        # Triton has no integer WGMMA of the full width.
+        return gl.zeros((WARPGROUP_M, WIDTH), gl.int32, mma_layout(128 if WIDTH > 128 else WIDTH, 8))
+    else:
+        return gl.zeros((WARPGROUP_M, WIDTH), gl.float32, mma_layout(WIDTH, DTYPE.primitive_bitwidth))
+
+
+@gluon.jit
+def _issue(
+    pipeline: Pipeline, parts: gl.tuple, stage: gl.tensor, accs: gl.tuple, adds: gl.tensor, CONSUMER: gl.constexpr
+) -> gl.tuple:
     CONSUMERS: gl.constexpr = pipeline.tiles.x.shape[0] // pipeline.full.shape[0]
-    left, right = pipeline.tiles.x.index(CONSUMERS * stage + CONSUMER), pipeline.tiles.weight.index(stage)
-    return warpgroup_mma(left, right.permute((1, 0)), acc, use_acc=adds, is_async=True)
+    left = pipeline.tiles.x.index(CONSUMERS * stage + CONSUMER)
+    pending: gl.tuple = ()
+    for part in gl.static_range(len(parts)):
+        right = parts[part].index(stage).permute((1, 0))
+        pending += (warpgroup_mma(left, right, accs[part], use_acc=adds, is_async=True),)
+    return pending
+
+
+@gluon.jit
+def _wait(accs: gl.tuple, STEPS_IN_FLIGHT: gl.constexpr) -> gl.tuple:
+    if len(accs) == 1:
+        return (warpgroup_mma_wait(STEPS_IN_FLIGHT, [accs[0]]),)
+    else:
+        return warpgroup_mma_wait(2 * STEPS_IN_FLIGHT, [accs[0], accs[1]])
+
+
+@gluon.jit
+def sum_parts(
+    pipeline: Pipeline, parts: gl.tuple, count: gl.tensor, steps: gl.tensor, CONSUMER: gl.constexpr
+) -> gl.tuple:
+    """One step's WGMMAs are always in flight."""
+    stage = consumer_wait(pipeline, count)
+    accs = _wait(_issue(pipeline, parts, stage, _zeros(parts), False, CONSUMER), 1)
+    for step in range(1, steps):
+        before, stage = stage, consumer_wait(pipeline, count + step)
+        accs = _wait(_issue(pipeline, parts, stage, accs, True, CONSUMER), 1)
+        consumer_release(pipeline, before)
+    accs = _wait(accs, 0)
+    consumer_release(pipeline, stage)
+    return accs
 
 
 @gluon.jit
 def summing_mainloop(pipeline: Pipeline, count: gl.tensor, steps: gl.tensor, CONSUMER: gl.constexpr) -> gl.tensor:
-    """One WGMMA is always in flight."""
-    WIDTH: gl.constexpr = pipeline.tiles.weight.shape[1]
-    BITS: gl.constexpr = pipeline.tiles.x.dtype.primitive_bitwidth
-    if pipeline.tiles.x.dtype.is_int():
-        # Triton has no integer WGMMA of the full width.
-        acc = gl.zeros((WARPGROUP_M, WIDTH), gl.int32, mma_layout(128 if WIDTH > 128 else WIDTH, BITS))
-    else:
-        acc = gl.zeros((WARPGROUP_M, WIDTH), gl.float32, mma_layout(WIDTH, BITS))
-    stage = consumer_wait(pipeline, count)
-    acc = warpgroup_mma_wait(1, [_issue(pipeline, stage, acc, False, CONSUMER)])
-    for step in range(1, steps):
-        before, stage = stage, consumer_wait(pipeline, count + step)
-        acc = warpgroup_mma_wait(1, [_issue(pipeline, stage, acc, True, CONSUMER)])
-        consumer_release(pipeline, before)
-    acc = warpgroup_mma_wait(0, [acc])
-    consumer_release(pipeline, stage)
-    return acc
+    """For a right operand in one part."""
+    return sum_parts(pipeline, (pipeline.tiles.weight,), count, steps, CONSUMER)[0]
+
+
+@gluon.jit
+def _weight_scale(pipeline: Pipeline, stage: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    IN_EVERY_THREAD: gl.constexpr = gl.BlockedLayout([MAX_CONSUMERS], [32], [4], [0])
+    scales = pipeline.tiles.weight_scales.index(stage).load(IN_EVERY_THREAD)
+    return gl.sum(gl.where(gl.arange(0, MAX_CONSUMERS, IN_EVERY_THREAD) == INDEX, scales, -0.0), 0)
 
 
 @gluon.jit
 def _block_scale(
-    pipeline: Pipeline, stage: gl.tensor, CONSUMER: gl.constexpr, SWAP_AB: gl.constexpr, LAYOUT: gl.constexpr
+    pipeline: Pipeline,
+    stage: gl.tensor,
+    acc: gl.tensor,
+    edge: gl.tensor,
+    FIRST: gl.constexpr,
+    CONSUMER: gl.constexpr,
+    SWAP_AB: gl.constexpr,
 ) -> gl.tensor:
-    """The product of both, ready to broadcast. A consumer's rows of the weight lie in one block."""
-    IN_EVERY_THREAD: gl.constexpr = gl.BlockedLayout([MAX_CONSUMERS], [32], [4], [0])
-    is_own = gl.arange(0, MAX_CONSUMERS, IN_EVERY_THREAD) == CONSUMER
-    weight_scale = gl.sum(gl.where(is_own, pipeline.tiles.weight_scales.index(stage).load(IN_EVERY_THREAD), 0.0), 0)
+    """The product of both scales for the part from FIRST, ready to broadcast.
+
+    A consumer's rows of the weight lie in one block. Its columns lie in two only if there are two parts, and the second
+    block then starts at `edge`.
+    """
+    LAYOUT: gl.constexpr = acc.type.layout
     x_scales = pipeline.tiles.x_scales.index(stage)
     if SWAP_AB:
-        return (x_scales.load(gl.SliceLayout(0, LAYOUT)) * weight_scale)[None, :]
+        own = x_scales.slice(FIRST, acc.shape[1]).load(gl.SliceLayout(0, LAYOUT))
+        return (own * _weight_scale(pipeline, stage, CONSUMER))[None, :]
     else:
-        own = x_scales.slice(CONSUMER * WARPGROUP_M, WARPGROUP_M)
-        return (own.load(gl.SliceLayout(1, LAYOUT)) * weight_scale)[:, None]
+        own = x_scales.slice(CONSUMER * WARPGROUP_M, WARPGROUP_M).load(gl.SliceLayout(1, LAYOUT))
+        scale = (own * _weight_scale(pipeline, stage, 0))[:, None]
+        if len(pipeline.tiles.weight) > 1:
+            # By sixteens, which are the same for every thread.
+            column = FIRST + (gl.arange(0, acc.shape[1], gl.SliceLayout(0, LAYOUT)) & -16)
+            scale = gl.where((column < edge)[None, :], scale, (own * _weight_scale(pipeline, stage, 1))[:, None])
+        return scale
 
 
 @gluon.jit
-def promoting_mainloop(
-    pipeline: Pipeline, count: gl.tensor, steps: gl.tensor, CONSUMER: gl.constexpr, SWAP_AB: gl.constexpr
-) -> gl.tensor:
-    """With block scales, by DeepGEMM's promotion of each WGMMA to fp32."""
-    WIDTH: gl.constexpr = pipeline.tiles.weight.shape[1]
-    LAYOUT: gl.constexpr = mma_layout(WIDTH, 8)
-    acc = gl.zeros((WARPGROUP_M, WIDTH), gl.float32, LAYOUT)
-    block = gl.zeros((WARPGROUP_M, WIDTH), gl.float32, LAYOUT)
-    for step in range(steps):
+def _block_scales(
+    pipeline: Pipeline, stage: gl.tensor, accs: gl.tuple, edge: gl.tensor, CONSUMER: gl.constexpr, SWAP_AB: gl.constexpr
+) -> gl.tuple:
+    scales: gl.tuple = ()
+    for part in gl.static_range(len(accs)):
+        scales += (_block_scale(pipeline, stage, accs[part], edge, part * accs[0].shape[1], CONSUMER, SWAP_AB),)
+    return scales
+
+
+@gluon.jit
+def _promoted(accs: gl.tuple, blocks: gl.tuple, scales: gl.tuple) -> gl.tuple:
+    sums: gl.tuple = ()
+    for part in gl.static_range(len(accs)):
+        sums += (accs[part] + blocks[part] * scales[part],)
+    return sums
+
+
+@gluon.jit
+def promote_parts(
+    pipeline: Pipeline,
+    count: gl.tensor,
+    steps: gl.tensor,
+    edge: gl.tensor,
+    CONSUMER: gl.constexpr,
+    TILING: gl.constexpr,
+) -> gl.tuple:
+    """With block scales, by DeepGEMM's promotion of each step's WGMMAs to fp32."""
+    CONSUMERS: gl.constexpr = pipeline.tiles.x.shape[0] // pipeline.full.shape[0]
+    parts = pipeline.tiles.weight
+    accs, blocks = _zeros(parts), _zeros(parts)
+    # Never true. If the compiler knew that, it would give the results other registers than `blocks` has.
+    adds, done = gl.num_programs(1) > 1, 0
+    if TILING.pairs_steps:
+        others, done = _zeros(parts), steps // 2 * 2
+        for step in range(0, done, 2):
+            first = consumer_wait(pipeline, count + step)
+            early = _issue(pipeline, parts, first, blocks, adds, CONSUMER)
+            second = consumer_wait(pipeline, count + step + 1)
+            late = _issue(pipeline, parts, second, others, adds, CONSUMER)
+            factors = _block_scales(pipeline, first, accs, edge, CONSUMER, TILING.swap_ab)
+            blocks = _wait(early, 1)
+            consumer_release(pipeline, first)
+            accs = _promoted(accs, blocks, factors)
+            factors = _block_scales(pipeline, second, accs, edge, CONSUMER, TILING.swap_ab)
+            others = _wait(late, 0)
+            consumer_release(pipeline, second)
+            accs = _promoted(accs, others, factors)
+    for step in range(done, steps):
         stage = consumer_wait(pipeline, count + step)
-        # Never true. If the compiler knew that, it would give the result other registers than `block`'s.
-        pending = _issue(pipeline, stage, block, gl.num_programs(1) > 1, CONSUMER)
-        scale = _block_scale(pipeline, stage, CONSUMER, SWAP_AB, LAYOUT)
-        block = warpgroup_mma_wait(0, [pending])
+        # Side by side, all consumers would finish at once, and leave the tensor cores idle while they promote.
+        if CONSUMERS > 1:
+            ping_pong_wait(CONSUMER)
+        pending = _issue(pipeline, parts, stage, blocks, adds, CONSUMER)
+        if CONSUMERS > 1:
+            ping_pong_signal(CONSUMER, CONSUMERS)
+        scales = _block_scales(pipeline, stage, accs, edge, CONSUMER, TILING.swap_ab)
+        blocks = _wait(pending, 0)
         consumer_release(pipeline, stage)
-        acc += block * scale
-    return acc
+        accs = _promoted(accs, blocks, scales)
+    return accs

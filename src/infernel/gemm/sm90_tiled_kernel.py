@@ -12,9 +12,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from infernel.device.operands import Window
-from infernel.device.pdl import await_inputs, prefetch
+from infernel.device.pdl import await_inputs
 from infernel.device.pipeline import (
-    LINES,
     Pipeline,
     copy_async,
     expect_bytes,
@@ -22,6 +21,8 @@ from infernel.device.pipeline import (
     make_pipeline,
     make_tiles,
     make_vectors,
+    ping_pong_signal,
+    ping_pong_wait,
     producer_acquire,
     producer_commit_copies,
     tma_descriptor,
@@ -31,12 +32,12 @@ from infernel.gemm.epilogue_device import Epilogue, apply_epilogue, epilogue_of,
 from infernel.gemm.lowering import Gemm, lowered
 from infernel.gemm.mainloop_device import SCALE_BLOCK, BlockScales
 from infernel.gemm.scheduler_device import persistent_programs
-from infernel.gemm.sm90_cost import against_tiled, choose_tiling
+from infernel.gemm.sm90_cost import choose_tiling
 from infernel.gemm.sm90_gemm_device import BLOCK_K_BYTES, WARPGROUP_M, Stages
 from infernel.gemm.sm90_gemm_kernel import declines_tma, plain_scale_step
-from infernel.gemm.sm90_tiled_device import MAX_CONSUMERS, promoting_mainloop, summing_mainloop
+from infernel.gemm.sm90_tiled_device import MAX_CONSUMERS, promote_parts, sum_parts
 from infernel.gemm.split_k_kernel import plan_split_k
-from infernel.gemm.tuning import Sm90Tiling
+from infernel.gemm.tuning import GEMM, Sm90Tiling
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Feature, Target
 from infernel.runtime.variants import Variant
@@ -70,6 +71,14 @@ def _width(tiling: Sm90Tiling) -> int:
     return int(tiling.block_m if tiling.swap_ab else tiling.block_n)
 
 
+@gluon.constexpr_function
+def _part(tiling: Sm90Tiling, index: int) -> int:
+    """The width of the right operand's first or second part."""
+    width = _width(tiling)
+    first = 1 << width.bit_length() - 1
+    return width - first if index else first
+
+
 @gluon.jit
 def _unit_count(work: Work, TILING: gl.constexpr) -> gl.tensor:
     """A unit is a tile over one split of K."""
@@ -84,39 +93,62 @@ def _locate(unit: gl.tensor, work: Work, TILING: gl.constexpr) -> gl.tuple:
     group, place = tile // (TILING.group_m * n_tiles), tile % (TILING.group_m * n_tiles)
     height = gl.minimum(m_tiles - group * TILING.group_m, TILING.group_m)
     first_m, first_n = (group * TILING.group_m + place % height) * TILING.block_m, place // height * TILING.block_n
+    # TMA is slow to fill rows with zeros, so the last tile overlaps the one before. Both store the same bits.
+    first_m = gl.maximum(gl.minimum(first_m, work.m - TILING.block_m), 0)
     return first_m, first_n, split, split * work.steps // work.splits, (split + 1) * work.steps // work.splits
+
+
+@gluon.jit
+def _load_tiles(
+    pipeline: Pipeline,
+    count: gl.tensor,
+    left: tma.tensor_descriptor,
+    rights: gl.tuple,
+    first_m: gl.tensor,
+    first_n: gl.tensor,
+    step: gl.tensor,
+    TILING: gl.constexpr,
+) -> gl.tensor:
+    left_tiles, parts, _, _ = pipeline.tiles
+    CONSUMERS: gl.constexpr = _consumers(TILING)
+    first_left, first_right = first_n if TILING.swap_ab else first_m, first_m if TILING.swap_ab else first_n
+    stage, column = producer_acquire(pipeline, count), step * left_tiles.shape[2]
+    landed = expect_bytes(pipeline, stage, (TILING.block_m + TILING.block_n) * BLOCK_K_BYTES)
+    for part in gl.static_range(len(parts)):
+        tma_load(rights[part], [first_right + part * parts[0].shape[1], column], landed, parts[part].index(stage))
+    for consumer in gl.static_range(CONSUMERS):
+        target = left_tiles.index(CONSUMERS * stage + consumer)
+        tma_load(left, [first_left + consumer * WARPGROUP_M, column], landed, target)
+    return stage
 
 
 @gluon.jit
 def _producer(
     pipeline: Pipeline,
     left: tma.tensor_descriptor,
-    right: tma.tensor_descriptor,
+    rights: gl.tuple,
     scales: BlockScales,
     x_scale_step: gl.tensor,
     work: Work,
     TILING: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
-    left_tiles, right_tiles, x_scales, weight_scales = pipeline.tiles
-    CONSUMERS: gl.constexpr = _consumers(TILING)
+    x_scales, weight_scales = pipeline.tiles.x_scales, pipeline.tiles.weight_scales
     count = 0
     for unit in range(gl.program_id(0), _unit_count(work, TILING), gl.num_programs(0)):
         first_m, first_n, _, begin, end = _locate(unit, work, TILING)
-        first_left, first_right = first_n if TILING.swap_ab else first_m, first_m if TILING.swap_ab else first_n
         if scales is not None:
             x_step = scales.x_block_stride if x_scale_step is None else x_scale_step
             row = gl.minimum(first_m + gl.arange(0, x_scales.shape[1], ONE_WARP), work.m - 1)
             x_scale = scales.x + row.to(gl.int64) * scales.x_row_stride + begin.to(gl.int64) * x_step
-            own_n = first_n + gl.arange(0, MAX_CONSUMERS, ONE_WARP) * (WARPGROUP_M if TILING.swap_ab else 0)
+            own_n = first_n + gl.arange(0, MAX_CONSUMERS, ONE_WARP) * (WARPGROUP_M if TILING.swap_ab else SCALE_BLOCK)
             block = gl.minimum(own_n // SCALE_BLOCK, scales.n_blocks - 1).to(gl.int64)
             weight_scale = scales.weight + block * scales.weight_row_stride + begin * scales.weight_block_stride
+        # Always true. Without the test, the assembler moves the wait before `_locate`'s divisions.
+        if first_m | first_n | begin | end >= 0:
+            await_inputs(PDL)
         for step in range(begin, end):
-            stage, column = producer_acquire(pipeline, count), step * left_tiles.shape[2]
-            landed = expect_bytes(pipeline, stage, (TILING.block_m + TILING.block_n) * BLOCK_K_BYTES)
-            tma_load(right, [first_right, column], landed, right_tiles.index(stage))
-            for consumer in gl.static_range(CONSUMERS):
-                target = left_tiles.index(CONSUMERS * stage + consumer)
-                tma_load(left, [first_left + consumer * WARPGROUP_M, column], landed, target)
+            stage = _load_tiles(pipeline, count, left, rights, first_m, first_n, step, TILING)
             if scales is not None:
                 copy_async(x_scales.index(stage), x_scale)
                 copy_async(weight_scales.index(stage), weight_scale)
@@ -125,6 +157,12 @@ def _producer(
                 weight_scale += scales.weight_block_stride
             count += 1
     finish_copies()
+
+
+@gluon.constexpr_function
+def _lines(columns: int) -> gl.BlockedLayout:
+    across = min(columns // 8, 8)
+    return gl.BlockedLayout([1, 8], [32 // across, across], [4, 1], [1, 0])
 
 
 @gluon.jit
@@ -143,6 +181,27 @@ def _windows_of(tile: gl.tensor, first_m: gl.tensor, first_n: gl.tensor, work: W
 
 
 @gluon.jit
+def _store(
+    result: gl.tensor,
+    epilogue: Epilogue,
+    out: gl.tensor,
+    out_stride: gl.tensor,
+    first_m: gl.tensor,
+    first_n: gl.tensor,
+    work: Work,
+    TILING: gl.constexpr,
+) -> None:
+    if TILING.split_k == 1:
+        m_own, n_own = _windows_of(result, first_m, first_n, work)
+        result = gl.convert_layout(
+            apply_epilogue(result, epilogue, m_own, n_own).to(out.dtype.element_ty), _lines(result.shape[1])
+        )
+    m_window, n_window = _windows_of(result, first_m, first_n, work)
+    lines = out + m_window.rows.to(gl.int64) * out_stride
+    gl.store(lines[:, None] + n_window.rows[None, :], result, m_window.is_row[:, None] & n_window.is_row[None, :])
+
+
+@gluon.jit
 def _consumer(
     pipeline: Pipeline,
     epilogue: Epilogue,
@@ -152,10 +211,15 @@ def _consumer(
     CONSUMER: gl.constexpr,
     IS_SCALED: gl.constexpr,
     TILING: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     """If K is split, `out` is the partial sums."""
-    SHAPE: gl.constexpr = (_width(TILING), WARPGROUP_M) if TILING.swap_ab else (WARPGROUP_M, _width(TILING))
+    WIDTH: gl.constexpr = _covering(_width(TILING))
+    SHAPE: gl.constexpr = (WIDTH, WARPGROUP_M) if TILING.swap_ab else (WARPGROUP_M, WIDTH)
     count = 0
+    TAKES_TURNS: gl.constexpr = IS_SCALED and _consumers(TILING) > 1
+    if TAKES_TURNS and _consumers(TILING) - 1 == CONSUMER:
+        ping_pong_signal(CONSUMER, CONSUMER + 1)
     for unit in range(gl.program_id(0), _unit_count(work, TILING), gl.num_programs(0)):
         first_m, first_n, split, begin, end = _locate(unit, work, TILING)
         if TILING.swap_ab:
@@ -165,41 +229,41 @@ def _consumer(
         if TILING.split_k == 1:
             m_lines, n_lines = _windows(first_m, first_n, work, SHAPE, FOUR_WARPS, FOUR_WARPS)
             prefetch_epilogue(epilogue, m_lines, n_lines)
+        await_inputs(PDL)
         if IS_SCALED:
-            acc = promoting_mainloop(pipeline, count, end - begin, CONSUMER, TILING.swap_ab)
+            accs = promote_parts(pipeline, count, end - begin, SCALE_BLOCK - first_n % SCALE_BLOCK, CONSUMER, TILING)
         else:
-            acc = summing_mainloop(pipeline, count, end - begin, CONSUMER)
+            accs = sum_parts(pipeline, pipeline.tiles.weight, count, end - begin, CONSUMER)
         count += end - begin
-        result = acc.permute(1, 0) if TILING.swap_ab else acc
-        if TILING.split_k == 1:
-            m_own, n_own = _windows_of(result, first_m, first_n, work)
-            result = gl.convert_layout(apply_epilogue(result, epilogue, m_own, n_own).to(out.dtype.element_ty), LINES)
-        m_window, n_window = _windows_of(result, first_m, first_n, work)
-        lines = out + m_window.rows.to(gl.int64) * out_stride + split * work.n
-        gl.store(lines[:, None] + n_window.rows[None, :], result, m_window.is_row[:, None] & n_window.is_row[None, :])
+        target = out + split * work.n
+        for part in gl.static_range(len(accs)):
+            if TILING.swap_ab:
+                _store(
+                    accs[part].permute(1, 0),
+                    epilogue,
+                    target,
+                    out_stride,
+                    first_m + part * _part(TILING, 0),
+                    first_n,
+                    work,
+                    TILING,
+                )
+            else:
+                _store(
+                    accs[part], epilogue, target, out_stride, first_m, first_n + part * _part(TILING, 0), work, TILING
+                )
+    if TAKES_TURNS and CONSUMER == 0:
+        ping_pong_wait(CONSUMER)
 
 
-@gluon.jit
-def _prefetch_weight(
-    weight: gl.tensor, stride: gl.tensor, k: gl.tensor, work: Work, BLOCK_K: gl.constexpr, TILING: gl.constexpr
-) -> None:
-    """The first steps of this program's first unit, into L2."""
-    _, first_n, _, begin, _ = _locate(gl.program_id(0), work, TILING)
-    line = gl.arange(0, _covering(TILING.block_n) * TILING.prefetch_steps, FOUR_WARPS)
-    row = gl.minimum(first_n + gl.minimum(line // TILING.prefetch_steps, TILING.block_n - 1), work.n - 1)
-    column = gl.minimum((begin + line % TILING.prefetch_steps) * BLOCK_K, k - 1)
-    prefetch(weight + row.to(gl.int64) * stride + column)
-
-
-@gluon.jit(do_not_specialize=["x_scale_step", "weight_stride", "m", "k", "splits"])
+@gluon.jit(do_not_specialize=["x_scale_step", "m", "k", "splits"])
 def sm90_tiled_gemm_kernel(
     left: tma.tensor_descriptor,
     right: tma.tensor_descriptor,
+    right_rest: tma.tensor_descriptor,
     scales: BlockScales,
     x_scale_step: gl.tensor,
     epilogue: Epilogue,
-    weight: gl.tensor,
-    weight_stride: gl.int64,
     out: gl.tensor,
     out_stride: gl.tensor,
     m: gl.int32,
@@ -217,9 +281,13 @@ def sm90_tiled_gemm_kernel(
     CONSUMERS: gl.constexpr = _consumers(TILING)
     BLOCK_K: gl.constexpr = 8 * BLOCK_K_BYTES // left.dtype.primitive_bitwidth
     IS_SCALED: gl.constexpr = scales is not None
+    rights = (right,) if right_rest is None else (right, right_rest)
+    parts: gl.tuple = ()
+    for part in gl.static_range(len(rights)):
+        parts += (make_tiles(right.dtype, (STAGES, _part(TILING, part), BLOCK_K)),)
     stages = Stages(
         make_tiles(left.dtype, (CONSUMERS * STAGES, WARPGROUP_M, BLOCK_K)),
-        make_tiles(right.dtype, (STAGES, _width(TILING), BLOCK_K)),
+        parts,
         make_vectors(gl.float32, (STAGES, _covering(TILING.block_m) if IS_SCALED else 1)),
         make_vectors(gl.float32, (STAGES, MAX_CONSUMERS)),
     )
@@ -227,14 +295,11 @@ def sm90_tiled_gemm_kernel(
     pipeline = make_pipeline(stages, STAGES, 33 if IS_SCALED else 1, CONSUMERS)
     fence_async_shared()
     work = Work(m, gl.to_tensor(n), gl.cdiv(k, BLOCK_K), splits)
-    if PDL and TILING.prefetch_steps:
-        _prefetch_weight(weight, weight_stride, k, work, BLOCK_K, TILING)
-    await_inputs(PDL)
     gl.warp_specialize(
         [
-            (_consumer, (pipeline, epilogue, out, out_stride, work, index, IS_SCALED, TILING))
+            (_consumer, (pipeline, epilogue, out, out_stride, work, index, IS_SCALED, TILING, PDL))
             if index < CONSUMERS
-            else (_producer, (pipeline, left, right, scales, x_scale_step, work, TILING))
+            else (_producer, (pipeline, left, rights, scales, x_scale_step, work, TILING, PDL))
             for index in (0, 1, 2, 3, 4)[: CONSUMERS + 1]
         ],
         [4] * (CONSUMERS - 1) + [1],
@@ -246,6 +311,20 @@ def _declines(gemm: Gemm, target: Target) -> str | None:
     return declines_tma(gemm) or (None if gemm.out.stride(1) == 1 else "the rows of out are not dense")
 
 
+def _configure(gemm: Gemm, target: Target) -> Sm90Tiling:
+    tiling = choose_tiling(gemm.problem(), target)
+    assert tiling
+    return tiling
+
+
+def _defers(gemm: Gemm, target: Target) -> str | None:
+    """Streaming a weight, the portable kernel is as quick, but for block scales and a K that is not split."""
+    small_m = GEMM[target].small_m
+    if gemm.m <= small_m and (gemm.block_scales is None or _configure(gemm, target).split_k > 1):
+        return f"x has at most {small_m} rows"
+    return None
+
+
 def _plan(gemm: Gemm, target: Target, tiling: Sm90Tiling) -> Plan:
     x, weight = gemm.x.arguments, gemm.weight.arguments
     block_k = BLOCK_K_BYTES.value // gemm.x.dtype.itemsize
@@ -255,12 +334,11 @@ def _plan(gemm: Gemm, target: Target, tiling: Sm90Tiling) -> Plan:
     sides.insert(0 if tiling.swap_ab else 1, (weight.pointer, (gemm.n, gemm.k), weight.layout.row_stride))
     arguments = {
         "left": tma_descriptor(*sides[0], (WARPGROUP_M.value, block_k)),
-        "right": tma_descriptor(*sides[1], (_width(tiling), block_k)),
+        "right": tma_descriptor(*sides[1], (_part(tiling, 0), block_k)),
+        "right_rest": tma_descriptor(*sides[1], (_part(tiling, 1), block_k)) if _part(tiling, 1) else None,
         "scales": gemm.block_scales,
         "x_scale_step": plain_scale_step(gemm),
         "epilogue": epilogue_of() if partials else gemm.epilogue,
-        "weight": weight.pointer,
-        "weight_stride": weight.layout.row_stride,
         "out": partials or gemm.out,
         "out_stride": split_k * gemm.n if partials else gemm.out.stride(0),
         "m": gemm.m,
@@ -281,7 +359,7 @@ HOPPER_TILED = Variant(
     needs=Feature.WGMMA,
     batch_invariant=False,
     declines=lowered(_declines),
-    defers=lowered(lambda gemm, target: against_tiled(gemm.problem(), target)),
-    configure=lowered(lambda gemm, target: choose_tiling(gemm.problem(), target)),
+    defers=lowered(_defers),
+    configure=lowered(_configure),
     plan=lowered(_plan),
 )

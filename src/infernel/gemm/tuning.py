@@ -130,41 +130,104 @@ class Sm90Tiling:
     block_n: int
     swap_ab: bool
     """Whether the weight is WGMMA's left operand. That one has 64 rows for each consumer, and the right one has a power
-    of two."""
+    of two or the sum of two."""
     split_k: int = 1
     num_stages: int
     group_m: int
-    prefetch_steps: int
-    """Of the weight, into L2 while the kernel before still runs."""
+    pairs_steps: bool
+    """With block scales, a lone consumer issues two steps at once, and promotes the first during the second."""
     consumer_registers: int
     producer_registers: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class TiledTuning:
+class TileCosts:
+    """In microseconds, for `sm90_cost`. A step is 128 bytes of K."""
+
     tiles: tuple[tuple[int, int, bool], ...]
-    scaled_tiles: tuple[tuple[int, int, bool], ...]
-    max_stages: int
+    """`block_m`, `block_n` and `swap_ab`."""
+    mma: float
+    """Of a consumer's step, for each row of the right operand."""
+    second_part: float
+    step: float
+    step_row: float
+    step_column: float
+    """Those three add up to what a step cannot overlap."""
+    load: float
+    """The latency of a stage."""
+    epilogue: float
+    result: float
+    """For each element of a tile."""
+    reduction: float
+    partial_sum: float
+    wide_step: float
+    wide_epilogue: float
+    l2_bytes: float
+    memory_bytes: float
+    """Both in a microsecond."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledTuning:
+    dense: TileCosts
+    block_scaled: TileCosts
+    min_shared_stages: int
+    max_shared_stages: int
+    """Of a program that takes only half of an SM's shared memory."""
     max_split_k: int
     min_steps: int
+    """Of a split."""
     group_m: int
-    prefetch_steps: int
     producer_registers: int
 
 
-_SCALED = (
-    *((1, 16, True), (1, 32, True), (2, 16, True), (2, 32, True), (3, 32, True), (3, 64, True)),
-    *((1, 64, False), (1, 128, False), (2, 64, False), (2, 128, False), (3, 64, False), (3, 128, False)),
+_TILES = (
+    *((64, width, False) for width in (64, 96, 128)),
+    *((128, width, False) for width in (64, 128, 144, 160)),
+    (192, 128, False),
 )
+# Fitted to the times of 92 shapes from real models, the serving benchmarks among them.
 SM90_TILED = Table(
     sm_90=TiledTuning(
-        tiles=(*_SCALED, (1, 128, True), (3, 128, True), (2, 256, False)),
-        scaled_tiles=_SCALED,
-        max_stages=12,
+        dense=TileCosts(
+            tiles=(*_TILES, (64, 80, False), (128, 80, False), (128, 256, False), (96, 128, True), (160, 128, True)),
+            mma=0.0011,
+            second_part=0.023,
+            step=0.1,
+            step_row=0.0003,
+            step_column=0.00031,
+            load=0.77,
+            epilogue=0.2,
+            result=0.0001,
+            reduction=1.65,
+            partial_sum=1.7e-6,
+            wide_step=0.548,
+            wide_epilogue=2.6,
+            l2_bytes=1.2e7,
+            memory_bytes=3e6,
+        ),
+        block_scaled=TileCosts(
+            tiles=(*_TILES, (16, 64, True), (32, 64, True)),
+            mma=0.00121,
+            second_part=0.064,
+            step=0,
+            step_row=0.0017,
+            step_column=0.0011,
+            load=0.86,
+            epilogue=0.22,
+            result=5.9e-5,
+            reduction=1.9,
+            partial_sum=2.1e-6,
+            wide_step=0.67,
+            wide_epilogue=2.4,
+            l2_bytes=1.3e7,
+            memory_bytes=2.9e6,
+        ),
+        min_shared_stages=6,
+        max_shared_stages=8,
         max_split_k=8,
         min_steps=4,
         group_m=16,
-        prefetch_steps=4,
         producer_registers=40,
     )
 )
