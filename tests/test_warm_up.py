@@ -20,6 +20,8 @@ from infernel.models import LanguageModel, random_llama
 from infernel.models.checkpoint import decoder_from
 from infernel.models.decode_loop import PREFILL_CHUNK, DecodeLoop, Sampling, prefill
 from infernel.models.rehearsal import telling_counts
+from infernel.testing.inputs import Inputs
+from infernel.testing.ops.gemm import awq_gemm
 
 META = torch.device("meta")
 
@@ -38,7 +40,7 @@ def test_threads_can_parse_while_garbage_has_finalizers():
     run_check("finalizers")
 
 
-@pytest.mark.parametrize("check", ["every_op", "experts", "llama", "quantized_llama"])
+@pytest.mark.parametrize("check", ["every_op", "experts", "four_bits", "llama", "quantized_llama"])
 def test_no_compile_key_is_new_after_a_warm_up(check):
     run_check(check)
 
@@ -120,6 +122,19 @@ def experts():
     infernel.warm_up(partial(call, telling_counts(4096)))
     with infernel.set_mode(strict=True):
         call(range(3, 4096, 37))
+
+
+def four_bits():
+    """For a narrow weight the tiles and the split of K change within most doublings."""
+    arguments = awq_gemm(Inputs(META, torch.float16), (1, 1280, 8192))
+
+    def call(counts):
+        for count in counts:
+            infernel.awq_matmul(**arguments | {"x": arguments["x"].new_empty(count, 8192), "out": None})
+
+    infernel.warm_up(partial(call, telling_counts(4096)))
+    with infernel.set_mode(strict=True):
+        call([*range(1, 70), *range(70, 4096, 37)])
 
 
 def serve(decoder, batches, contexts, token_counts):

@@ -83,8 +83,8 @@ def test_only_hopper_and_blackwell_take_the_largest_tiles(arch, block_n):
 
 
 EXPANDED = {
-    "gptq_matmul": partial(gemm.gptq_gemm, shape=(7, 72, 192), group_size=64, shuffled=True),
-    "awq_matmul": partial(gemm.awq_gemm, shape=(7, 72, 192), group_size=64),
+    "gptq_matmul": partial(gemm.gptq_gemm, shape=(7, 72, 192), group_size=48, shuffled=True),
+    "awq_matmul": partial(gemm.awq_gemm, shape=(7, 72, 192), group_size=48),
     "qserve_matmul": partial(gemm.qserve_gemm, shape=(7, 96, 192), group_size=64),
     "nvfp4_matmul": partial(gemm.nvfp4_gemm, shape=(7, 136, 208)),
 }
@@ -123,9 +123,14 @@ def test_weights_are_not_expanded_for_256_tokens_or_fewer(name, make, tokens):
     assert any(buffer.numel >= 8192 * 6144 for buffer in scratch_of(call, H100)) == (tokens > 256)
 
 
-def test_hopper_never_expands_four_bits_in_groups_of_128():
-    arguments = gemm.gptq_gemm(Inputs("meta", torch.float16), (4096, 8192, 6144))
-    assert not scratch_of(partial(find_entry("gptq_matmul").function, **arguments), H100)
+@pytest.mark.parametrize(("name", "make"), [("gptq_matmul", gemm.gptq_gemm), ("awq_matmul", gemm.awq_gemm)])
+@pytest.mark.parametrize("group_size", [32, 64, 128, 6144])
+@pytest.mark.parametrize("tokens", [1, 4096])
+def test_hopper_reads_four_bits_in_place_in_the_usual_groups(name, make, group_size, tokens):
+    pytest.importorskip("triton")
+    arguments = make(Inputs("meta", torch.float16), (tokens, 8192, 6144), group_size=group_size)
+    (choice,) = choices_of(partial(find_entry(name).function, **arguments), H100)
+    assert choice.variant.name in ("hopper_small_m", "hopper_w4a16")
 
 
 @pytest.mark.parametrize(
@@ -136,8 +141,9 @@ def test_hopper_never_expands_four_bits_in_groups_of_128():
         ("scaled", (4096, 4096, 4000), {}, "hopper_tiled", "hopper", "weight's K"),
         ("scaled", (4096, 4096, 4096), {"dtype": torch.float8_e4m3fnuz}, "portable", "hopper", "x is in an fp8 format"),
         ("gptq", (17, 4096, 4096), {}, "hopper_w4a16", "hopper_small_m", "x has more than 16 rows"),
+        ("gptq", (1, 4096, 4096), {"group_size": 64}, "hopper_w4a16", "hopper_small_m", "weight's K or group_size"),
         ("gptq", (1025, 4096, 4096), {"bits": 8}, "hopper", "hopper_w4a16", "bits is 8"),
-        ("gptq", (1025, 4104, 4096), {"group_size": 64}, "decoded", "hopper_w4a16", "group_size"),
+        ("gptq", (1025, 4104, 4096), {"group_size": 16}, "decoded", "hopper_w4a16", "group_size"),
         ("nvfp4", (17, 4096, 4096), {}, "portable", "decoded", "x has at most 1024 rows"),
     ],
 )

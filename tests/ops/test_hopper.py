@@ -84,6 +84,17 @@ def gptq_views(inputs, tokens):
     return whole | views | {"zeros": whole["zeros"][:, 4:44], "x": inputs.normal(tokens, 640)[:, 64:576]}
 
 
+def awq(*shape, **options):
+    return partial(gemm.awq_gemm, shape=shape, **options)
+
+
+def awq_views(inputs, tokens):
+    whole = gemm.awq_gemm(inputs, (tokens, 384, 512))
+    views = {name: whole[name][:, 32:352] for name in ("scales", "out")}
+    views |= {name: whole[name][:, 4:44] for name in ("weight", "zeros")}
+    return whole | views | {"x": inputs.normal(tokens, 640)[:, 64:576]}
+
+
 def act_order(inputs):
     return gemm.gptq_gemm(inputs, (40, 256, 256), shuffled=True, permutation=inputs.permutation(256))
 
@@ -163,7 +174,7 @@ BY_KERNEL = {
     "sm90_w4a16_small_m_kernel": {
         "4 bits, 3 tokens": ("gptq_matmul", FP16, gptq(3, 14336, 1280, shuffled=True)),
         "4 bits, 8 tokens, plain": ("gptq_matmul", FP16, gptq(8, 192, 768, group_size=256, bias=True)),
-        "4 bits, 13 tokens, deep": ("gptq_matmul", BF16, gptq(13, 256, 4480, shuffled=True)),
+        "4 bits, 13 tokens, deep": ("gptq_matmul", BF16, gptq(13, 288, 4480, shuffled=True)),
         "4 bits, 9 tokens, views": ("gptq_matmul", FP16, partial(gptq_views, tokens=9)),
     },
     "sm90_nvfp4_small_m_kernel": {
@@ -175,6 +186,7 @@ BY_KERNEL = {
         "4 bits, split along K": ("gptq_matmul", FP16, gptq(17, 6080, 4096, shuffled=True, bias=True)),
         "4 bits, four warpgroups": ("gptq_matmul", BF16, gptq(61, 28608, 512, group_size=256, shuffled=True)),
         "4 bits, 32 tokens, four warpgroups": ("gptq_matmul", FP16, gptq(32, 28672, 128)),
+        "4 bits, 1 token, groups of 32": ("gptq_matmul", BF16, gptq(1, 1368, 5472, group_size=32, shuffled=True)),
         "4 bits, split tiles of 64": ("gptq_matmul", BF16, gptq(500, 576, 4096, shuffled=True)),
         "4 bits, split tiles of 128": ("gptq_matmul", FP16, gptq(500, 1024, 14336)),
         "4 bits, split tiles of 256": ("gptq_matmul", BF16, gptq(4001, 64, 14336, bias=True)),
@@ -183,6 +195,16 @@ BY_KERNEL = {
         "4 bits, overlapping tiles": ("gptq_matmul", BF16, gptq(1801, 4032, 640, bias=True)),
         "4 bits, 150 tokens, views": ("gptq_matmul", FP16, partial(gptq_views, tokens=150)),
         "4 bits, act-order": ("gptq_matmul", FP16, act_order),
+        "4 bits, odd sizes": ("gptq_matmul", BF16, gptq(70, 1368, 2888, group_size=32, shuffled=True, bias=True)),
+        "AWQ, 1 token, deep": ("awq_matmul", BF16, awq(1, 1024, 14336)),
+        "AWQ, 8 tokens, views": ("awq_matmul", FP16, partial(awq_views, tokens=8)),
+        "AWQ, 16 tokens, one group": ("awq_matmul", FP16, awq(16, 18944, 1376, group_size=1376)),
+        "AWQ, 29 tokens, groups of 32": ("awq_matmul", BF16, awq(29, 2880, 2880, group_size=32, bias=True)),
+        "AWQ, split along K": ("awq_matmul", FP16, awq(48, 2880, 2880, group_size=64, bias=True)),
+        "AWQ, four warpgroups": ("awq_matmul", BF16, awq(61, 28608, 512, group_size=256)),
+        "AWQ, three warpgroups": ("awq_matmul", FP16, awq(1000, 6144, 640)),
+        "AWQ, overlapping tiles": ("awq_matmul", BF16, awq(1801, 4032, 640, group_size=64, bias=True)),
+        "AWQ, odd sizes": ("awq_matmul", FP16, awq(150, 1368, 1368, group_size=1368)),
     },
 }
 CASES = {name: case for cases in BY_KERNEL.values() for name, case in cases.items()}

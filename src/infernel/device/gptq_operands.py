@@ -252,8 +252,8 @@ def load_awq(weight: GroupQuantized, window: Window, start: tl.tensor, BLOCK_K: 
     LAYOUT: tl.constexpr = weight.layout
     ROWS: tl.constexpr = window.rows.shape[0]
     eights = consecutive(window.matrix, window.first // 8, LAYOUT.n // 8, ROWS // 8)
-    shift = _awq_place(tl.arange(0, 8))[None, :, None]
-    zero, scale = _load_groups(weight, window, start, _awq_place(window.rows), BLOCK_K)
+    shift = awq_place(tl.arange(0, 8))[None, :, None]
+    zero, scale = _load_groups(weight, window, start, awq_place(window.rows), BLOCK_K)
     # The tensor cores want neighbours along K in one register. `dequantize_awq`, whose tiles are short, does not.
     if BLOCK_K >= 64:
         column = start + 2 * tl.arange(0, BLOCK_K // 2)
@@ -266,5 +266,5 @@ def load_awq(weight: GroupQuantized, window: Window, start: tl.tensor, BLOCK_K: 
 
 
 @triton.jit
-def _awq_place(row: tl.tensor) -> tl.tensor:
+def awq_place(row: tl.tensor) -> tl.tensor:
     return (row >> 3) * 32 + (row & 6) * 2 + (row & 1) * 16

@@ -1,81 +1,64 @@
-"""Hopper's warp-specialised W4A16 GEMM for a GPTQ weight, in Gluon.
+"""Hopper's warp-specialised W4A16 GEMM for a GPTQ or AWQ weight, in Gluon.
 
 A producer warpgroup copies tiles. Each consumer warpgroup decodes 64 rows of the weight into WGMMA's left operand,
-which may be in registers. A thread holds rows `r` and `r + 8` of that operand, and gives them to neighbours along N, so
-that one access reads or writes both.
+which may be in registers.
 """
 
-from dataclasses import dataclass
-from itertools import product
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from infernel.device.gptq_operands import dequantize_in_ptx, pair_of
-from infernel.device.operands import Window, split_halves
-from infernel.device.pdl import await_inputs, prefetch
+from infernel.device.operands import Window, with_rows
+from infernel.device.pdl import await_inputs
 from infernel.device.pipeline import (
-    LINES,
     Pipeline,
     consumer_release,
     consumer_wait,
-    copy_async,
-    copy_rows,
     finish_copies,
+    lines,
     make_pipeline,
     make_tiles,
-    make_vectors,
     mma_layout,
     producer_acquire,
     producer_commit_copies,
 )
-from infernel.gemm import sm90_w4a16_operands
+from infernel.gemm import sm90_w4a16_cost, sm90_w4a16_operands
 from infernel.gemm.epilogue_device import Epilogue, apply_epilogue
 from infernel.gemm.lowering import Gemm, lowered
 from infernel.gemm.scheduler_device import persistent_programs, swizzle_tile
+from infernel.gemm.sm90_w4a16_device import (
+    Group,
+    copy_groups,
+    copy_tile,
+    copy_words,
+    decode,
+    in_column_order,
+    limit,
+    make_group_tiles,
+    make_word_tiles,
+    prefetch_words,
+    read_group,
+)
 from infernel.gemm.split_k_kernel import plan_split_k
-from infernel.gemm.tuning import SM90_W4A16, W4A16Tile
-from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
+from infernel.gemm.tuning import W4A16Config
+from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Feature, Target
 from infernel.runtime.variants import Variant
 
 WARPGROUP_N, BLOCK_K = gl.constexpr(sm90_w4a16_operands.WARPGROUP_N), gl.constexpr(sm90_w4a16_operands.BLOCK_K)
 HALF_K = gl.constexpr(sm90_w4a16_operands.BLOCK_K // 2)
-MAX_BLOCK_N = gl.constexpr(256)
-MAX_MASKED_M = gl.constexpr(128)
-"""A mask for more rows would not fit the producer's registers, so a last tile of more overlaps the one before it."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class W4A16Config:
-    block_m: int
-    consumers: int
-    """Warpgroups, which lie side by side along N."""
-    split_k: int
-    num_stages: int
-    group_m: int
-    prefetch_steps: int
-    """Of the weight, into L2 while the kernel before still runs."""
-    consumer_registers: int
-    producer_registers: int
+MAX_MASKED_M = gl.constexpr(sm90_w4a16_cost.MAX_MASKED_M)
 
 
 class Stages(NamedTuple):
     x: gl.shared_memory_descriptor
     """Two halves of K to a stage."""
     words: gl.shared_memory_descriptor
-    """A tile for each consumer to a stage."""
+    """A stage has one tile for all consumers, or one for each if they are three."""
     scales: gl.shared_memory_descriptor
     zeros: gl.shared_memory_descriptor
-
-
-class Group(NamedTuple):
-    """Both are `[1, N, 1]`."""
-
-    zero: gl.tensor
-    scale: gl.tensor
 
 
 class OpenStage(NamedTuple):
@@ -86,19 +69,17 @@ class OpenStage(NamedTuple):
 
 
 @gluon.constexpr_function
-def _pairs_layout() -> gl.DistributedLinearLayout:
-    """Of `[words along K, N, pairs of a word]`. Four threads read each word, and each takes one pair."""
-    registers = [[0, 1, 0], [1, 0, 0], [2, 0, 0], [4, 0, 0]]
-    lanes = [[0, 0, 1], [0, 0, 2], [0, 2, 0], [0, 4, 0], [0, 8, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[0, 16, 0], [0, 32, 0]], [], [8, 64, 4])
-
-
-@gluon.constexpr_function
 def _result_layout(block_m: int) -> gl.DistributedLinearLayout:
-    """Of `[M, N]`."""
+    """Of `[M, N]`, for GPTQ. One access writes both of a thread's columns."""
     registers = [[0, 1], [1, 0], *([1 << bit, 0] for bit in range(3, block_m.bit_length() - 1))]
     lanes = [[2, 0], [4, 0], [0, 2], [0, 4], [0, 8]]
     return gl.DistributedLinearLayout(registers, lanes, [[0, 16], [0, 32]], [], [block_m, 64])
+
+
+@gluon.constexpr_function
+def _steps(steps: int, split_k: int) -> int:
+    """Of each split. The last one's may reach past K."""
+    return -(-steps // split_k)
 
 
 @gluon.constexpr_function
@@ -126,53 +107,55 @@ def _tile_count(m: gl.tensor, CONFIG: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
 def _producer(pipeline: Pipeline, sources: gl.tuple, CONFIG: gl.constexpr, LAYOUT: gl.constexpr) -> None:
     x, words, scales, zeros, m = sources
     x_tiles, word_tiles, scale_rows, zero_rows = pipeline.tiles
-    WORDS: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
-    STEPS: gl.constexpr = LAYOUT.steps // CONFIG.split_k
-    row = gl.arange(0, CONFIG.block_m, gl.SliceLayout(1, LINES))
-    word = gl.arange(0, BLOCK_K // 8, gl.SliceLayout(1, WORDS))
-    pair = gl.arange(0, MAX_BLOCK_N, gl.BlockedLayout([2], [32], [4], [0]))
-    eight = gl.arange(0, MAX_BLOCK_N // 8, gl.BlockedLayout([1], [32], [4], [0]))
+    STEPS: gl.constexpr = _steps(LAYOUT.steps, CONFIG.split_k)
+    COVERED_K: gl.constexpr = CONFIG.split_k * STEPS * BLOCK_K
+    BLOCK_N: gl.constexpr = CONFIG.consumers * WARPGROUP_N
+    PARTS: gl.constexpr = word_tiles.shape[0] // CONFIG.num_stages
     count = 0
     for tile in range(gl.program_id(0), _tile_count(m, CONFIG, LAYOUT), gl.num_programs(0)):
         first_m, first_n, split = _tile_origin(tile, m, CONFIG, LAYOUT)
-        x_rows = x + first_m.to(gl.int64) * LAYOUT.x_stride + row.to(gl.int64) * LAYOUT.x_stride
         for step in range(split * STEPS, (split + 1) * STEPS):
-            stage, group = producer_acquire(pipeline, count), gl.cast(step // LAYOUT.steps_per_group, gl.int64)
-            word_rows = (
-                words + gl.cast(step, gl.int64) * (BLOCK_K // 8 * LAYOUT.word_stride) + word * LAYOUT.word_stride
-            )
-            for consumer in gl.static_range(CONFIG.consumers):
-                first = gl.minimum(first_n + consumer * WARPGROUP_N, LAYOUT.n - WARPGROUP_N)
-                copy_rows(
-                    word_tiles.index(CONFIG.consumers * stage + consumer),
-                    word_rows + gl.multiple_of(first, WARPGROUP_N),
-                )
+            stage, first_k = producer_acquire(pipeline, count), step * BLOCK_K
+            for part in gl.static_range(PARTS):
+                target = word_tiles.index(PARTS * stage + part)
+                copy_words(target, words, first_k, first_n + part * WARPGROUP_N, COVERED_K, BLOCK_N, LAYOUT)
             for half in gl.static_range(2):
-                target, rows = x_tiles.index(2 * stage + half), x_rows + step * BLOCK_K + half * HALF_K
-                copy_rows(target, rows, row < m - first_m if CONFIG.block_m <= MAX_MASKED_M else None)
-            copy_async(
-                scale_rows.index(stage),
-                scales + group * LAYOUT.scale_stride + first_n + pair,
-                first_n + pair < LAYOUT.n,
+                copy_tile(
+                    x_tiles.index(2 * stage + half),
+                    x,
+                    first_m,
+                    first_k + half * HALF_K,
+                    m if CONFIG.block_m <= MAX_MASKED_M else None,
+                    limit(LAYOUT.k, COVERED_K),
+                    LAYOUT.x_stride,
+                )
+            copy_groups(
+                scale_rows.index(stage), zero_rows.index(stage), scales, zeros, first_k, first_n, COVERED_K, LAYOUT
             )
-            in_row = first_n // 8 + eight
-            copy_async(zero_rows.index(stage), zeros + group * LAYOUT.zero_stride + in_row, in_row < LAYOUT.n // 8)
             producer_commit_copies(pipeline, stage)
             count += 1
     finish_copies()
 
 
 @gluon.jit
-def _read_group(pipeline: Pipeline, stage: gl.tensor, CONSUMER: gl.constexpr, LAYOUT: gl.constexpr) -> Group:
-    ALONG_N: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(2, _pairs_layout()))
-    EIGHTS: gl.constexpr = gl.DistributedLinearLayout(
-        [[0, 1]], [[0, 0], [0, 0], [0, 2], [0, 4], [1, 0]], [[2, 0], [4, 0]], [], [8, 8]
-    )
-    scale = pipeline.tiles.scales.index(stage).slice(CONSUMER * WARPGROUP_N, WARPGROUP_N).load(ALONG_N)
-    packed = pipeline.tiles.zeros.index(stage).slice(CONSUMER * 8, 8).load(gl.SliceLayout(1, EIGHTS))
-    codes = (packed[:, None] >> 4 * gl.arange(0, 8, gl.SliceLayout(0, EIGHTS))[None, :]) & 15
-    zero = gl.convert_layout(codes.reshape(WARPGROUP_N), ALONG_N, assert_trivial=True) + LAYOUT.zero_offset
-    return Group(zero[None, :][:, :, None], scale[None, :][:, :, None])
+def _operand_like(CONFIG: gl.constexpr) -> gl.tensor:
+    """Of half a stage."""
+    return gl.zeros((WARPGROUP_N, HALF_K), gl.int16, gl.DotOperandLayout(0, mma_layout(CONFIG.block_m), 2))
+
+
+@gluon.jit
+def _read_group(
+    pipeline: Pipeline,
+    stage: gl.tensor,
+    HALF: gl.constexpr,
+    CONSUMER: gl.constexpr,
+    CONFIG: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> Group:
+    SPANS: gl.constexpr = max(HALF_K // LAYOUT.span, 1)
+    scales = pipeline.tiles.scales.index(stage).slice(HALF * SPANS, SPANS).slice(CONSUMER * WARPGROUP_N, WARPGROUP_N, 1)
+    zeros = pipeline.tiles.zeros.index(stage).slice(HALF * SPANS, SPANS).slice(CONSUMER * 8, 8, 1)
+    return read_group(scales, zeros, _operand_like(CONFIG), LAYOUT)
 
 
 @gluon.jit
@@ -186,19 +169,12 @@ def _decode(
     LAYOUT: gl.constexpr,
 ) -> gl.tensor:
     """One half of a stage, as the left operand."""
-    PAIRS: gl.constexpr = _pairs_layout()
-    words = (
-        pipeline.tiles.words.index(CONFIG.consumers * stage + CONSUMER)
-        .slice(8 * HALF, 8)
-        .load(gl.SliceLayout(2, PAIRS))
-    )
-    pair = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(0, PAIRS)))[None, :][None, :, :]
-    zero, scale = group
-    values = split_halves(
-        dequantize_in_ptx(pair_of(words[:, :, None], pair, 4, LAYOUT.shuffled), zero, scale, 4), scale.dtype
-    )
-    rows = values.reshape(8, 4, 8, 2, 8).permute(1, 3, 2, 0, 4).reshape(WARPGROUP_N, HALF_K)
-    return gl.convert_layout(rows, gl.DotOperandLayout(0, mma_layout(CONFIG.block_m), 2), assert_trivial=True)
+    PARTS: gl.constexpr = pipeline.tiles.words.shape[0] // CONFIG.num_stages
+    ROWS: gl.constexpr = HALF_K // LAYOUT.k_per_word
+    COLUMNS: gl.constexpr = WARPGROUP_N // LAYOUT.n_per_word
+    tile = pipeline.tiles.words.index(PARTS * stage + CONSUMER % PARTS)
+    words = tile.slice(HALF * ROWS, ROWS).slice(CONSUMER // PARTS * COLUMNS, COLUMNS, 1)
+    return decode(words, group, _operand_like(CONFIG), LAYOUT)
 
 
 @gluon.jit
@@ -206,7 +182,7 @@ def _open_stage(
     pipeline: Pipeline, count: gl.tensor, CONSUMER: gl.constexpr, CONFIG: gl.constexpr, LAYOUT: gl.constexpr
 ) -> OpenStage:
     stage = consumer_wait(pipeline, count)
-    group = _read_group(pipeline, stage, CONSUMER, LAYOUT)
+    group = _read_group(pipeline, stage, 0, CONSUMER, CONFIG, LAYOUT)
     return OpenStage(stage, group, _decode(pipeline, stage, group, 0, CONSUMER, CONFIG, LAYOUT))
 
 
@@ -222,6 +198,8 @@ def _issue_mmas(
     """The second half is decoded during the first's WGMMA."""
     stage, group, first = opened
     acc = warpgroup_mma(first, pipeline.tiles.x.index(2 * stage).permute((1, 0)), acc, is_async=True)
+    if LAYOUT.span < BLOCK_K:
+        group = _read_group(pipeline, stage, 1, CONSUMER, CONFIG, LAYOUT)
     second = _decode(pipeline, stage, group, 1, CONSUMER, CONFIG, LAYOUT)
     return warpgroup_mma(second, pipeline.tiles.x.index(2 * stage + 1).permute((1, 0)), acc, is_async=True)
 
@@ -234,7 +212,7 @@ def _mainloop(
 
     Where WGMMAs take longer than decoding, a stage is opened during the last WGMMA of the one before.
     """
-    STEPS: gl.constexpr = LAYOUT.steps // CONFIG.split_k
+    STEPS: gl.constexpr = _steps(LAYOUT.steps, CONFIG.split_k)
     acc = gl.zeros((WARPGROUP_N, CONFIG.block_m), gl.float32, mma_layout(CONFIG.block_m))
     if CONFIG.block_m >= 128:
         opened = _open_stage(pipeline, count, CONSUMER, CONFIG, LAYOUT)
@@ -259,29 +237,41 @@ def _mainloop(
 
 
 @gluon.jit
+def _windows(result: gl.tensor, rows: gl.tensor, first_n: gl.tensor, LAYOUT: gl.constexpr) -> gl.tuple:
+    """Along M from the tile's first row, and along N."""
+    row = gl.arange(0, result.shape[0], gl.SliceLayout(1, result.type.layout))
+    column = gl.arange(0, WARPGROUP_N, gl.SliceLayout(0, result.type.layout))
+    is_column = column < (LAYOUT.n - first_n if LAYOUT.n % WARPGROUP_N else WARPGROUP_N)
+    return Window(0, row, row < rows, 0), Window(0, first_n + column, is_column, 0)
+
+
+@gluon.jit
 def _consumer(
     pipeline: Pipeline, targets: gl.tuple, CONSUMER: gl.constexpr, CONFIG: gl.constexpr, LAYOUT: gl.constexpr
 ) -> None:
     """One warpgroup's columns of each tile. If K is split, `out` is the partial sums."""
     epilogue, out, m = targets
-    RESULT: gl.constexpr = _result_layout(CONFIG.block_m)
     count = 0
     for tile in range(gl.program_id(0), _tile_count(m, CONFIG, LAYOUT), gl.num_programs(0)):
         acc = _mainloop(pipeline, count, CONSUMER, CONFIG, LAYOUT)
-        count += LAYOUT.steps // CONFIG.split_k
-        by_row = acc.reshape(4, 2, 8, CONFIG.block_m).permute(3, 0, 2, 1).reshape(CONFIG.block_m, WARPGROUP_N)
-        result = gl.convert_layout(by_row, RESULT, assert_trivial=True)
+        count += _steps(LAYOUT.steps, CONFIG.split_k)
         first_m, first_n, split = _tile_origin(tile, m, CONFIG, LAYOUT)
-        row, first_n = gl.arange(0, CONFIG.block_m, gl.SliceLayout(1, RESULT)), first_n + CONSUMER * WARPGROUP_N
-        column = first_n + gl.arange(0, WARPGROUP_N, gl.SliceLayout(0, RESULT))
+        first_n += CONSUMER * WARPGROUP_N
         if first_n < LAYOUT.n:
-            is_row = row < m - first_m
+            result = in_column_order(acc, LAYOUT).permute(1, 0)
             if CONFIG.split_k == 1:
-                result = apply_epilogue(
-                    result, epilogue, Window(0, first_m + row, is_row, 0), Window(0, column, column >= 0, 0)
-                )
-            lines = out + first_m.to(gl.int64) * LAYOUT.out_stride + split * LAYOUT.n + row * LAYOUT.out_stride
-            gl.store(lines[:, None] + column[None, :], result, is_row[:, None])
+                m_own, n_own = _windows(result, m - first_m, first_n, LAYOUT)
+                result = apply_epilogue(result, epilogue, with_rows(m_own, first_m + m_own.rows), n_own)
+            result = result.to(out.dtype.element_ty)
+            if LAYOUT.is_awq:  # A thread's columns are not neighbours.
+                result = gl.convert_layout(result, lines(result.dtype.primitive_bitwidth))
+            else:
+                result = gl.convert_layout(result, _result_layout(CONFIG.block_m), assert_trivial=True)
+            m_window, n_window = _windows(result, m - first_m, first_n, LAYOUT)
+            rows = out + first_m.to(gl.int64) * LAYOUT.out_stride + split * LAYOUT.n + m_window.rows * LAYOUT.out_stride
+            gl.store(
+                rows[:, None] + n_window.rows[None, :], result, m_window.is_row[:, None] & n_window.is_row[None, :]
+            )
 
 
 @gluon.jit(do_not_specialize=["m"])
@@ -302,25 +292,20 @@ def sm90_w4a16_kernel(
     Decoding limits it for an M below 64, and the tensor cores do above.
     """
     x_tiles = make_tiles(x.dtype.element_ty, (2 * CONFIG.num_stages, CONFIG.block_m, HALF_K))
-    word_tiles = gl.allocate_shared_memory(
-        gl.int32,
-        (CONFIG.consumers * CONFIG.num_stages, BLOCK_K // 8, WARPGROUP_N),
-        gl.SwizzledSharedLayout(1, 1, 1, [1, 0]),
-    )
-    scale_rows = make_vectors(scales.dtype.element_ty, (CONFIG.num_stages, MAX_BLOCK_N))
-    zero_rows = make_vectors(gl.int32, (CONFIG.num_stages, MAX_BLOCK_N // 8))
+    BLOCK_N: gl.constexpr = CONFIG.consumers * WARPGROUP_N
+    PARTS: gl.constexpr = 3 if CONFIG.consumers == 3 else 1
+    word_tiles = make_word_tiles(PARTS * CONFIG.num_stages, BLOCK_K, BLOCK_N // PARTS, LAYOUT)
+    COVERED_N: gl.constexpr = 4 * WARPGROUP_N if CONFIG.consumers == 3 else BLOCK_N
+    scale_rows, zero_rows = make_group_tiles(x.dtype.element_ty, CONFIG.num_stages, BLOCK_K, COVERED_N, LAYOUT)
     pipeline = make_pipeline(
         Stages(x_tiles, word_tiles, scale_rows, zero_rows), CONFIG.num_stages, CONSUMERS=CONFIG.consumers
     )
     if PDL:
-        STEPS: gl.constexpr = LAYOUT.steps // CONFIG.split_k
+        STEPS: gl.constexpr = _steps(LAYOUT.steps, CONFIG.split_k)
         _, first_n, split = _tile_origin(gl.program_id(0), m, CONFIG, LAYOUT)
-        line = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-        column = gl.minimum(first_n + gl.minimum(line % 8, 2 * CONFIG.consumers - 1) * 32, LAYOUT.n - 32)
-        for step in gl.static_range(min(CONFIG.prefetch_steps, STEPS)):
-            prefetch(
-                words + ((split * STEPS + step) * (BLOCK_K // 8) + line // 8).to(gl.int64) * LAYOUT.word_stride + column
-            )
+        prefetch_words(
+            words, split * STEPS * BLOCK_K, first_n, min(CONFIG.prefetch_steps, STEPS) * BLOCK_K, BLOCK_N, LAYOUT
+        )
     await_inputs(PDL)
     sources, targets = (x, words, scales, zeros, m), (epilogue, out, m)
     CONSUMERS: gl.constexpr = CONFIG.consumers
@@ -337,43 +322,6 @@ def sm90_w4a16_kernel(
     )
 
 
-def _configure(gemm: Gemm, target: Target) -> W4A16Config:
-    """The quickest by an estimate, in which a last wave that is partly filled costs as much as any other.
-
-    It depends only on the power of two that holds M, so a warm-up meets every kernel.
-    """
-    tuning, steps = SM90_W4A16[target], gemm.k // BLOCK_K.value
-    m = next_power_of_2(max(gemm.m, min(tile.block_m for tile in tuning.tiles)))
-
-    def microseconds(tile: W4A16Tile, consumers: int, split_k: int) -> float:
-        tiles = m // tile.block_m * ceil_div(gemm.n, consumers * WARPGROUP_N.value) * split_k
-        mainloop = steps // split_k * consumers * tile.step_microseconds
-        each = mainloop + tuning.tile_microseconds + tile.block_m / tuning.stored_rows_per_microsecond
-        reduction = tuning.reduce_microseconds + split_k * m * gemm.n / tuning.partial_sums_per_microsecond
-        return ceil_div(tiles, target.sm_count) * each + (reduction if split_k > 1 else 0)
-
-    # A tile with no mask must be filled by every M of the size class.
-    tiles = [tile for tile in tuning.tiles if tile.block_m <= (m // 2 if tile.block_m > MAX_MASKED_M.value else m)]
-    choices = [
-        (tile, consumers, split_k)
-        for tile, consumers, split_k in product(tiles, tuning.consumer_registers, tuning.split_k_choices)
-        if consumers <= tile.max_consumers and steps % split_k == 0
-    ]
-    tile, consumers, split_k = min(choices, key=lambda choice: microseconds(*choice))
-    # Tiles of x and of the weight, and room for the scales, zero points and barriers.
-    stage_bytes = BLOCK_K.value * (2 * tile.block_m + consumers * WARPGROUP_N.value // 2) + 1024
-    return W4A16Config(
-        block_m=tile.block_m,
-        consumers=consumers,
-        split_k=split_k,
-        num_stages=min(target.shared_memory // stage_bytes, tuning.max_stages),
-        group_m=tuning.group_m,
-        prefetch_steps=tuning.prefetch_steps,
-        consumer_registers=tuning.consumer_registers[consumers],
-        producer_registers=tuning.producer_registers,
-    )
-
-
 def _plan(gemm: Gemm, target: Target, config: W4A16Config) -> Plan:
     partials, reduction = plan_split_k(gemm, config.split_k, target)
     out_stride = gemm.out.stride(0) if partials is None else config.split_k * gemm.n
@@ -387,6 +335,6 @@ HOPPER_W4A16 = Variant(
     needs=Feature.WGMMA,
     batch_invariant=False,
     declines=lowered(sm90_w4a16_operands.declines),
-    configure=lowered(_configure),
+    configure=lowered(sm90_w4a16_cost.cheapest_config),
     plan=lowered(_plan),
 )

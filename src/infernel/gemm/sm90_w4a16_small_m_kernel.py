@@ -44,7 +44,7 @@ def _load(weight: gl.tuple, first: gl.tensor, WARPS: gl.constexpr, LAYOUT: gl.co
     words, scales, zeros = weight
     warp, word, lane = indices(WARPS, BLOCK_K // 8, BLOCK_N, gl.SliceLayout(3, _pairs_layout(WARPS)))
     step = first + warp
-    group, used = (step // LAYOUT.steps_per_group).to(gl.int64), step < LAYOUT.steps
+    group, used = (step // LAYOUT.spans_per_group).to(gl.int64), step < LAYOUT.steps
     return (
         gl.load(
             words + step.to(gl.int64) * (BLOCK_K // 8 * LAYOUT.word_stride) + (word * LAYOUT.word_stride + lane),
@@ -99,7 +99,11 @@ def sm90_w4a16_small_m_kernel(
 
 
 def _declines(gemm: Gemm, target: Target) -> str | None:
-    return sm90_w4a16_operands.declines(gemm, target) or declines_m(gemm)
+    if reason := sm90_w4a16_operands.declines(gemm, target) or declines_m(gemm):
+        return reason
+    if gemm.k % BLOCK_K.value or gemm.n % BLOCK_N.value or gemm.weight.arguments.layout.span < BLOCK_K.value:
+        return f"weight's K or group_size is not a multiple of {BLOCK_K.value}, or its N of {BLOCK_N.value}"
+    return None
 
 
 def _plan(gemm: Gemm, target: Target, config: SmallMConfig) -> Plan:

@@ -244,24 +244,39 @@ SM90_SMALL_M = Table(sm_90=SmallMTuning(min_warps=4, resident_warps=16))
 
 
 @dataclass(frozen=True, kw_only=True)
-class W4A16Tile:
+class W4A16Config:
     block_m: int
-    step_microseconds: float
-    """Of one consumer, for 128 of K."""
+    consumers: int
+    """Warpgroups, which lie side by side along N."""
+    split_k: int
+    num_stages: int
+    group_m: int
+    prefetch_steps: int
+    """Of the weight, into L2 while the kernel before still runs."""
+    consumer_registers: int
+    producer_registers: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class W4A16Tile:
+    consumer_microseconds: float
+    """What each consumer adds to a step."""
     max_consumers: int
     """The most whose accumulators fit the registers."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class W4A16Tuning:
-    tiles: tuple[W4A16Tile, ...]
+    tiles: dict[int, W4A16Tile]
+    """By `block_m`."""
+    step_microseconds: float
+    """The latency of 128 of K that no consumer hides."""
     tile_microseconds: float
-    """To start a tile."""
-    stored_rows_per_microsecond: float
+    """To start and finish a tile."""
     reduce_microseconds: float
     """To start split-K's second kernel."""
     partial_sums_per_microsecond: float
-    split_k_choices: tuple[int, ...]
+    max_split_k: int
     consumer_registers: dict[int, int]
     """By the number of consumers. With the producer's, they add up to an SM's registers."""
     producer_registers: int
@@ -272,17 +287,18 @@ class W4A16Tuning:
 
 SM90_W4A16 = Table(
     sm_90=W4A16Tuning(
-        tiles=(
-            W4A16Tile(block_m=32, step_microseconds=0.19, max_consumers=4),
-            W4A16Tile(block_m=64, step_microseconds=0.24, max_consumers=4),
-            W4A16Tile(block_m=128, step_microseconds=0.42, max_consumers=3),
-            W4A16Tile(block_m=256, step_microseconds=0.7, max_consumers=2),
-        ),
-        tile_microseconds=1,
-        stored_rows_per_microsecond=128,
-        reduce_microseconds=1.5,
+        tiles={
+            16: W4A16Tile(consumer_microseconds=0.17, max_consumers=4),
+            32: W4A16Tile(consumer_microseconds=0.18, max_consumers=4),
+            64: W4A16Tile(consumer_microseconds=0.235, max_consumers=4),
+            128: W4A16Tile(consumer_microseconds=0.345, max_consumers=3),
+            256: W4A16Tile(consumer_microseconds=0.6, max_consumers=2),
+        },
+        step_microseconds=0.09,
+        tile_microseconds=0.4,
+        reduce_microseconds=1.6,
         partial_sums_per_microsecond=4e5,
-        split_k_choices=(1, 2, 4, 8),
+        max_split_k=8,
         consumer_registers={2: 224, 3: 152, 4: 104},
         producer_registers=56,
         max_stages=8,

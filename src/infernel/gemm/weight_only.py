@@ -178,6 +178,7 @@ class AwqMatmul(Call):
     group_size: int | None = None
 
     variants = (
+        "infernel.gemm.sm90_w4a16_kernel:HOPPER_W4A16",
         "infernel.gemm.sm90_gemm_kernel:HOPPER",
         "infernel.gemm.portable_kernel:DECODED",
         "infernel.gemm.portable_kernel:PORTABLE",

@@ -131,7 +131,7 @@ class InfernelInt8(Kernel, kernels.Int8ScaledMMLinearKernel):
 
 
 class InfernelWeightOnly(Kernel, kernels.MPLinearKernel):
-    """GPTQ, AWQ and compressed-tensors. All are repacked as shuffled GPTQ, which has the fastest kernels."""
+    """GPTQ, AWQ and compressed-tensors. vLLM gives all of them in GPTQ's layout, which is then shuffled."""
 
     kind = "weight-only"
     w_zp_name: str | None

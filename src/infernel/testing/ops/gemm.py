@@ -126,7 +126,9 @@ def _gptq_views(inputs: Inputs) -> Arguments:
 
 def awq_gemm(inputs: Inputs, shape: Shape, group_size: int = 128, bias: bool = False) -> Arguments:
     m, n, k = shape
-    weight = awq_weight(inputs, k, n, group_size)
+    weight = awq_weight(inputs, ceil_div(k, group_size) * group_size, n, group_size)
+    if k % group_size or group_size.bit_count() > 1:
+        weight |= {"weight": weight["weight"][:k], "group_size": group_size}
     return _with_result(inputs, shape, bias, x=inputs.normal(m, k), **weight)
 
 
