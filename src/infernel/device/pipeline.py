@@ -16,7 +16,7 @@ from infernel.runtime.view import Scratch
 copy_async = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
 tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
-_reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 synchronize = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
@@ -71,7 +71,7 @@ def as_boxes(tile: gl.shared_memory_descriptor, ROWS: gl.constexpr) -> gl.shared
     """A 16-bit tile as boxes of ROWS rows and up to 128 bytes: first down the tile, and then across."""
     COLUMNS: gl.constexpr = 64 if tile.shape[1] > 64 else tile.shape[1]
     COUNT: gl.constexpr = tile.shape[0] * tile.shape[1] // (ROWS * COLUMNS)
-    return _reinterpret(tile, tile.dtype, (COUNT, ROWS, COLUMNS), _swizzled(COLUMNS, 16))
+    return reinterpret(tile, tile.dtype, (COUNT, ROWS, COLUMNS), _swizzled(COLUMNS, 16))
 
 
 @gluon.jit

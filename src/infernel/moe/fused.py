@@ -10,7 +10,7 @@ from torch import Tensor
 from infernel.activation.gated import ACTIVATIONS
 from infernel.gemm.heuristics import MIN_BLOCK_M
 from infernel.gemm.scaled import BLOCK, MAX_INTEGER_K
-from infernel.moe.heuristics import MAX_BLOCK_M
+from infernel.moe.heuristics import MAX_BLOCK_SIZE
 from infernel.moe.narrow import NarrowRows
 from infernel.moe.pair_matmul import SWIGLU_OAI, PairMatmul
 from infernel.moe.pairs import check_first_expert, id_bound
@@ -128,7 +128,7 @@ class FusedMoe(Call):
         got = [self.down.shape[0], down.n, down.k]
         require(got == wanted, "down", f"have the experts, H and I of gate_up, {wanted}", got)
         check_tensor("ids", self.ids, INDICES, [self.x.shape[0], "top_k"])
-        check_slot_count(self.ids.numel(), self.gate_up.shape[0], MAX_BLOCK_M)
+        check_slot_count(self.ids.numel(), self.gate_up.shape[0], MAX_BLOCK_SIZE)
         check_tensor("weights", self.weights, FLOATS, self.ids.shape)
         check_tensor("out", self.out, self.x.dtype, self.x.shape)
         check_choice("activation", self.activation, (*ACTIVATIONS, SWIGLU_OAI))

@@ -10,6 +10,8 @@ from infernel.runtime.plan import clamp, next_power_of_2
 from infernel.runtime.target import Target
 
 MAX_BLOCK_M = 128
+MAX_BLOCK_SIZE = 256
+"""Of sorted pairs, for a kernel that skips a block's padding."""
 
 
 def planned_rows(row_count: int) -> int:
@@ -17,13 +19,13 @@ def planned_rows(row_count: int) -> int:
     return next_power_of_2(row_count)
 
 
-def choose_block_m(row_count: int, expert_count: int, target: Target) -> int:
+def choose_block_m(row_count: int, expert_count: int, target: Target, most: int = MAX_BLOCK_M) -> int:
     share = math.ceil(GROUPED_GEMM[target].headroom * planned_rows(row_count) / int(expert_count))
-    return block_m_for(target.planned_count(share, MIN_BLOCK_M))
+    return block_m_for(target.planned_count(share, MIN_BLOCK_M), most)
 
 
-def block_m_for(rows: int) -> int:
-    return clamp(next_power_of_2(rows), MIN_BLOCK_M, MAX_BLOCK_M)
+def block_m_for(rows: int, most: int = MAX_BLOCK_M) -> int:
+    return clamp(next_power_of_2(rows), MIN_BLOCK_M, most)
 
 
 def usual_grouped_tile(problem: Problem, is_gated: bool, target: Target) -> Tile:

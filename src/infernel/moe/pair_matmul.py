@@ -40,6 +40,7 @@ class PairMatmul(ExpertMatmul):
 
     variants = (
         "infernel.moe.sm90_pair_kernel:HOPPER",
+        "infernel.moe.sm90_packed_kernel:HOPPER_PACKED",
         "infernel.moe.grouped_kernel:LARGE_TILES",
         "infernel.moe.grouped_kernel:PORTABLE",
     )

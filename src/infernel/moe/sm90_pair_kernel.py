@@ -48,9 +48,12 @@ from infernel.gemm.sm90_gemm_device import (
 from infernel.gemm.sm90_gemm_kernel import declines_operands, fewest_m_tiles, plain_scale_step
 from infernel.gemm.sm90_tiled_device import summing_mainloop
 from infernel.gemm.tuning import SM90_GEMM, Sm90GemmConfig
+from infernel.moe.heuristics import planned_rows
 from infernel.moe.lowering import lower_grouped
 from infernel.moe.pair_matmul import PairMatmul
 from infernel.moe.scheduler_device import Blocks
+from infernel.moe.sm90_pair_device import expert_of, pairs_at, used_blocks
+from infernel.moe.tuning import GROUPED_GEMM
 from infernel.runtime.plan import Launch, Plan
 from infernel.runtime.target import Feature, Target
 from infernel.runtime.variants import Variant
@@ -72,28 +75,6 @@ class Layout:
 
 
 @gluon.jit
-def _tile_count(blocks: Blocks, block_count: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    total = gl.minimum(gl.maximum(gl.load(blocks.total), 0), block_count * BLOCK_M).to(gl.int32)
-    return gl.cdiv(total, BLOCK_M) * LAYOUT.n_tiles
-
-
-@gluon.jit
-def _expert(blocks: Blocks, block: gl.tensor) -> gl.tuple:
-    """And whether there is one."""
-    expert = gl.load(blocks.experts + block * blocks.layout.experts_stride)
-    is_expert = (expert >= 0) & (expert < blocks.layout.expert_count)
-    return gl.where(is_expert, expert, 0).to(gl.int32), is_expert
-
-
-@gluon.jit
-def _pairs(blocks: Blocks, slot: gl.tensor, pair_count: gl.tensor) -> gl.tuple:
-    """And which are no padding."""
-    pair = gl.load(blocks.pairs + slot.to(gl.int64) * blocks.layout.pairs_stride)
-    is_pair = (pair >= 0) & (pair < pair_count)
-    return gl.where(is_pair, pair, 0).to(gl.int32), is_pair
-
-
-@gluon.jit
 def _producer(
     pipeline: Pipeline,
     x: gl.tensor,
@@ -110,14 +91,14 @@ def _producer(
     x_tiles, weight_tiles, x_scales, weight_scales = pipeline.tiles
     lane = gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, lines(x_tiles.dtype.primitive_bitwidth)))
     count = 0
-    for tile in range(gl.program_id(0), _tile_count(blocks, block_count, LAYOUT), gl.num_programs(0)):
+    for tile in range(gl.program_id(0), used_blocks(blocks, block_count) * LAYOUT.n_tiles, gl.num_programs(0)):
         block, first_n = tile // LAYOUT.n_tiles, tile % LAYOUT.n_tiles * LAYOUT.tile_stride
-        expert, _ = _expert(blocks, block)
-        upper, is_upper = _pairs(blocks, block * BLOCK_M + lane, pair_count)
-        lower, is_lower = _pairs(blocks, block * BLOCK_M + WARPGROUP_M + lane, pair_count)
+        expert, _ = expert_of(blocks, block)
+        upper, is_upper = pairs_at(blocks, block * BLOCK_M + lane, pair_count)
+        lower, is_lower = pairs_at(blocks, block * BLOCK_M + WARPGROUP_M + lane, pair_count)
         upper, lower = upper // OPTIONS.rows_per_x, lower // OPTIONS.rows_per_x
         if scales is not None:
-            pair, _is_pair = _pairs(blocks, block * BLOCK_M + gl.arange(0, BLOCK_M, FOUR_WARPS), pair_count)
+            pair, _is_pair = pairs_at(blocks, block * BLOCK_M + gl.arange(0, BLOCK_M, FOUR_WARPS), pair_count)
             x_scale = scales.x + (pair // OPTIONS.rows_per_scale).to(gl.int64) * scales.x_row_stride
             n_block = (first_n + gl.arange(0, 2, FOUR_WARPS) * LAYOUT.half_stride) // SCALE_BLOCK
             weight_scale = (
@@ -170,7 +151,7 @@ def _consumer(
     if CONSUMER == 1 and IS_SCALED:
         ping_pong_signal(CONSUMER)
     count = 0
-    for tile in range(gl.program_id(0), _tile_count(blocks, block_count, LAYOUT), gl.num_programs(0)):
+    for tile in range(gl.program_id(0), used_blocks(blocks, block_count) * LAYOUT.n_tiles, gl.num_programs(0)):
         if IS_SCALED:
             left, right = block_scaled_mainloop(pipeline, count, CONSUMER, LAYOUT)
         else:
@@ -178,8 +159,8 @@ def _consumer(
         count += LAYOUT.steps
         block, first_n = tile // LAYOUT.n_tiles, tile % LAYOUT.n_tiles * LAYOUT.tile_stride
         slot = block * BLOCK_M + CONSUMER * WARPGROUP_M + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, LINES))
-        pair, is_pair = _pairs(blocks, slot, pair_count)
-        _, is_expert = _expert(blocks, block)
+        pair, is_pair = pairs_at(blocks, slot, pair_count)
+        _, is_expert = expert_of(blocks, block)
         rows = out + first_n + pair.to(gl.int64) * LAYOUT.out_stride
         if OPTIONS.activation is None:
             _store(rows, is_pair, is_expert, left)
@@ -248,7 +229,9 @@ def _declines(call: PairMatmul, target: Target) -> str | None:
 
 
 def _defers(call: PairMatmul, target: Target) -> str | None:
-    problem = lower_grouped(call, target).problem(target)
+    problem, share = lower_grouped(call, target).problem(target), GROUPED_GEMM[target].hopper_above_share
+    if call.weight_scales is None and planned_rows(call.pair_count()) <= share * call.weight.shape[0]:
+        return f"the experts average at most {share} pairs"
     return "x has too few rows to fill the GPU" if problem.batch < fewest_m_tiles(problem.n, target) else None
 
 

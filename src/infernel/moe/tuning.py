@@ -1,6 +1,6 @@
 """The tuned numbers of the mixture-of-experts ops."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from infernel.gemm.tuning import Tile
 from infernel.runtime.variants import Table
@@ -21,6 +21,8 @@ class GroupedGemmTuning:
     fp32: Tile
     """Without tensor cores, each thread holds its operands in registers."""
     group_m: int
+    hopper_above_share: int
+    """Of pairs for an expert, with 16-bit operands. Up to it, the portable kernel reads the weights faster."""
 
 
 GROUPED_GEMM = Table(
@@ -33,7 +35,54 @@ GROUPED_GEMM = Table(
         ),
         fp32=Tile(max_block_m=64, block_n=64, block_k=16, num_warps=4, num_stages=2),
         group_m=4,
+        hopper_above_share=128,
     )
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedTile:
+    """Of Hopper's GEMM for 4-bit experts."""
+
+    consumers: int
+    programs_per_sm: int
+    block_k: int
+    max_stages: int
+    min_block_m: int
+    """The narrowest WGMMA that a partly filled block may take."""
+    counts_tiles: bool
+    """Whether programs take tiles from a counter. That costs a launch, and pays where tiles differ in cost."""
+    permuted: bool
+    """Whether x is gathered 4 bytes at a time, in the order that is cheapest to decode."""
+    consumer_registers: int
+    producer_registers: int
+
+
+_FEW_PAIRS = PackedTile(
+    consumers=3,
+    programs_per_sm=1,
+    block_k=256,
+    max_stages=8,
+    min_block_m=16,
+    counts_tiles=False,
+    permuted=True,
+    consumer_registers=136,
+    producer_registers=104,
+)
+_MANY_PAIRS = replace(
+    _FEW_PAIRS,
+    consumers=2,
+    block_k=64,
+    min_block_m=32,
+    counts_tiles=True,
+    permuted=False,
+    consumer_registers=208,
+    producer_registers=88,
+)
+SM90_MXFP4 = Table(sm_90={16: _FEW_PAIRS, 256: _MANY_PAIRS})
+"""By the size of a block. With 32 and 64, the portable kernel is faster."""
+SM90_GPTQ = Table(
+    sm_90={16: replace(_FEW_PAIRS, consumers=1, programs_per_sm=3, consumer_registers=96, producer_registers=64)}
 )
 
 
