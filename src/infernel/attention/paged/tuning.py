@@ -40,7 +40,7 @@ class PortableTuning:
     """With a softcap, ALiBi, or an fp8 or transposed cache."""
     widest_decode: PagedConfig
     widest: PagedConfig
-    """These two are for heads wider than 256. They are sized by the registers, and have not been timed."""
+    """These two are for heads wider than 256. They are sized by the registers, and have not been swept."""
     fp32: PagedConfig
 
 
