@@ -119,7 +119,7 @@ def test_a_layer_of_experts_with_short_last_groups(device):
 def test_hoppers_kernels_are_planned_with_the_stated_size(tokens):
     pytest.importorskip("triton")
     arguments = gemm.gptq_gemm(Inputs("meta", torch.float16), (tokens, 256, 1152), group_size=512)
-    assert launches_of(partial(infernel.gptq_matmul, **arguments), H100)[0].arguments["LAYOUT"].steps_per_group == 4
+    assert launches_of(partial(infernel.gptq_matmul, **arguments), H100)[0].arguments["LAYOUT"].spans_per_group == 4
 
 
 @pytest.mark.gpu
