@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from infernel.runtime.plan import TmaDescriptor
+from infernel.runtime.plan import TmaDescriptor, ceil_div
 from infernel.runtime.view import Scratch
 
 copy_async = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
@@ -35,6 +35,11 @@ def tma_descriptor(
     layout = gl.NVMMASharedLayout(min(128, int(box[1]) * buffer.dtype.itemsize), 8 * buffer.dtype.itemsize, 2)
     describe = partial(TensorDescriptor, block_shape=[*map(int, box)], layout=layout)
     return TmaDescriptor(buffer, tuple(shape), (row_stride, 1), describe)
+
+
+def register_limit(consumers: int, consumer_registers: int, producer_registers: int) -> dict[str, int]:
+    """A launch's options. Without them Triton gives a warp-specialised kernel all of an SM's registers."""
+    return {"maxnreg": 8 * ceil_div(consumers * consumer_registers + producer_registers, 8 * (consumers + 1))}
 
 
 @gluon.constexpr_function

@@ -97,6 +97,6 @@ def _quickest(problem: Problem, low: int, target: Target, allows_wide: bool) -> 
     samples = [replace(problem, m=problem.m - (problem.m - low) * third // 3) for third in range(3)]
     choices: list[Sm90Tiling | None] = [*tilings(problem, target)]
     if allows_wide:
-        choices = [x if x and (x.block_m, x.block_n, x.split_k) != (WIDE_M, WIDE_N, 1) else None for x in choices]
-        choices.append(None)
+        # On that tile, `sm90_gemm_kernel` is the quicker of the two.
+        choices = [x for x in choices if x and (x.block_m, x.block_n, x.split_k) != (WIDE_M, WIDE_N, 1)] + [None]
     return min(choices, key=lambda choice: sum(microseconds(choice, sample, target) for sample in samples))

@@ -25,6 +25,7 @@ from infernel.device.pipeline import (
     ping_pong_wait,
     producer_acquire,
     producer_commit_copies,
+    register_limit,
     tma_descriptor,
     tma_load,
 )
@@ -348,9 +349,7 @@ def _plan(gemm: Gemm, target: Target, tiling: Sm90Tiling) -> Plan:
         "TILING": replace(tiling, split_k=min(split_k, 2)),  # Only whether K is split is compiled in.
     }
     programs = persistent_programs(gemm.problem().tile_count(tiling.block_m, tiling.block_n) * split_k, target)
-    # Unless it is told, Triton gives a warp-specialised kernel all of an SM's registers.
-    registers = _consumers(tiling) * tiling.consumer_registers + tiling.producer_registers
-    options = {"maxnreg": 8 * ceil_div(registers, 8 * (_consumers(tiling) + 1))}
+    options = register_limit(_consumers(tiling), tiling.consumer_registers, tiling.producer_registers)
     return [Launch(sm90_tiled_gemm_kernel, (programs,), arguments, options=options), *reduction]
 
 

@@ -27,6 +27,7 @@ from infernel.device.pipeline import (
     producer_acquire,
     producer_commit,
     producer_commit_copies,
+    register_limit,
     synchronize,
 )
 from infernel.gemm.epilogue_device import vector_stride
@@ -419,9 +420,7 @@ def _plan(call: PairMatmul, target: Target, tile: PackedTile) -> Plan:
         "CONFIG": config,
         "LAYOUT": layout,
     }
-    # Unless it is told, Triton gives a warp-specialised kernel all of an SM's registers.
-    registers = tile.consumers * tile.consumer_registers + tile.producer_registers
-    options = {"maxnreg": 8 * ceil_div(registers, 8 * (tile.consumers + 1))}
+    options = register_limit(tile.consumers, tile.consumer_registers, tile.producer_registers)
     gemm = Launch(sm90_packed_pair_kernel, (target.sm_count * tile.programs_per_sm,), arguments, options=options)
     return [gemm] if counter is None else [Launch(clear_counter_kernel, (1,), {"counter": counter}, 1), gemm]
 
