@@ -6,8 +6,7 @@ The models are small and seeded. Every engine scores the same tokens: prompts in
 share batches with them, and those again after the prefix cache. The plugin runs with vLLM's defaults
 (torch.compile, CUDA graphs, the engine in its own process), and stock runs eagerly. Distances are mean absolute
 differences. A case agrees if ours from stock is at most 1.5 times that between stock's two, in prefill and in decode.
-Stock's two share their kernels for Qwen3.5's recurrent layers, so their distance is no measure there: that case agrees
-if ours is no further from Transformers' fp32 than stock is. Qwen3-VL's prompts have images of noise.
+Qwen3-VL's prompts have images of noise.
 
 Each engine is a process, and many share the GPU. FOLDER gets each one's log, and results.json.
 """
@@ -237,7 +236,7 @@ class Runner:
         return self.run(name, "plugin-eager" if side == "plugin" else f"{side}-dequantized")
 
 
-def compare(name: str, runs: dict[str, Any]) -> dict[str, Any]:
+def compare(runs: dict[str, Any]) -> dict[str, Any]:
     faults = [f"{side} failed" for side in SIDES if not runs[side] or runs[side]["side"] != side]
     faults += [f"used {runs[side]['side']}" for side in SIDES if runs[side] and runs[side]["side"] != side]
     faults += [f"stock serves {family}" for family in (runs["plugin"] or {}).get("not_served", ())]
@@ -248,10 +247,7 @@ def compare(name: str, runs: dict[str, Any]) -> dict[str, Any]:
                 gaps = [abs(a - b) for a, b in zip(runs[one][phase], runs[two][phase], strict=True)]
                 found |= {f"{one} to {two}": statistics.fmean(gaps), f"{one} to {two}, max": max(gaps)}
         ours, theirs = found.get("plugin to stock"), found.get("other to stock")
-        ratio = MAX_RATIO
-        if "recurrent" in CASES[name].families:
-            ours, theirs, ratio = found.get("plugin to fp32"), found.get("stock to fp32"), 1.0
-        if ours is not None and theirs is not None and not ours <= ratio * theirs:
+        if ours is not None and theirs is not None and not ours <= MAX_RATIO * theirs:
             faults.append(f"{phase} is too far")
     engines = {side: {key: run[key] for key in run.keys() - distances} for side, run in runs.items() if run}
     return {**distances, "faults": faults, "engines": engines}
@@ -266,7 +262,7 @@ def main(arguments: argparse.Namespace) -> bool:
         for side in SIDES:  # The slowest start first.
             for name in names:
                 runs[name][side] = pool.submit(runner.run_or_substitute, name, side, runs[name]["fp32"])
-        results = {name: compare(name, {side: run.result() for side, run in runs[name].items()}) for name in names}
+        results = {name: compare({side: run.result() for side, run in runs[name].items()}) for name in names}
     (arguments.folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     columns = "plugin to stock", "other to stock", "plugin to fp32", "stock to fp32"
     print(f"| Case | Phase | {' | '.join(columns)} | |\n" + "|---" * 7 + "|")
