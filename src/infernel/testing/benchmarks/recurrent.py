@@ -42,6 +42,14 @@ def _vllm_decode(query: Tensor, states: Tensor, slots: Tensor, out: Tensor, **re
     return peers.chain(partial(decode, packed, *gates, SIZE**-0.5, states, out[:, None], slots, True))
 
 
+def _flashinfer_decode(query: Tensor, states: Tensor, slots: Tensor, out: Tensor, **rest: Tensor) -> Work:
+    decode = importlib.import_module("flashinfer.gdn_decode").gated_delta_rule_decode_pretranspose
+    k, v, a, b = (rest[name][:, None] for name in ("key", "value", "a", "b"))
+    gates = rest["a_log"], a, rest["dt_bias"], b
+    pool = {"initial_state": states, "initial_state_indices": slots}
+    return peers.chain(partial(decode, query[:, None], k, v, None, *gates, output=out[:, None], **pool))
+
+
 def _prepared(query: Tensor, key: Tensor, value: Tensor, a: Tensor, b: Tensor, **rest: Tensor) -> list[Tensor]:
     """Normalised queries and keys, values, the decay's log and beta. The peers get these untimed."""
     log_decay = -rest["a_log"].exp() * F.softplus(a.float() + rest["dt_bias"])
@@ -99,7 +107,7 @@ BENCHMARKS = {
                 f"new: decode {count}, 16/32 heads of 128",
                 partial(_layer, lengths=count),
                 count * (STATE_BYTES + TOKEN_BYTES),
-                peers={"vLLM": _vllm_decode},
+                peers={"vLLM": _vllm_decode, "FlashInfer": _flashinfer_decode},
                 agreement=close("out", "states"),
             )
             for count in (1, 64)
