@@ -6,7 +6,7 @@ The models are small and seeded. Every engine scores the same tokens: prompts in
 share batches with them, and those again after the prefix cache. The plugin runs with vLLM's defaults
 (torch.compile, CUDA graphs, the engine in its own process), and stock runs eagerly. Distances are mean absolute
 differences. A case agrees if ours from stock is at most 1.5 times that between stock's two, in prefill and in decode.
-Qwen3-VL's prompts have images of noise.
+Qwen3-VL's prompts have images of noise. Qwen3.5 needs FlashInfer, whose delta rule is stock's second.
 
 Each engine is a process, and many share the GPU. FOLDER gets each one's log, and results.json.
 """
@@ -59,8 +59,9 @@ MODELS = {
 IMAGES = [(2, 3)], [(7, 4), (3, 9)], [], [(10, 10)], [(5, 16)], []
 ENGINE = {"skip_tokenizer_init": True, "enable_trace_replay": True, "max_model_len": 1280, "max_num_seqs": 8}
 ENGINE |= {"max_num_batched_tokens": 512, "kv_cache_memory_bytes": 2**27, "gpu_memory_utilization": 0.02}
-# So stock needs neither package, and chooses the same kernels whether they are installed or not.
+# So stock's GEMMs and sampler are the same whether DeepGEMM and FlashInfer are installed or not.
 WITHOUT_EXTRAS = {"VLLM_USE_DEEP_GEMM": "0", "VLLM_DEEP_GEMM_WARMUP": "skip", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+WITHOUT_EXTRAS |= {"VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0"}
 # Its first choices for these need FlashInfer and the CuTe DSL.
 STOCK_BACK_ENDS = {
     "qwen3_5_text": {"gdn_prefill_backend": "triton"},
@@ -158,15 +159,18 @@ def engine_options(case: Case, side: str) -> dict[str, Any]:
         from vllm_images import WITH_IMAGES
 
         options |= WITH_IMAGES | ({"mm_encoder_attn_backend": "TORCH_SDPA"} if side.startswith("other") else {})
+    kernels: dict[str, Any] = {"enable_flashinfer_autotune": False}
     if side == "plugin":
-        return options
-    kernels: dict[str, Any] = {"enable_jit_warmup": False}
+        return options | {"kernel_config": kernels}
+    kernels["enable_jit_warmup"] = False
     if not side.startswith("plugin"):
         options |= STOCK_BACK_ENDS.get(case.model, {})
     if side.startswith("other"):
         options["attention_backend"] = "TRITON_MLA" if case.model == "deepseek_v3" else "TRITON_ATTN"
         kernels["linear_backend"] = case.other_linear
         kernels["ir_op_priority"] = {op: ["native"] for op in ("rms_norm", "fused_add_rms_norm", "rotary_embedding")}
+        if case.model == "qwen3_5_text":
+            options["gdn_prefill_backend"] = "flashinfer"
     return options | {"enforce_eager": True, "kernel_config": kernels}
 
 
@@ -182,6 +186,8 @@ def score(case: Case, side: str, folder: Path) -> dict[str, Any]:
 
     os.environ.update(QUIET | WITHOUT_EXTRAS, INFERNEL_VLLM=str(int(side.startswith("plugin"))))
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(side == "plugin"))
+    if side.startswith("other"):  # The delta rule's other decode kernel. No option chooses the convolution's.
+        os.environ["VLLM_ENABLE_FLA_PACKED_RECURRENT_DECODE"] = "0"
     from vllm import LLM, SamplingParams
 
     admit_qwen(case)
