@@ -17,7 +17,7 @@ from infernel.compat._ops.partitioned import partitioned_attention
 from infernel.testing.catalogue import find_entry
 from infernel.testing.entry import Arguments
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops import gemm, moe_gemms, speculative
+from infernel.testing.ops import fused, gemm, moe_gemms, speculative
 from infernel.testing.ops.attention import packed_sequences, paged_batch, partitioned_batch
 from infernel.testing.ops.attention_states import lightning_step, two_results
 from infernel.testing.ops.cache import E4M3, cache_write
@@ -171,6 +171,15 @@ def _gemm(make, **options):
     return lambda inputs, count: make(inputs, (count, 64, 1024), **options)
 
 
+def _fused(make, k, inputs, count):
+    return make(inputs, (count, 96, k))
+
+
+def _projection_and_rope(inputs, count):
+    arguments = _rope(inputs, count) | _write(inputs, count) | fused.projection(inputs, (count, 6 * 64, 192))
+    return {name: value for name, value in arguments.items() if name not in ("query", "key", "value")}
+
+
 def _trees(make, **options):
     return lambda inputs, count: make(inputs, count, speculative.USUAL, **options)
 
@@ -244,6 +253,9 @@ BATCHES = [
     Batch(infernel.gptq_matmul, _gemm(gemm.gptq_gemm, shuffled=True), SIXTEEN_BITS),
     Batch(infernel.awq_matmul, _gemm(gemm.awq_gemm), SIXTEEN_BITS),
     Batch(infernel.qserve_matmul, _gemm(gemm.qserve_gemm), SIXTEEN_BITS),
+    Batch(infernel.matmul_and_activation, partial(_fused, fused.gated_projection, 192), SIXTEEN_BITS),
+    Batch(infernel.matmul_and_rms_norm, partial(_fused, fused.normed_projection, 1024), SIXTEEN_BITS),
+    Batch(infernel.matmul_and_rope, _projection_and_rope, SIXTEEN_BITS),
     Batch(infernel.route_tokens, _route),
     Batch(infernel.sort_by_expert, _sort, FP32, by_row=False),
     Batch(infernel.gather_rows, _gather),

@@ -36,6 +36,7 @@ OUT_OF_RANGE_ON_PURPOSE = {
     "gather_rows": {"index"},
     "gptq_matmul": {"permutation", "groups"},
     "grouped_matmul": {"offsets"},
+    "matmul_and_rope": {"slots"},
     "pack_bits": {"starts", "out_starts"},
     "process_logits": {"requests", "allowed_tokens", "banned_tokens", "banned_lens", "bias_tokens"},
     "rope_and_write_cache": {"slots", "seq_lens"},

@@ -18,6 +18,7 @@ from infernel.comm.communicator import Communicator
 from infernel.comm.peers import CommunicationError
 from infernel.compat._ops import appending_mla as _appending_mla  # noqa: F401, as it registers a released op.
 from infernel.compat._ops import local_scatter as _local_scatter  # noqa: F401, as it registers a released op.
+from infernel.fused.ops import matmul_and_activation, matmul_and_rms_norm, matmul_and_rope
 from infernel.gemm.nvfp4 import nvfp4_matmul
 from infernel.gemm.qserve import qserve_matmul
 from infernel.gemm.scaled import block_scaled_matmul, scaled_matmul
@@ -87,6 +88,9 @@ __all__ = [
     "grouped_nvfp4_matmul",
     "grouped_quantize_nvfp4",
     "lightning_attention",
+    "matmul_and_activation",
+    "matmul_and_rms_norm",
+    "matmul_and_rope",
     "merge_attention",
     "mla_attention",
     "nvfp4_matmul",

@@ -6,7 +6,7 @@ import triton.language as tl
 from infernel.activation.gated import GatedActivation
 from infernel.activation.tuning import GATED, ActivationConfig
 from infernel.device.activation import activate
-from infernel.device.pdl import await_inputs
+from infernel.device.pdl import release_and_await
 from infernel.device.strided import Rows, row_pointers, rows_of
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
 from infernel.runtime.target import Target
@@ -27,7 +27,7 @@ def gated_activation_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """One program computes a ROWS x COLUMNS tile of the result. Memory bandwidth limits it."""
-    await_inputs(PDL)
+    release_and_await(PDL)
     TILES_PER_ROW: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     row = (tl.program_id(0) // TILES_PER_ROW).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(0) % TILES_PER_ROW * COLUMNS + tl.arange(0, COLUMNS)

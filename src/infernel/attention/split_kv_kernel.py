@@ -11,7 +11,7 @@ from infernel.attention.scheduler_device import Batch, divide_batch, locate, til
 from infernel.attention.tile_device import QueryRows, Spec, tokens_and_heads
 from infernel.attention.tuning import SPLIT_MERGE, ListConfig, PortableConfig
 from infernel.attention.work_list_device import FIELDS, PART_COUNT, TILE_COUNTER, load_work_tile
-from infernel.device.pdl import await_inputs
+from infernel.device.pdl import release_and_await
 from infernel.device.softmax import (
     LOWEST,
     SoftmaxState,
@@ -211,7 +211,7 @@ def merge_splits_kernel(
     # The lengths may be read early: the attention kernel had waited for them before it let this one start.
     sequence, tile, split, splits = locate(seq_lens, query_starts, first, count, item, SPEC, SCHEDULE)
     first_row, _, first_pair, last_pair = tile_extent(seq_lens, query_starts, sequence, tile, SPEC)
-    await_inputs(PDL)
+    release_and_await(PDL)
     if splits > 1:
         stride = tl.full((), SPEC.groups * SPEC.block_m, tl.int32)
         parts = Parts(scratch, tl.program_id(0) * SPEC.block_m - split * stride, stride, splits)
@@ -236,7 +236,7 @@ def merge_listed_splits_kernel(
     # Likewise the list.
     count = tl.load(work_list + PART_COUNT)
     number = tl.load(work_list + FIELDS + tl.program_id(0), tl.program_id(0) < count, 0)
-    await_inputs(PDL)
+    release_and_await(PDL)
     tl.store(work_list + TILE_COUNTER, 0, tl.program_id(0) + tl.program_id(1) == 0)
     for index in range(tl.program_id(0), count, tl.num_programs(0)):
         work = load_work_tile(work_list, number, SIZE)

@@ -6,7 +6,7 @@ import triton.language as tl
 from infernel.cache.tuning import WRITE, WriteConfig
 from infernel.cache.write import WriteCache
 from infernel.device.paged_cache import Cache, cache_of, geometry_of, store_in_cache
-from infernel.device.pdl import await_inputs
+from infernel.device.pdl import release_and_await
 from infernel.device.slots import load_slots, table_slots
 from infernel.device.strided import Heads, Vector, head_pointers, heads_of, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
@@ -36,7 +36,7 @@ def write_cache_kernel(
 
     The pairs run through RUN tokens before the next head, so that stores to neighbouring slots fill whole sectors.
     """
-    await_inputs(PDL)
+    release_and_await(PDL)
     KEYS: tl.constexpr = key_cache.geometry
     VALUES: tl.constexpr = value_cache.geometry
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)

@@ -1,22 +1,67 @@
-"""Programmatic dependent launch (PDL): a kernel starts while the one before it still runs."""
+"""Programmatic dependent launch (PDL): a kernel starts while the one before it still runs.
+
+Every program waits for that kernel's results before it touches memory or returns. Until then it may only prefetch. The
+next kernel starts once every program has released it.
+"""
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+FEW_ROWS = tl.constexpr(64)
+"""Up to so many, a kernel that works row by row waits for latency alone, and a prefetch of its inputs pays."""
+
 
 @triton.jit
-def await_inputs(PDL: tl.constexpr) -> None:
-    """Every program calls this before it touches memory or returns.
-
-    It waits for the results of the kernel before, then lets the next one start, which hides that one's launch latency.
-    """
+def await_inputs(PDL: tl.constexpr, RELEASES: tl.constexpr = True) -> None:
+    """Waits and then releases, so the next kernel may read at once what earlier kernels than this one wrote."""
     if PDL:
         gdc_wait()
+        if RELEASES:
+            gdc_launch_dependents()
+
+
+@triton.jit
+def release_and_await(PDL: tl.constexpr) -> None:
+    """For a kernel that takes less time than a launch, which would otherwise hold up the one after it."""
+    if PDL:
         gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def release_if(condition: tl.tensor) -> None:
+    """It has no branch, so the compiler still pipelines a loop around it."""
+    RELEASE: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents; }"
+    tl.inline_asm_elementwise(RELEASE, "=r,r", [condition.to(tl.int32)], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
 def prefetch(pointer: tl.tensor) -> None:
-    """Brings an address into L2. It reads no value, so it may come before `await_inputs`. NVIDIA only."""
+    """Brings a cache line into L2. Any address will do. NVIDIA only."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointer], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def prefetch_in_bulk(pointer: tl.tensor, size: tl.tensor) -> None:
+    """Has TMA do it, so that no thread stalls. The bytes must exist, and be aligned to 16."""
+    PREFETCH: tl.constexpr = "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+    tl.inline_asm_elementwise(PREFETCH, "=r,l,r", [pointer, size], tl.int32, is_pure=False, pack=1)
+
+
+@triton.constexpr_function
+def _line_count(width: int, bits: int) -> int:
+    return 1 << (-(-width * bits // 1024) - 1).bit_length()
+
+
+@triton.jit
+def line_columns(pointer: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """A column in each cache line of a dense row."""
+    BITS: tl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
+    return tl.minimum(tl.arange(0, _line_count(WIDTH, BITS)) * (1024 // BITS), WIDTH - 1)
+
+
+@triton.jit
+def peek(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """A load before the wait. Its value may be stale, so it serves only to aim a prefetch, and stays out of L1."""
+    return tl.load(pointer, mask, 0, volatile=True)

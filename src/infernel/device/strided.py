@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from infernel.device.pdl import line_columns, prefetch
 from infernel.runtime.symbols import gcd
 
 
@@ -191,6 +192,12 @@ def row_pointers(rows: Rows, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Pointers to `[row, column]`, for two vectors of indices."""
     offset = _row_offsets(rows, row)
     return rows.pointer + offset[:, None] + offsets_along(column, rows.column_stride, rows.unit)[None, :]
+
+
+@triton.jit
+def prefetch_rows(rows: Rows, row: tl.tensor, WIDTH: tl.constexpr) -> None:
+    if rows is not None:
+        prefetch(row_pointers(rows, row, line_columns(rows.pointer, WIDTH)))
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.device.operands import Window, consecutive, strides_of
+from infernel.device.pdl import release_if
 from infernel.device.strided import matrix_strides, offsets_along
 from infernel.gemm.scaled import BLOCK
 
@@ -76,6 +77,7 @@ def mainloop(
     LOAD_WEIGHT: tl.constexpr,
     INTEGER: tl.constexpr,
     CONFIG: tl.constexpr,
+    PDL: tl.constexpr = False,
 ) -> tl.tensor:
     """`x[m_window, begin:end] @ weight[n_window, begin:end].T`, in int32 if INTEGER and otherwise in fp32.
 
@@ -84,6 +86,7 @@ def mainloop(
         block_scales: Or None. With them BLOCK_K is 128, and the weight's rows are consecutive: up to 128, or 256.
         begin: A multiple of BLOCK_K.
         CONFIG: A `GemmConfig`. The loop uses its `block_k`, `num_stages` and `swap_ab`.
+        PDL: With it, the loop releases the next kernel if the config has `release_steps`.
     """
     BLOCK_K: tl.constexpr = CONFIG.block_k
     SWAP_AB: tl.constexpr = CONFIG.swap_ab
@@ -105,6 +108,8 @@ def mainloop(
         for step in tl.range(begin // BLOCK_K, (end + BLOCK_K - 1) // BLOCK_K, num_stages=CONFIG.num_stages):
             x_tile = LOAD_X(x, m_window, step * BLOCK_K, BLOCK_K)
             weight_tile = LOAD_WEIGHT(weight, n_window, step * BLOCK_K, BLOCK_K)
+            if PDL and CONFIG.release_steps > 0:
+                release_if(step == tl.maximum(end // BLOCK_K - CONFIG.release_steps, begin // BLOCK_K))
             if block_scales is None:
                 acc = _dot(x_tile, weight_tile, acc, SWAP_AB)
             else:

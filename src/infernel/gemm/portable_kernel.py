@@ -4,7 +4,14 @@ import torch
 import triton
 import triton.language as tl
 
-from infernel.device.operands import Dense, dense_operand, dense_pointers, prefetch_dense
+from infernel.device.operands import (
+    Dense,
+    Window,
+    dense_operand,
+    dense_pointers,
+    prefetch_dense,
+    prefetch_dense_in_bulk,
+)
 from infernel.device.pdl import await_inputs
 from infernel.gemm.epilogue_device import Epilogue, apply_epilogue, prefetch_epilogue
 from infernel.gemm.heuristics import choose_config
@@ -16,6 +23,27 @@ from infernel.gemm.tuning import GemmConfig
 from infernel.runtime.plan import Launch, Plan
 from infernel.runtime.target import Target
 from infernel.runtime.variants import Variant
+
+
+@triton.jit
+def prefetch_and_await(
+    weight: tl.tuple,
+    epilogue: Epilogue,
+    m_window: Window,
+    n_window: Window,
+    begin: tl.tensor,
+    CONFIG: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """With `release_steps`, the release is left to `mainloop`."""
+    if PDL:
+        prefetch_epilogue(epilogue, m_window, n_window)
+        if CONFIG.bulk_programs:
+            if tl.program_id(0) < CONFIG.bulk_programs:
+                prefetch_dense_in_bulk(weight, n_window, begin, CONFIG.prefetch_lines)
+        elif CONFIG.prefetch_lines:
+            prefetch_dense(weight, n_window, begin, CONFIG.prefetch_lines)
+    await_inputs(PDL, CONFIG.release_steps == 0)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -46,12 +74,8 @@ def gemm_kernel(
         STEPS: tl.constexpr = (K + CONFIG.block_k - 1) // CONFIG.block_k
         begin = tl.program_id(1) * STEPS // CONFIG.split_k * CONFIG.block_k
         end = (tl.program_id(1) + 1) * STEPS // CONFIG.split_k * CONFIG.block_k
-    if PDL:
-        prefetch_epilogue(epilogue, m_window, n_window)
-        if CONFIG.prefetch_lines:
-            prefetch_dense(weight, n_window, begin, CONFIG.prefetch_lines)
-    await_inputs(PDL)
-    acc = mainloop(x, m_window, weight, n_window, block_scales, begin, end, LOAD_X, LOAD_WEIGHT, INTEGER, CONFIG)
+    prefetch_and_await(weight, epilogue, m_window, n_window, begin, CONFIG, PDL)
+    acc = mainloop(x, m_window, weight, n_window, block_scales, begin, end, LOAD_X, LOAD_WEIGHT, INTEGER, CONFIG, PDL)
     mask = m_window.is_row[:, None] & n_window.is_row[None, :]
     if CONFIG.split_k == 1:
         tl.store(dense_pointers(out, m_window, n_window.rows), apply_epilogue(acc, epilogue, m_window, n_window), mask)

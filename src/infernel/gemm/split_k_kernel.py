@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from infernel.device.operands import Dense, Window, dense_operand, dense_pointers
-from infernel.device.pdl import await_inputs
+from infernel.device.pdl import release_and_await
 from infernel.gemm.epilogue_device import Epilogue, apply_epilogue
 from infernel.gemm.lowering import Gemm
 from infernel.gemm.scheduler_device import program_windows
@@ -24,6 +24,14 @@ def partial_pointers(
     return partials + (row * (SPLIT_K * N))[:, None] + n_window.rows[None, :]
 
 
+@triton.jit
+def sum_of_splits(place: tl.tensor, mask: tl.tensor, N: tl.constexpr, SPLIT_K: tl.constexpr) -> tl.tensor:
+    acc = tl.load(place, mask)
+    for split in tl.static_range(1, SPLIT_K):
+        acc += tl.load(place + split * N, mask)
+    return acc
+
+
 @triton.jit(do_not_specialize=["m"])
 def split_k_reduce_kernel(
     partials: tl.tensor,
@@ -40,10 +48,8 @@ def split_k_reduce_kernel(
     m_window, n_window = program_windows(m, N, BLOCK_M, BLOCK_N, 1)
     place = partial_pointers(partials, m_window, n_window, m, N, SPLIT_K)
     mask = m_window.is_row[:, None] & n_window.is_row[None, :]
-    await_inputs(PDL)
-    acc = tl.load(place, mask)
-    for split in tl.static_range(1, SPLIT_K):
-        acc += tl.load(place + split * N, mask)
+    release_and_await(PDL)
+    acc = sum_of_splits(place, mask, N, SPLIT_K)
     tl.store(dense_pointers(out, m_window, n_window.rows), apply_epilogue(acc, epilogue, m_window, n_window), mask)
 
 

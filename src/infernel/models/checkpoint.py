@@ -10,7 +10,8 @@ from torch import Tensor
 from infernel.models.config import ACTIVATIONS, activation_name, check_config, max_positions
 from infernel.models.decoder import Attention, Decoder, GatedMlp, Layer, MixtureOfExperts, Mlp, Norm
 from infernel.models.errors import ModelError
-from infernel.models.linear import Transform, linear
+from infernel.models.linear import linear
+from infernel.models.pending import Transform
 from infernel.models.quantize import QUANTIZERS, quantize_experts
 from infernel.runtime.checks import check_choice
 

@@ -1,8 +1,9 @@
 """The projections, by whichever GEMM is quickest on the device."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +11,11 @@ from torch import Tensor
 
 from infernel.gemm.scaled import scaled_matmul
 from infernel.gemm.tuning import GEMM
+from infernel.models.pending import Fusable, Pending, Result, Transform
 from infernel.runtime.backend import kernel_target
 from infernel.runtime.checks import require
 from infernel.runtime.mode import current_mode
 from infernel.runtime.plan import ceil_div
-
-Transform = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,11 +33,26 @@ class CpuTuning:
 SKYLAKE = CpuTuning(streams=8, max_streamed_m=8, widen_from_m=32, widened_elements=2**21)
 
 
+@dataclass
+class KernelLinear(Fusable):
+    """Our GEMM for up to `max_m` rows, and PyTorch's for more."""
+
+    weight: Tensor
+    bias: Tensor | None
+    max_m: float = math.inf
+
+    def start(self, x: Tensor) -> Result:
+        if x.shape[0] > self.max_m:
+            return F.linear(x, self.weight, self.bias)
+        arguments: dict[str, Any] = {"x": x, "weight": self.weight, "bias": self.bias}
+        return Pending(arguments, partial(scaled_matmul, **arguments))
+
+
 def linear(weight: Tensor, bias: Tensor | None = None) -> Transform:
     """`x @ weight.T + bias`. Made in batch-invariant mode, it uses our GEMM: cuBLAS picks a kernel by the batch."""
     if current_mode().batch_invariant:
         require(weight.itemsize == 2, "dtype", "be float16 or bfloat16 in batch-invariant mode", weight.dtype)
-        return lambda x: scaled_matmul(x, weight, bias=bias)
+        return KernelLinear(weight, bias)
     if weight.is_cpu and weight.dtype == torch.bfloat16:
         return cpu_bf16_linear(weight, bias, SKYLAKE, is_emulated=_emulates_bf16())
     plain = partial(F.linear, weight=weight, bias=bias)
@@ -46,7 +61,7 @@ def linear(weight: Tensor, bias: Tensor | None = None) -> Transform:
         and (target := kernel_target(weight.device))
         and (most := GEMM[target].beats_cublas_up_to_m)
     ):
-        return lambda x: scaled_matmul(x, weight, bias=bias) if x.shape[0] <= most else plain(x)
+        return KernelLinear(weight, bias, most)
     uses_mkl = weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkl.is_available()
     if uses_mkl and len(weight) % SKYLAKE.streams == 0:
         slices = weight.unflatten(0, (SKYLAKE.streams, -1)).permute(1, 2, 0)

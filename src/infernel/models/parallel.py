@@ -16,6 +16,7 @@ from infernel.models.checkpoint import mlp_of
 from infernel.models.config import check_config
 from infernel.models.decoder import Decoder
 from infernel.models.errors import ModelError
+from infernel.models.pending import Result, finished
 
 
 def check_sharding(config: Any, world_size: int) -> None:
@@ -67,8 +68,8 @@ def shard_model(model: Any, rank: int, world_size: int) -> None:
     config.intermediate_size = len(range(rank, config.intermediate_size, world_size))
 
 
-def _summed(communicator: Communicator, block: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    result = block(*inputs)
+def _summed(communicator: Communicator, block: Callable[..., Result], *inputs: Any) -> Tensor:
+    result = finished(block(*inputs))
     return communicator.all_reduce(result, out=result)
 
 

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from infernel.gemm.scaled import scaled_matmul
 from infernel.gemm.weight_only import gptq_matmul
-from infernel.models.linear import Transform
+from infernel.models.pending import Fusable, Pending, Result, Transform
 from infernel.quant.absmax import E4M3, quantize
-from infernel.quant.fused import gated_activation_and_quantize, rms_norm_and_quantize
 from infernel.quant.packing import pack_gptq
 from infernel.runtime.checks import require
 
@@ -20,24 +19,20 @@ from infernel.runtime.checks import require
 GROUP_SIZE = 128
 
 
-class EightBitLinear:
+class EightBitLinear(Fusable):
     """The weight has a scale for each output, and the activations get one for each token."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None, *, dtype: torch.dtype) -> None:
         self.codes, self.scales = quantize(weight, dtype)
         self.bias, self.dtype = bias, dtype
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._project(*quantize(x, self.dtype), x.dtype)
+    def start(self, x: Tensor) -> Pending:
+        return self.start_quantized(*quantize(x, self.dtype), x.dtype)
 
-    def after_norm(self, x: Tensor, weight: Tensor, eps: float, **options: Any) -> Tensor:
-        return self._project(*rms_norm_and_quantize(x, weight, eps, dtype=self.dtype, **options), x.dtype)
-
-    def after_activation(self, x: Tensor, activation: str) -> Tensor:
-        return self._project(*gated_activation_and_quantize(x, activation=activation, dtype=self.dtype), x.dtype)
-
-    def _project(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        return scaled_matmul(codes, self.codes, scales, self.scales, self.bias, dtype=dtype)
+    def start_quantized(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Pending:
+        arguments: dict[str, Any] = {"x": codes, "weight": self.codes, "bias": self.bias}
+        arguments |= {"x_scale": scales, "weight_scale": self.scales}
+        return Pending(arguments, partial(scaled_matmul, **arguments, dtype=dtype))
 
 
 def _four_bits(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -53,10 +48,19 @@ def _four_bits(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return pack_gptq(codes.byte(), shuffled=True), scales, pack_gptq(zeros.byte().T).T.contiguous()
 
 
-def four_bit_linear(weight: Tensor, bias: Tensor | None = None) -> Transform:
+class FourBitLinear(Fusable):
     """The activations take the scales' dtype."""
-    packed = _four_bits(weight)
-    return lambda x: gptq_matmul(x.to(packed[1].dtype), *packed, bias, shuffled=True, zero_offset=0).to(x.dtype)
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        (self.codes, self.scales, self.zeros), self.bias = _four_bits(weight), bias
+
+    def start(self, x: Tensor) -> Result:
+        operands = x.to(self.scales.dtype), self.codes, self.scales, self.zeros, self.bias
+        run = partial(gptq_matmul, *operands, shuffled=True, zero_offset=0)
+        if x.dtype != self.scales.dtype:
+            return run().to(x.dtype)
+        names = "x", "weight", "weight_scale", "weight_zeros", "bias"
+        return Pending(dict(zip(names, operands, strict=True)), run)
 
 
 def quantize_experts(name: str, weights: Tensor, mode: str) -> dict[str, Tensor]:
@@ -71,5 +75,5 @@ def quantize_experts(name: str, weights: Tensor, mode: str) -> dict[str, Tensor]
 QUANTIZERS: dict[str, Callable[[Tensor, Tensor | None], Transform]] = {
     "fp8": partial(EightBitLinear, dtype=E4M3),
     "int8": partial(EightBitLinear, dtype=torch.int8),
-    "int4": four_bit_linear,
+    "int4": FourBitLinear,
 }

@@ -4,7 +4,8 @@ import torch
 
 from infernel.models.decode_loop import DecodeLoop
 from infernel.models.decoder import Attention, Decoder, GatedMlp, Layer, Norm
-from infernel.models.linear import Transform, linear
+from infernel.models.linear import linear
+from infernel.models.pending import Transform
 from infernel.models.quantize import QUANTIZERS
 
 LAYERS, WIDTH, MLP_WIDTH, VOCABULARY = 32, 4096, 14336, 128256

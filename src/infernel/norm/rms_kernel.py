@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from infernel.device.activation import activate
-from infernel.device.pdl import await_inputs
+from infernel.device.norm import await_norm_inputs
 from infernel.device.strided import Rows, row_pointers, rows_of
 from infernel.norm.rms import RmsNorm
 from infernel.norm.tuning import NORM, NormConfig
@@ -37,8 +37,8 @@ def rms_norm_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """One program normalises ROWS rows. Memory bandwidth limits it: a row is read once, or twice past COLUMNS."""
-    await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    await_norm_inputs(weight, residual, row, row_count, COLUMNS, PDL)
     is_row = (row < row_count)[:, None]
     if WIDTH > COLUMNS:
         squares = tl.zeros((ROWS, COLUMNS), tl.float32)

@@ -9,7 +9,8 @@ from torch import Tensor
 from infernel.device.absmax import Scheme, encode, scale_for, store_scales
 from infernel.device.activation import activate
 from infernel.device.fp8 import fp8_as_bytes, fp8_format
-from infernel.device.pdl import await_inputs
+from infernel.device.norm import await_norm_inputs
+from infernel.device.pdl import release_and_await
 from infernel.device.strided import Rows, row_pointers, rows_of
 from infernel.quant.absmax import Quantize
 from infernel.quant.fused import GatedActivationAndQuantize, RmsNormAndQuantize
@@ -88,7 +89,6 @@ def quantize_kernel(
 
     Values are read once, and again only for a group or a normalised row that is too wide for the registers.
     """
-    await_inputs(PDL)
     GROUP_COUNT: tl.constexpr = TILING.width // TILING.group_size
     PROGRAMS_PER_ROW: tl.constexpr = (GROUP_COUNT + TILING.groups_per_program - 1) // TILING.groups_per_program
     COLUMNS: tl.constexpr = TILING.groups * TILING.lanes
@@ -97,6 +97,10 @@ def quantize_kernel(
     WIDE_ROW: tl.constexpr = WIDE_GROUP or TILING.groups_per_program > TILING.groups
     row = (tl.program_id(0) // PROGRAMS_PER_ROW).to(tl.int64) * TILING.rows + tl.arange(0, TILING.rows)
     is_row = row < row_count
+    if weight is None:
+        release_and_await(PDL)
+    else:
+        await_norm_inputs(weight, other, row, row_count, COLUMNS, PDL)
     if weight is not None and WIDE_ROW:
         squares = tl.zeros((TILING.rows, COLUMNS), tl.float32)
         for start in range(0, TILING.width, COLUMNS):
@@ -145,6 +149,19 @@ def _tiling(width: int, group_size: int, whole_rows: bool, config: QuantizeConfi
     )
 
 
+def scheme_of(call: Quantize, target: Target) -> Scheme:
+    return Scheme(
+        fp8=fp8_format(call.out.dtype, target),
+        low=call.low,
+        high=call.high,
+        min_peak=call.min_peak,
+        divides=call.group_size is not None,
+        truncate=call.truncate,
+        power_of_two=call.power_of_two,
+        has_fma=target.has(Feature.PTX),
+    )
+
+
 def _configure(call: Quantize, target: Target) -> QuantizeConfig:
     is_small = target.planned_count(call.out.shape[:-1].numel(), 1) <= target.sm_count
     return (QUANTIZE_SMALL_BATCH if is_small else QUANTIZE)[target]
@@ -161,16 +178,6 @@ def _plan(
 ) -> Plan:
     row_count, width = call.out.shape[:-1].numel(), call.out.shape[-1]
     tiling = _tiling(width, call.group_size or width, weight is not None, config)
-    scheme = Scheme(
-        fp8=fp8_format(call.out.dtype, target),
-        low=call.low,
-        high=call.high,
-        min_peak=call.min_peak,
-        divides=call.group_size is not None,
-        truncate=call.truncate,
-        power_of_two=call.power_of_two,
-        has_fma=target.has(Feature.PTX),
-    )
     arguments = {
         "x": rows_of(call.x),
         "other": rows_of(other),
@@ -181,7 +188,7 @@ def _plan(
         "eps": eps,
         "TILING": tiling,
         "FUSION": fusion or Fusion(),
-        "SCHEME": scheme,
+        "SCHEME": scheme_of(call, target),
     }
     programs = ceil_div(row_count, tiling.rows) * ceil_div(width // tiling.group_size, tiling.groups_per_program)
     max_warps = min(config.max_warps, MAX_THREADS // target.warp_size)

@@ -5,7 +5,17 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from infernel.device.strided import Heads, Rows, Vector, head_pointers, load_at, matrix_pointers, row_pointers
+from infernel.device.pdl import peek, prefetch
+from infernel.device.strided import (
+    Heads,
+    Rows,
+    Vector,
+    head_pointers,
+    load_at,
+    matrix_pointers,
+    prefetch_rows,
+    row_pointers,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +64,26 @@ def find_table_row(
     if long_offset is not None:
         row += load_at(long_offset, token, is_token).to(tl.int64) * ROTATION.long_unit
     return row
+
+
+@triton.jit
+def prefetch_angles(
+    cos_sin: Rows,
+    sines: Rows,
+    positions: Vector,
+    slots: Vector,
+    token: tl.tensor,
+    tokens: tl.tensor,
+    ROTATION: tl.constexpr,
+) -> None:
+    """And the slots. A decode step's GEMMs push both out of L2, and the angles are two loads away."""
+    token = tl.minimum(token, tokens - 1).to(tl.int64)
+    if slots is not None:
+        prefetch(slots.pointer + token * slots.stride)
+    if positions is not None:
+        row = peek(positions.pointer + token * positions.stride, token >= 0)
+        prefetch_rows(cos_sin, row, 2 * ROTATION.half if sines is None else ROTATION.half)
+        prefetch_rows(sines, row, ROTATION.half)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from torch import Tensor
 from infernel.cache.write import WriteCache
 from infernel.cache.write_kernel import cache_arguments
 from infernel.device.paged_cache import Cache, store_in_cache
-from infernel.device.pdl import await_inputs
+from infernel.device.pdl import FEW_ROWS, release_and_await
 from infernel.device.slots import load_slots, table_slots
 from infernel.device.strided import (
     Heads,
@@ -30,6 +30,7 @@ from infernel.rope.rotary_device import (
     load_pairs,
     load_section_angles,
     normalise_and_rotate,
+    prefetch_angles,
     rotate,
     store_normalised,
     store_pieces,
@@ -79,10 +80,13 @@ def rope_kernel(
 
     Programs take the keys and then the queries of GROUP tokens at a time, so the table's rows are fetched once.
     """
-    await_inputs(PDL)
     KEY_TILES: tl.constexpr = GROUP * KV_HEADS // ROWS
     TILES: tl.constexpr = GROUP * (KV_HEADS + HEADS) // ROWS
     first_token, tile = (tl.program_id(0) // TILES).to(tl.int64) * GROUP, tl.program_id(0) % TILES
+    if PDL:
+        if tokens <= FEW_ROWS:
+            prefetch_angles(cos_sin, sin, positions, slots, first_token + tl.arange(0, GROUP), tokens, ROTATION)
+    release_and_await(PDL)
     if tile >= KEY_TILES:
         if HEADS > 0:
             row = (tile - KEY_TILES) * ROWS + tl.arange(0, ROWS)

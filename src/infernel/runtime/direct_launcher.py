@@ -74,8 +74,10 @@ class _Run:
     def __init__(self, launcher: DirectLauncher, numbers: Numbers) -> None:
         self.launcher, self.numbers, self.is_new = launcher, numbers, True
         # All scratch is one allocation, since each costs as much host time as half a launch.
-        scratch = launcher.template.scratch
-        self.offsets = scratch and (0, *accumulate(padded_bytes(numbers[size], dtype) for size, dtype in scratch))
+        sizes = [padded_bytes(numbers[size], dtype) for size, dtype in launcher.template.scratch]
+        self.offsets = sizes and [0, *accumulate(sizes)]
+        for part, (whole, offset) in launcher.template.parts.items():
+            self.offsets[part] = self.offsets[whole] + offset
 
     def launch(self, arguments: object, pointers: list[Any]) -> None:
         launcher = self.launcher

@@ -33,7 +33,10 @@ class Launcher:
         return None if numbers is None else self.runner(numbers)
 
     def allocate_scratch(self, numbers: Numbers) -> list[Tensor]:
-        return [torch.empty(numbers[size], dtype=dtype, device=self.device) for size, dtype in self.template.scratch]
+        scratch = [torch.empty(numbers[size], dtype=dtype, device=self.device) for size, dtype in self.template.scratch]
+        for part, (whole, offset) in self.template.parts.items():
+            scratch[part] = scratch[whole][offset // scratch[whole].itemsize :]
+        return scratch
 
     def bind(self, numbers: Numbers, tensors: Sequence[Tensor]) -> list[Step]:
         """The steps with their slots filled."""

@@ -69,6 +69,8 @@ class Template:
         ]
         self.scratch = [(slots.number(scratch.numel), scratch.dtype) for scratch in slots.scratch]
         """Each buffer's size, as an index into the numbers, and its dtype."""
+        self.parts = slots.parts
+        """For each of those that is only a view into another: that one's place among them, and the offset in bytes."""
         self.has_descriptors = slots.has_descriptors
         nodes = [tape.node_of(number) for number in slots.numbers]
         self.numbers = tuple(tape.values[node] for node in nodes)
@@ -82,6 +84,7 @@ class _Slots:
         self.indices = {id(tensor): index for index, tensor in enumerate(tensors)}
         self.known = known
         self.scratch: list[Scratch] = []
+        self.parts: dict[int, tuple[int, int]] = {}
         self.numbers: list[Any] = []
         self.has_descriptors = False
 
@@ -108,6 +111,9 @@ class _Slots:
 
     def _index(self, value: Any) -> int:
         buffer = value.buffer if type(value) is View and not value.offset else value
+        if type(buffer) is View and isinstance(buffer.buffer, Scratch):
+            whole = self._index(buffer.buffer) - (len(self.indices) - len(self.scratch))
+            self.parts[len(self.scratch)], buffer = (whole, buffer.offset), Scratch(0, buffer.buffer.dtype)
         if isinstance(buffer, Scratch) and id(buffer) not in self.indices:
             self.indices[id(buffer)] = len(self.indices)
             self.scratch.append(buffer)

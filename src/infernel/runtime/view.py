@@ -103,6 +103,12 @@ class View:
         shape = [*self.shape[:first], self.shape[first:end].numel(), *self.shape[end:]]
         return self._with(shape, _dense_strides(shape))
 
+    def narrow(self, dimension: int, start: int, length: int) -> "View":
+        shape = [length if axis == dimension else size for axis, size in enumerate(self.shape)]
+        return self._with(
+            shape, self.strides, offset=self.offset + int(start * self.strides[dimension]) * self.itemsize
+        )
+
     def __len__(self) -> int:
         """Python makes it a plain number, so write `shape[0]` for a token count."""
         return int(self.shape[0])

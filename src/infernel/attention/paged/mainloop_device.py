@@ -16,6 +16,7 @@ from infernel.attention.tuning import MIN_DOT
 from infernel.cache.layout import cache_shape
 from infernel.device.fp8 import fp8_as_bytes, from_fp8
 from infernel.device.paged_cache import Cache, cache_of, cache_pointers, cache_scale, load_chunked
+from infernel.device.pdl import line_columns, peek, prefetch
 from infernel.device.softmax import LOG2_E, SoftmaxState, absorb_keys, capped
 from infernel.device.strided import Heads, Vector, head_pointers, heads_of, load_at, vector_of
 from infernel.runtime.plan import next_power_of_2
@@ -160,6 +161,33 @@ def _load_block_ids(keys: KeyRange, step: tl.tensor, PAGE_SIZE: tl.constexpr, SP
     else:
         index, _, page, _ = _locate_keys(keys, step, PAGE_SIZE, SPEC)
         return look_up_pages(keys.pages, page, (index >= keys.start) & (index < keys.end), SPEC)
+
+
+@triton.jit
+def _prefetch_rows(cache: Cache, block: tl.tensor, slot: tl.tensor, head: tl.tensor) -> None:
+    prefetch(cache_pointers(cache, block, slot, head, line_columns(cache.pointer, cache.geometry.head_size)))
+
+
+@triton.jit
+def prefetch_step(
+    key_cache: Cache,
+    value_cache: Cache,
+    length: tl.tensor,
+    pages: tl.tensor,
+    capacity: tl.tensor,
+    step: tl.tensor,
+    group: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    """Brings keys and values into L2 while rope still runs, and memory would idle. `length` is a pointer."""
+    KEYS: tl.constexpr = key_cache.geometry
+    HAS_DENSE_ROWS: tl.constexpr = KEYS.chunk == KEYS.head_size and value_cache.geometry.column_stride == 1
+    if HAS_DENSE_ROWS and SPEC.window is None and SPEC.pattern is None and not SPEC.shifted:
+        key, page, slot = locate_keys(step, KEYS.page_size, SPEC)
+        block = peek(pages + page.to(tl.int64) * SPEC.table_stride, key < capacity)
+        if step * SPEC.block_n < peek(length, step >= 0):
+            _prefetch_rows(key_cache, block, slot, group // SPEC.groups_per_kv_head)
+            _prefetch_rows(value_cache, block, slot, group // SPEC.groups_per_kv_head)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from infernel.attention.paged.call import PagedCall, split_scale
-from infernel.attention.paged.mainloop_device import KeyRange, attend, inputs_of, spec_of
+from infernel.attention.paged.mainloop_device import KeyRange, attend, inputs_of, prefetch_step, spec_of
 from infernel.attention.paged.sparsity_device import count_visible_before, visible_blocks
 from infernel.attention.paged.tuning import PORTABLE_TUNING, PagedConfig
 from infernel.attention.scheduler_device import (
@@ -131,12 +131,18 @@ def paged_decode_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """One program finds its work tile, of a sequence with a few queries, and attends it. The cache's bytes limit it."""
+    item, group = tl.program_id(0) // SPEC.groups, tl.program_id(0) % SPEC.groups
     if PDL:
         prefetch_metadata(
             seq_lens, block_table, first, count, table_row_stride, capacity // key_cache.geometry.page_size, SPEC
         )
+        if block_table is not None and item < SCHEDULE.slots:
+            # The first wave shares out the sequences' first steps, whichever programs will attend them.
+            own = (first + item % count).to(tl.int64)
+            own_length = seq_lens.pointer + own * seq_lens.stride
+            pages = block_table + own * table_row_stride
+            prefetch_step(key_cache, value_cache, own_length, pages, capacity, item // count, group, SPEC)
     await_inputs(PDL)
-    item, group = tl.program_id(0) // SPEC.groups, tl.program_id(0) % SPEC.groups
     sequence, tile, split, splits = locate(seq_lens, query_starts, first, count, item, SPEC, SCHEDULE)
     if splits == 0:
         return
