@@ -29,6 +29,8 @@ from infernel.testing.inputs import Inputs
 from infernel.testing.results import describe_machine
 
 ALIAS, ROUNDS = "infernel_released", 3
+# A call with more takes so long that a graph's own launch is lost in it.
+LONG_BYTES, LONG_FLOPS = 2e8, 5e10
 DEVICE = torch.device("cuda")
 Rounds = list[list[float]]
 """Today's microseconds and the release's, in each round."""
@@ -51,7 +53,8 @@ def time_op(functions: list[Callable[..., Any]], benchmark: Benchmark) -> Rounds
     seeds = range(timing.copies_for(benchmark.bytes))
     inputs = [benchmark.make(Inputs(DEVICE, benchmark.dtype, seed)) for seed in seeds]
     sides = [[partial(side, **arguments) for arguments in inputs] for side in functions]
-    return [timing.time_graphs([*map(timing.Graph, sides)]) for _ in range(ROUNDS)]
+    least = 2 if benchmark.bytes > LONG_BYTES or benchmark.flops > LONG_FLOPS else timing.CALLS_PER_GRAPH
+    return [timing.time_graphs([timing.Graph(side, least) for side in sides]) for _ in range(ROUNDS)]
 
 
 def time_step(variant: str, batch: int) -> Rounds:
