@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from infernel.runtime.plan import TmaDescriptor, ceil_div
+from infernel.runtime.ptx_edits import NARROW
 from infernel.runtime.view import Scratch
 
 copy_async = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
@@ -77,6 +78,27 @@ def as_boxes(tile: gl.shared_memory_descriptor, ROWS: gl.constexpr) -> gl.shared
     COLUMNS: gl.constexpr = 64 if tile.shape[1] > 64 else tile.shape[1]
     COUNT: gl.constexpr = tile.shape[0] * tile.shape[1] // (ROWS * COLUMNS)
     return reinterpret(tile, tile.dtype, (COUNT, ROWS, COLUMNS), _swizzled(COLUMNS, 16))
+
+
+@gluon.jit
+def rows_of_tile(
+    tile: gl.shared_memory_descriptor, FIRST: gl.constexpr, ROWS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """As a target for TMA. FIRST is a multiple of ROWS."""
+    SHAPE: gl.constexpr = (tile.shape[0] // ROWS, ROWS, tile.shape[1])
+    LAYOUT: gl.constexpr = _swizzled(tile.shape[1], tile.dtype.primitive_bitwidth)
+    return reinterpret(tile, tile.dtype, SHAPE, LAYOUT).index(FIRST // ROWS)
+
+
+@gluon.jit
+def emit(PTX: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.constexpr_function
+def narrowing(width: int) -> str:
+    """To `emit` in a kernel whose WGMMAs have the next power of two as their width: see `ptx_edits`."""
+    return f"{NARROW}{width}"
 
 
 @gluon.jit

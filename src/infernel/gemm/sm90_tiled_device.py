@@ -1,7 +1,7 @@
 """A consumer warpgroup's mainloops for a tile of any width.
 
 `Stages.x` is the left operand, whichever that is. The right one is one or two *parts* whose widths are powers of two,
-such as 128 and 32 for 160, and each part has an accumulator of its own.
+such as 128 and 32 for 160, and each part has an accumulator of its own. Fused parts are one, until `parts_of`.
 """
 
 from triton.experimental import gluon
@@ -73,6 +73,24 @@ def sum_parts(
     accs = _wait(accs, 0)
     consumer_release(pipeline, stage)
     return accs
+
+
+@gluon.jit
+def _halves(acc: gl.tensor, BITS: gl.constexpr) -> gl.tuple:
+    LAYOUT: gl.constexpr = mma_layout(acc.shape[1] // 2, BITS)
+    left, right = acc.reshape(WARPGROUP_M, 2, acc.shape[1] // 2).permute(0, 2, 1).split()
+    return gl.convert_layout(left, LAYOUT, assert_trivial=True), gl.convert_layout(right, LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def parts_of(acc: gl.tensor, REST: gl.constexpr, BITS: gl.constexpr) -> gl.tuple:
+    """Of a narrowed WGMMA's accumulator: its left half, and the REST columns after that."""
+    first, rest = _halves(acc, BITS)
+    for _ in gl.static_range(3):
+        if rest.shape[1] > REST:
+            rest = _halves(rest, BITS)[0]
+    gl.static_assert(rest.shape[1] == REST)
+    return first, rest
 
 
 @gluon.jit

@@ -11,32 +11,43 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from infernel.device.cluster import address_of, join_pipelines, leave_pipelines, load_box, receive, send, stand_by
 from infernel.device.operands import Window
 from infernel.device.pdl import await_inputs
 from infernel.device.pipeline import (
     Pipeline,
     copy_async,
+    emit,
     expect_bytes,
     finish_copies,
     make_pipeline,
     make_tiles,
     make_vectors,
+    narrowing,
     ping_pong_signal,
     ping_pong_wait,
     producer_acquire,
     producer_commit_copies,
     register_limit,
+    rows_of_tile,
     tma_descriptor,
-    tma_load,
 )
 from infernel.gemm.epilogue_device import Epilogue, apply_epilogue, epilogue_of, prefetch_epilogue
 from infernel.gemm.lowering import Gemm, lowered
 from infernel.gemm.mainloop_device import SCALE_BLOCK, BlockScales
-from infernel.gemm.scheduler_device import persistent_programs
+from infernel.gemm.scheduler_device import swizzle_tile
 from infernel.gemm.sm90_cost import choose_tiling
-from infernel.gemm.sm90_gemm_device import BLOCK_K_BYTES, WARPGROUP_M, Stages
-from infernel.gemm.sm90_gemm_kernel import declines_tma, plain_scale_step
-from infernel.gemm.sm90_tiled_device import MAX_CONSUMERS, promote_parts, sum_parts
+from infernel.gemm.sm90_gemm_device import (
+    BLOCK_K_BYTES,
+    WARPGROUP_M,
+    Stages,
+    cluster_m,
+    cluster_n,
+    first_and_stride,
+    own_tile,
+)
+from infernel.gemm.sm90_gemm_kernel import clustered_programs, declines_tma, plain_scale_step
+from infernel.gemm.sm90_tiled_device import MAX_CONSUMERS, parts_of, promote_parts, sum_parts
 from infernel.gemm.split_k_kernel import plan_split_k
 from infernel.gemm.tuning import GEMM, Sm90Tiling
 from infernel.runtime.plan import Launch, Plan, ceil_div
@@ -81,22 +92,42 @@ def _part(tiling: Sm90Tiling, index: int) -> int:
 
 
 @gluon.jit
+def _cluster_tiles(work: Work, TILING: gl.constexpr) -> gl.tuple:
+    m_tiles = gl.cdiv(work.m, TILING.block_m * cluster_m(TILING.multicast))
+    return m_tiles, gl.cdiv(work.n, TILING.block_n * cluster_n(TILING.multicast))
+
+
+@gluon.jit
 def _unit_count(work: Work, TILING: gl.constexpr) -> gl.tensor:
-    """A unit is a tile over one split of K."""
-    return gl.cdiv(work.m, TILING.block_m) * gl.cdiv(work.n, TILING.block_n) * work.splits
+    """A unit is a cluster's tiles over one split of K."""
+    m_tiles, n_tiles = _cluster_tiles(work, TILING)
+    return m_tiles * n_tiles * work.splits
 
 
 @gluon.jit
 def _locate(unit: gl.tensor, work: Work, TILING: gl.constexpr) -> gl.tuple:
-    """Where it starts along M and N, its split, and its first and last step. The order is `swizzle_tile`'s."""
-    m_tiles, n_tiles = gl.cdiv(work.m, TILING.block_m), gl.cdiv(work.n, TILING.block_n)
-    split, tile = unit // (m_tiles * n_tiles), unit % (m_tiles * n_tiles)
-    group, place = tile // (TILING.group_m * n_tiles), tile % (TILING.group_m * n_tiles)
-    height = gl.minimum(m_tiles - group * TILING.group_m, TILING.group_m)
-    first_m, first_n = (group * TILING.group_m + place % height) * TILING.block_m, place // height * TILING.block_n
+    """Where it starts along M and N, its split, and its first and last step."""
+    m_tiles, n_tiles = _cluster_tiles(work, TILING)
+    if TILING.reduces_in_pair:
+        split, tile = unit & 1, unit >> 1
+    else:
+        split, tile = unit // (m_tiles * n_tiles), unit % (m_tiles * n_tiles)
+    m_tile, n_tile = swizzle_tile(tile, m_tiles, n_tiles, TILING.group_m // cluster_m(TILING.multicast))
+    first_m = own_tile(m_tile, gl.cdiv(work.m, TILING.block_m), cluster_m(TILING.multicast)) * TILING.block_m
+    first_n = own_tile(n_tile, gl.cdiv(work.n, TILING.block_n), cluster_n(TILING.multicast)) * TILING.block_n
     # TMA is slow to fill rows with zeros, so the last tile overlaps the one before. Both store the same bits.
     first_m = gl.maximum(gl.minimum(first_m, work.m - TILING.block_m), 0)
     return first_m, first_n, split, split * work.steps // work.splits, (split + 1) * work.steps // work.splits
+
+
+@gluon.jit
+def _part_tile(
+    parts: gl.tuple, stage: gl.tensor, PART: gl.constexpr, TILING: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    if TILING.fuses_parts:
+        return rows_of_tile(parts[0].index(stage), PART * _part(TILING, 0), _part(TILING, PART))
+    else:
+        return parts[PART].index(stage)
 
 
 @gluon.jit
@@ -112,14 +143,17 @@ def _load_tiles(
 ) -> gl.tensor:
     left_tiles, parts, _, _ = pipeline.tiles
     CONSUMERS: gl.constexpr = _consumers(TILING)
+    SHARES_LEFT: gl.constexpr = TILING.multicast == ("weight" if TILING.swap_ab else "x")
+    SHARES_RIGHT: gl.constexpr = TILING.multicast == ("x" if TILING.swap_ab else "weight")
     first_left, first_right = first_n if TILING.swap_ab else first_m, first_m if TILING.swap_ab else first_n
     stage, column = producer_acquire(pipeline, count), step * left_tiles.shape[2]
     landed = expect_bytes(pipeline, stage, (TILING.block_m + TILING.block_n) * BLOCK_K_BYTES)
-    for part in gl.static_range(len(parts)):
-        tma_load(rights[part], [first_right + part * parts[0].shape[1], column], landed, parts[part].index(stage))
+    for part in gl.static_range(len(rights)):
+        row = first_right + part * _part(TILING, 0)
+        load_box(rights[part], row, column, landed, _part_tile(parts, stage, part, TILING), count, SHARES_RIGHT)
     for consumer in gl.static_range(CONSUMERS):
         target = left_tiles.index(CONSUMERS * stage + consumer)
-        tma_load(left, [first_left + consumer * WARPGROUP_M, column], landed, target)
+        load_box(left, first_left + consumer * WARPGROUP_M, column, landed, target, count, SHARES_LEFT)
     return stage
 
 
@@ -136,7 +170,9 @@ def _producer(
 ) -> None:
     x_scales, weight_scales = pipeline.tiles.x_scales, pipeline.tiles.weight_scales
     count = 0
-    for unit in range(gl.program_id(0), _unit_count(work, TILING), gl.num_programs(0)):
+    join_pipelines(TILING.multicast != "")
+    cluster, clusters = first_and_stride(TILING.multicast)
+    for unit in range(cluster, _unit_count(work, TILING), clusters):
         first_m, first_n, _, begin, end = _locate(unit, work, TILING)
         if scales is not None:
             x_step = scales.x_block_stride if x_scale_step is None else x_scale_step
@@ -158,6 +194,16 @@ def _producer(
                 weight_scale += scales.weight_block_stride
             count += 1
     finish_copies()
+    leave_pipelines(pipeline, count, TILING.multicast != "")
+    if TILING.reduces_in_pair:
+        stand_by()
+
+
+@gluon.jit
+def _bystander(TILING: gl.constexpr) -> None:
+    join_pipelines(TILING.multicast != "")
+    if TILING.reduces_in_pair:
+        stand_by()
 
 
 @gluon.constexpr_function
@@ -203,25 +249,47 @@ def _store(
 
 
 @gluon.jit
+def _store_parts(
+    accs: gl.tuple,
+    epilogue: Epilogue,
+    out: gl.tensor,
+    out_stride: gl.tensor,
+    first_m: gl.tensor,
+    first_n: gl.tensor,
+    work: Work,
+    TILING: gl.constexpr,
+) -> None:
+    for part in gl.static_range(len(accs)):
+        if TILING.swap_ab:
+            part_m = first_m + part * _part(TILING, 0)
+            _store(accs[part].permute(1, 0), epilogue, out, out_stride, part_m, first_n, work, TILING)
+        else:
+            _store(accs[part], epilogue, out, out_stride, first_m, first_n + part * _part(TILING, 0), work, TILING)
+
+
+@gluon.jit
 def _consumer(
     pipeline: Pipeline,
     epilogue: Epilogue,
     out: gl.tensor,
     out_stride: gl.tensor,
     work: Work,
+    inbox: gl.tensor,
     CONSUMER: gl.constexpr,
     IS_SCALED: gl.constexpr,
     TILING: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    """If K is split, `out` is the partial sums."""
+    """If a second kernel adds up the splits, `out` is the partial sums."""
     WIDTH: gl.constexpr = _covering(_width(TILING))
     SHAPE: gl.constexpr = (WIDTH, WARPGROUP_M) if TILING.swap_ab else (WARPGROUP_M, WIDTH)
     count = 0
     TAKES_TURNS: gl.constexpr = IS_SCALED and _consumers(TILING) > 1
     if TAKES_TURNS and _consumers(TILING) - 1 == CONSUMER:
         ping_pong_signal(CONSUMER, CONSUMER + 1)
-    for unit in range(gl.program_id(0), _unit_count(work, TILING), gl.num_programs(0)):
+    join_pipelines(TILING.multicast != "")
+    cluster, clusters = first_and_stride(TILING.multicast)
+    for unit in range(cluster, _unit_count(work, TILING), clusters):
         first_m, first_n, split, begin, end = _locate(unit, work, TILING)
         if TILING.swap_ab:
             first_n += CONSUMER * WARPGROUP_M
@@ -235,24 +303,18 @@ def _consumer(
             accs = promote_parts(pipeline, count, end - begin, SCALE_BLOCK - first_n % SCALE_BLOCK, CONSUMER, TILING)
         else:
             accs = sum_parts(pipeline, pipeline.tiles.weight, count, end - begin, CONSUMER)
+        if TILING.fuses_parts:
+            accs = parts_of(accs[0], _part(TILING, 1), pipeline.tiles.x.dtype.primitive_bitwidth)
         count += end - begin
-        target = out + split * work.n
-        for part in gl.static_range(len(accs)):
-            if TILING.swap_ab:
-                _store(
-                    accs[part].permute(1, 0),
-                    epilogue,
-                    target,
-                    out_stride,
-                    first_m + part * _part(TILING, 0),
-                    first_n,
-                    work,
-                    TILING,
-                )
+        if TILING.reduces_in_pair:
+            # Each program finishes the rows of every other consumer.
+            own_inbox = inbox + CONSUMER // 2 * 4 * WARPGROUP_M * _width(TILING)
+            if split == CONSUMER % 2:
+                _store_parts(receive(accs, own_inbox), epilogue, out, out_stride, first_m, first_n, work, TILING)
             else:
-                _store(
-                    accs[part], epilogue, target, out_stride, first_m, first_n + part * _part(TILING, 0), work, TILING
-                )
+                send(accs, own_inbox)
+        else:
+            _store_parts(accs, epilogue, out + split * work.n, out_stride, first_m, first_n, work, TILING)
     if TAKES_TURNS and CONSUMER == 0:
         ping_pong_wait(CONSUMER)
 
@@ -272,6 +334,7 @@ def sm90_tiled_gemm_kernel(
     k: gl.int32,
     splits: gl.int32,
     TILING: gl.constexpr,
+    EDITS_PTX: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     """One persistent program computes tile after tile of the result, each over one split of K.
@@ -284,8 +347,12 @@ def sm90_tiled_gemm_kernel(
     IS_SCALED: gl.constexpr = scales is not None
     rights = (right,) if right_rest is None else (right, right_rest)
     parts: gl.tuple = ()
-    for part in gl.static_range(len(rights)):
-        parts += (make_tiles(right.dtype, (STAGES, _part(TILING, part), BLOCK_K)),)
+    if TILING.fuses_parts:
+        emit(narrowing(_width(TILING)))
+        parts += (make_tiles(right.dtype, (STAGES, 2 * _part(TILING, 0), BLOCK_K)),)
+    else:
+        for part in gl.static_range(len(rights)):
+            parts += (make_tiles(right.dtype, (STAGES, _part(TILING, part), BLOCK_K)),)
     stages = Stages(
         make_tiles(left.dtype, (CONSUMERS * STAGES, WARPGROUP_M, BLOCK_K)),
         parts,
@@ -293,18 +360,25 @@ def sm90_tiled_gemm_kernel(
         make_vectors(gl.float32, (STAGES, MAX_CONSUMERS)),
     )
     # TMA, and the threads that copy scales.
-    pipeline = make_pipeline(stages, STAGES, 33 if IS_SCALED else 1, CONSUMERS)
+    pipeline = make_pipeline(stages, STAGES, 33 if IS_SCALED else 1, CONSUMERS * (1 + (TILING.multicast != "")))
     fence_async_shared()
+    inbox = 0
+    if TILING.reduces_in_pair:
+        # The stages are free by the time that a pair adds up its splits.
+        inbox = address_of(_part_tile(parts, 0, 0, TILING), right, pipeline.full.index(0))
     work = Work(m, gl.to_tensor(n), gl.cdiv(k, BLOCK_K), splits)
+    OTHERS: gl.constexpr = 3 if TILING.multicast != "" or TILING.reduces_in_pair else 1
     gl.warp_specialize(
         [
-            (_consumer, (pipeline, epilogue, out, out_stride, work, index, IS_SCALED, TILING, PDL))
+            (_consumer, (pipeline, epilogue, out, out_stride, work, inbox, index, IS_SCALED, TILING, PDL))
             if index < CONSUMERS
             else (_producer, (pipeline, left, rights, scales, x_scale_step, work, TILING, PDL))
-            for index in (0, 1, 2, 3, 4)[: CONSUMERS + 1]
+            if index == CONSUMERS
+            else (_bystander, (TILING,))
+            for index in (0, 1, 2, 3, 4, 5, 6)[: CONSUMERS + OTHERS]
         ],
-        [4] * (CONSUMERS - 1) + [1],
-        [TILING.consumer_registers] * (CONSUMERS - 1) + [TILING.producer_registers],
+        [4] * (CONSUMERS - 1) + [1, 2, 1][:OTHERS],
+        [TILING.consumer_registers] * (CONSUMERS - 1) + [TILING.producer_registers] * OTHERS,
     )
 
 
@@ -314,7 +388,7 @@ def _declines(gemm: Gemm, target: Target) -> str | None:
 
 def _configure(gemm: Gemm, target: Target) -> Sm90Tiling:
     tiling = choose_tiling(gemm.problem(), target)
-    assert tiling
+    assert isinstance(tiling, Sm90Tiling)
     return tiling
 
 
@@ -326,11 +400,27 @@ def _defers(gemm: Gemm, target: Target) -> str | None:
     return None
 
 
+def _applicable(tiling: Sm90Tiling, gemm: Gemm, steps: int) -> Sm90Tiling:
+    """Without what these operands leave no room for."""
+    # Triton makes two integer WGMMAs of a width above 128.
+    is_one_wgmma = gemm.block_scales is None and (gemm.x.dtype.is_floating_point or _width(tiling) < 128)
+    fuses_parts = tiling.fuses_parts and is_one_wgmma and _part(tiling, 1) > 0
+    if tiling.reduces_in_pair:
+        if tiling.split_k != 2 or tiling.multicast:
+            raise ValueError("reduces_in_pair needs a split_k of 2, and no multicast")
+        room = tiling.num_stages * _part(tiling, 0) * (1 + fuses_parts) * BLOCK_K_BYTES.value
+        if room < ceil_div(_consumers(tiling), 2) * 4 * WARPGROUP_M.value * _width(tiling):
+            raise ValueError(f"reduces_in_pair needs more than {tiling.num_stages} stages to hold the sums")
+    reduces_in_pair = tiling.reduces_in_pair and bool(steps > 1)
+    return replace(tiling, split_k=min(tiling.split_k, steps), reduces_in_pair=reduces_in_pair, fuses_parts=fuses_parts)
+
+
 def _plan(gemm: Gemm, target: Target, tiling: Sm90Tiling) -> Plan:
     x, weight = gemm.x.arguments, gemm.weight.arguments
     block_k = BLOCK_K_BYTES.value // gemm.x.dtype.itemsize
-    split_k = min(tiling.split_k, ceil_div(gemm.k, block_k))
-    partials, reduction = plan_split_k(gemm, split_k, target)
+    tiling = _applicable(tiling, gemm, ceil_div(gemm.k, block_k))
+    split_k = tiling.split_k
+    partials, reduction = plan_split_k(gemm, 1 if tiling.reduces_in_pair else split_k, target)
     sides = [(x.pointer, (gemm.m, gemm.k), x.layout.row_stride)]
     sides.insert(0 if tiling.swap_ab else 1, (weight.pointer, (gemm.n, gemm.k), weight.layout.row_stride))
     arguments = {
@@ -346,9 +436,14 @@ def _plan(gemm: Gemm, target: Target, tiling: Sm90Tiling) -> Plan:
         "n": gemm.n,
         "k": gemm.k,
         "splits": split_k,
-        "TILING": replace(tiling, split_k=min(split_k, 2)),  # Only whether K is split is compiled in.
+        "TILING": replace(tiling, split_k=2 if partials else 1),  # Only whether there are any is compiled in.
+        "EDITS_PTX": bool(tiling.multicast or tiling.reduces_in_pair or tiling.fuses_parts),
     }
-    programs = persistent_programs(gemm.problem().tile_count(tiling.block_m, tiling.block_n) * split_k, target)
+    if tiling.reduces_in_pair:
+        # The sums overwrite the stages, so no program may go on to another tile.
+        programs = 2 * gemm.problem().tile_count(tiling.block_m, tiling.block_n)
+    else:
+        programs = clustered_programs(gemm, tiling.block_m, tiling.block_n, tiling.multicast, target, split_k)
     options = register_limit(_consumers(tiling), tiling.consumer_registers, tiling.producer_registers)
     return [Launch(sm90_tiled_gemm_kernel, (programs,), arguments, options=options), *reduction]
 

@@ -1,8 +1,12 @@
 """The GEMMs' tuned numbers. `heuristics` and each variant choose among them."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from infernel.runtime.variants import Table
+
+Multicast = Literal["", "x", "weight"]
+"""The operand that a cluster of two programs reads from L2 just once. Their tiles lie side by side along the other."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +125,13 @@ class Sm90GemmConfig:
     """With those of the two consumers, they add up to an SM's registers."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Sm90WideConfig(Sm90GemmConfig):
+    """For one matrix."""
+
+    multicast: Multicast = ""
+
+
 SM90_GEMM = Table(sm_90=Sm90GemmConfig(num_stages=4, group_m=16, consumer_registers=232, producer_registers=40))
 
 
@@ -132,6 +143,12 @@ class Sm90Tiling:
     """Whether the weight is WGMMA's left operand. That one has 64 rows for each consumer, and the right one has a power
     of two or the sum of two."""
     split_k: int = 1
+    reduces_in_pair: bool = False
+    """Whether two splits are a cluster, which adds them up through shared memory with no second kernel."""
+    multicast: Multicast = ""
+    fuses_parts: bool = False
+    """Whether one WGMMA takes both parts of the right operand, so that the left one is read once. A stage then has room
+    for the next power of two. It does not apply with block scales, nor to int8 above 128."""
     num_stages: int
     group_m: int
     pairs_steps: bool
@@ -165,6 +182,15 @@ class TileCosts:
     l2_bytes: float
     memory_bytes: float
     """Both in a microsecond."""
+    multicasts: tuple[Multicast, ...] = ("",)
+    fuses_parts: bool = False
+    reduces_in_pair: bool = False
+    """Those three say which tilings may be chosen."""
+    cluster: float = 0
+    """To start a kernel that multicasts."""
+    pair_reduction: float = 0
+    pair_sum: float = 0
+    """For each element of a tile."""
 
 
 @dataclass(frozen=True, kw_only=True)

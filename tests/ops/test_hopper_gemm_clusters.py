@@ -1,0 +1,174 @@
+"""Hopper's GEMMs whose PTX is edited: multicast, fused parts and a pair's split-K."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from catalogue_cases import H100, launches_of
+from processes import run_python
+
+from infernel import scaled_matmul, use_backend
+from infernel.runtime.backend import overriding
+from infernel.runtime.target import Feature, describe_gpu
+from infernel.testing.catalogue import find_entry
+from infernel.testing.compare import check_sample
+from infernel.testing.entry import Sample
+from infernel.testing.inputs import Inputs
+from infernel.testing.ops import gemm
+
+pytest.importorskip("triton")
+from infernel.gemm.heuristics import Problem, WeightKind
+from infernel.gemm.sm90_cost import make_tiling
+from infernel.runtime import ptx_edits
+
+# Odd numbers of most tiles along both sides, in several waves.
+RAGGED, WIDE = (1100, 4424, 1456), (1100, 17 * 256, 1408)
+# Fewer steps than stages, and a pair with one tile between them.
+TINY, TINY_WIDE = (40, 56, 272), (40, 256, 128)
+
+
+def halves(inputs, shape):
+    m, n, k = shape
+    operands = {"x": inputs.normal(m, k), "weight": inputs.normal(n, k, std=k**-0.5)}
+    return operands | {"bias": inputs.normal(n), "out": inputs.poisoned(m, n)}
+
+
+FORMATS = {
+    "bf16": halves,
+    "fp8": partial(gemm.scaled_gemm, bias=True),
+    "int8": partial(gemm.scaled_gemm, dtype=torch.int8),
+    "blocks": partial(gemm.block_scaled_gemm, bias=True),
+}
+
+
+def case(kind, shape, tile=None, split_k=1, **options):
+    """Without a tile, it is the wide kernel."""
+    name = f"{kind}, {shape}, {tile or 'wide'}, {split_k} splits, {options}"
+    op = "block_scaled_matmul" if kind == "blocks" else "scaled_matmul"
+    if tile:
+        weight = WeightKind.BLOCK_SCALED if kind == "blocks" else WeightKind.DENSE
+        problem = Problem(batch=1, m=1, n=1, k=1, kind=weight, k_major=True, x_bits=8, weight_bits=8, mma_bits=8)
+        options = vars(make_tiling(tile, split_k, problem, H100, **options))
+    backend = overriding(op, "hopper_tiled" if tile else "hopper", **options)
+    return name, (find_entry(op), partial(FORMATS[kind], shape=shape), backend, options)
+
+
+CASES = dict(
+    [
+        case("bf16", RAGGED, (128, 80, False), multicast="x", fuses_parts=True),
+        case("bf16", RAGGED, (128, 160, False), 3, multicast="weight"),
+        case("bf16", TINY, (64, 64, False), multicast="x"),
+        case("fp8", RAGGED, (192, 128, False), multicast="weight"),
+        case("fp8", RAGGED, (160, 128, True), multicast="x", fuses_parts=True),
+        case("int8", RAGGED, (96, 128, True), multicast="weight", fuses_parts=True),
+        case("blocks", RAGGED, (128, 144, False), multicast="x"),
+        case("blocks", RAGGED, (64, 96, False), multicast="weight"),
+        case("bf16", RAGGED, (128, 144, False), fuses_parts=True),
+        case("bf16", RAGGED, (128, 160, False), 2, reduces_in_pair=True, fuses_parts=True),
+        case("bf16", TINY, (64, 96, False), 2, reduces_in_pair=True),
+        case("fp8", RAGGED, (160, 128, True), 2, reduces_in_pair=True),
+        case("int8", RAGGED, (192, 128, False), 2, reduces_in_pair=True),
+        case("blocks", RAGGED, (128, 160, False), 2, reduces_in_pair=True),
+        case("bf16", WIDE, multicast="weight"),
+        case("fp8", WIDE, multicast="x"),
+        case("int8", TINY_WIDE, multicast="weight"),
+        case("blocks", WIDE, multicast="weight"),
+    ]
+)
+every_case = pytest.mark.parametrize(("entry", "make", "backend", "options"), CASES.values(), ids=CASES)
+
+
+def work_of(entry, make):
+    return partial(entry.function, **make(Inputs("meta", torch.bfloat16)))
+
+
+def is_paired(options):
+    return bool(options["multicast"] or options.get("reduces_in_pair"))
+
+
+@every_case
+def test_plans_whole_pairs_and_no_needless_reduction(entry, make, backend, options):
+    with use_backend(backend):
+        launch, *reduction = launches_of(work_of(entry, make), H100)
+    assert launch.arguments["EDITS_PTX"]
+    assert not is_paired(options) or launch.grid[0] % 2 == 0
+    assert not options["multicast"] or launch.grid[0] <= H100.sm_count
+    assert len(reduction) == (options.get("split_k", 1) > 1 and not options.get("reduces_in_pair"))
+
+
+@pytest.mark.gpu
+@every_case
+def test_matches_the_float64_reference(entry, make, backend, options):
+    if not describe_gpu(torch.device("cuda")).has(Feature.WGMMA):
+        pytest.skip("needs a Hopper GPU")
+    error, where = check_sample(entry, Sample(entry.name, make), torch.bfloat16, "cuda", backend)
+    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"multicast": "both"}, "multicast must be one of"),
+        ({"reduces_in_pair": True, "split_k": 3}, "split_k of 2"),
+        ({"reduces_in_pair": True, "split_k": 2, "multicast": "x"}, "no multicast"),
+        ({"reduces_in_pair": True, "split_k": 2, "num_stages": 1}, "more than 1 stages"),
+    ],
+)
+def test_refuses_a_tiling_that_would_hang_or_overrun(options, message):
+    work = partial(scaled_matmul, **halves(Inputs("meta", torch.bfloat16), RAGGED))
+    with use_backend(overriding("scaled_matmul", "hopper_tiled", **options)), pytest.raises(ValueError, match=message):
+        launches_of(work, H100)
+
+
+LOAD = "@%p1 cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes [%r1], [%rd1, {%r2, %r3}], [%r4];"
+ARRIVAL = "@%p1 mbarrier.arrive.shared::cta.b64 _, [%r1];"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [ptx_edits.PAIRS],
+        [ptx_edits.MULTICAST, "$L__BB0_1:", LOAD],
+        [ptx_edits.MULTICAST, ptx_edits.MULTICAST, LOAD],
+        [ptx_edits.MULTICAST, LOAD.replace("2d", "3d"), LOAD],
+        [ptx_edits.MIRROR, ARRIVAL, ARRIVAL.replace("];", "], 2;")],
+        [LOAD, "$L__BB0_1:", f"mov.u32 %r9, 0; {ptx_edits.ADDRESS}"],
+        [f"{ptx_edits.NARROW}80", "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {%r1,%r2}, %rd1, %rd2;"],
+    ],
+)
+def test_ptx_of_an_unknown_form_raises(lines):
+    with pytest.raises(RuntimeError, match="cannot edit"):
+        ptx_edits.edited_ptx("\n".join(lines))
+
+
+@pytest.mark.cross_compile
+def test_the_cases_compile():
+    folders = [str(folder) for folder in Path(__file__).parents[:2]]
+    run_python("-c", f"import sys; sys.path += {folders}; import {Path(__file__).stem} as tests; tests.compile_cases()")
+
+
+def check_ptx(kernel, options):
+    ptx = kernel.asm["ptx"]
+    assert kernel.metadata.shared <= H100.shared_memory
+    assert (".reqnctapercluster 2" in ptx) == is_paired(options)
+    assert (".multicast::cluster" in ptx) == bool(options["multicast"])
+    assert ("st.shared::cluster" in ptx) == bool(options.get("reduces_in_pair"))
+    if options["multicast"]:
+        assert 2 * ptx.count("mbarrier.arrive.shared::cluster") == ptx.count("mbarrier.arrive.shared") > 0
+    if is_paired(options):
+        # The second program's addresses have its rank in their high bits, which a WGMMA's descriptor must not get.
+        assert re.search(r"bfe\.u32\s+%r\d+, %r\d+, 4, 1[45];", ptx)
+    if options.get("fuses_parts"):
+        width = options["block_m" if options["swap_ab"] else "block_n"]
+        assert set(re.findall(r"wgmma\.mma_async\S*m64n(\d+)", ptx)) == {str(width)}
+
+
+def compile_cases():
+    from infernel.testing.cross_compile import compile_for
+
+    for name, (entry, make, backend, options) in CASES.items():
+        print(name, flush=True)
+        with use_backend(backend):
+            check_ptx(compile_for(H100, work_of(entry, make))[0], options)
