@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from infernel.gemm.heuristics import Problem, WeightKind
@@ -13,6 +15,8 @@ from infernel.runtime.target import Target
 STEP_BYTES, WARPGROUP_M = 128, 64
 WIDE_M, WIDE_N = 128, 256
 """The one tile of `sm90_gemm_kernel`."""
+POWER_OF_TWO_WEIGHT = 64
+"""Of its loss against that of another M. Engines fill their batches up to one, so it is by far the most common."""
 
 Choice = Sm90Tiling | Sm90WideConfig
 
@@ -119,8 +123,8 @@ def microseconds(choice: Choice, problem: Problem, target: Target) -> float:
 def choose_tiling(problem: Problem, target: Target, allows_wide: bool = False) -> Choice:
     """M has two size classes between powers of two, so a warm-up meets every choice."""
     top = next_power_of_2(max(problem.m, 16))
-    low, high = (top // 2, 5 * top // 8) if problem.m <= 5 * top // 8 else (5 * top // 8, top)
-    return _quickest(replace(problem, m=high, batch=1), low, target, allows_wide)
+    below, boundary, above = _quickest(replace(problem, m=top, batch=1), target, allows_wide)
+    return below if problem.m <= boundary else above
 
 
 def _choices(problem: Problem, target: Target, allows_wide: bool) -> list[Choice]:
@@ -133,8 +137,22 @@ def _choices(problem: Problem, target: Target, allows_wide: bool) -> list[Choice
 
 
 @lru_cache(1024)
-def _quickest(problem: Problem, low: int, target: Target, allows_wide: bool) -> Choice:
-    """Over some values of M above `low`, up to the problem's."""
-    samples = [replace(problem, m=problem.m - (problem.m - low) * third // 3) for third in range(3)]
-    choices = _choices(problem, target, allows_wide)
-    return min(choices, key=lambda choice: sum(microseconds(choice, sample, target) for sample in samples))
+def _quickest(problem: Problem, target: Target, allows_wide: bool) -> tuple[Choice, int, Choice]:
+    """For M above half of the problem's: the choice up to a boundary, that boundary, and the choice above it.
+
+    The boundary goes where a wave more or less matters most. The squared loss keeps any one M from losing much.
+    """
+    samples = [replace(problem, m=problem.m * sixteenths // 16) for sixteenths in range(9, 17)]
+    offered = [_choices(sample, target, allows_wide) for sample in samples]
+    times = {x: [microseconds(x, sample, target) for sample in samples] for x in dict.fromkeys(chain(*offered))}
+    least = [min(column) for column in zip(*times.values(), strict=True)]
+    losses = {x: [(time / best - 1) ** 2 for time, best in zip(row, least, strict=True)] for x, row in times.items()}
+    for row in losses.values():
+        row[-1] *= POWER_OF_TWO_WEIGHT
+
+    def best(start: int, end: int) -> tuple[float, Choice]:
+        return min(((sum(losses[x][start:end]), x) for x in offered[end - 1]), key=itemgetter(0))
+
+    pairs = [(best(0, cut), samples[cut - 1].m, best(cut, len(samples))) for cut in range(1, len(samples))]
+    below, boundary, above = min(pairs, key=lambda pair: pair[0][0] + pair[2][0])
+    return below[1], boundary, above[1]
