@@ -43,7 +43,9 @@ def tiled_cases():
     for op, (kind, formats) in ops.items():
         bits = {"x_bits": 8, "weight_bits": 8, "mma_bits": 8}
         problem = Problem(batch=1, m=1, n=65536, k=4096, kind=kind, k_major=True, **bits)
-        for index, tiling in enumerate(tilings(problem, H100)):
+        # `test_hopper_gemm_clusters.py` has the others.
+        plain = [x for x in tilings(problem, H100) if not (x.multicast or x.fuses_parts or x.reduces_in_pair)]
+        for index, tiling in enumerate(plain):
             for split_k in 1, 3:
                 make = partial(formats[(index + split_k) % len(formats)], shape=SHAPE)
                 backend = overriding(op, "hopper_tiled", **vars(tiling) | {"split_k": split_k})
