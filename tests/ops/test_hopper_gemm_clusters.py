@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from catalogue_cases import H100, launches_of
+from catalogue_cases import H100, choices_of, launches_of
 from processes import run_python
 
-from infernel import scaled_matmul, use_backend
-from infernel.runtime.backend import overriding
+from infernel import explain, scaled_matmul, use_backend
+from infernel.runtime.backend import kernel_target, overriding, planning_for
+from infernel.runtime.call import tensors_in
 from infernel.runtime.target import Feature, describe_gpu
+from infernel.testing.benchmarks import host
 from infernel.testing.catalogue import find_entry
 from infernel.testing.compare import check_sample
 from infernel.testing.entry import Sample
@@ -19,14 +21,20 @@ from infernel.testing.inputs import Inputs
 from infernel.testing.ops import gemm
 
 pytest.importorskip("triton")
+import triton
+
 from infernel.gemm.heuristics import Problem, WeightKind
 from infernel.gemm.sm90_cost import make_tiling
+from infernel.integrations.vllm.rehearsal import size_classes
 from infernel.runtime import ptx_edits
+from infernel.runtime.launcher import Launcher
+from infernel.runtime.template import Template
 
 # Odd numbers of most tiles along both sides, in several waves.
-RAGGED, WIDE = (1100, 4424, 1456), (1100, 17 * 256, 1408)
+RAGGED = 1100, 4424, 1456
 # Fewer steps than stages, and a pair with one tile between them.
-TINY, TINY_WIDE = (40, 56, 272), (40, 256, 128)
+TINY = 40, 56, 272
+NARROW = 1024, 1280, 8192
 
 
 def halves(inputs, shape):
@@ -43,38 +51,26 @@ FORMATS = {
 }
 
 
-def case(kind, shape, tile=None, split_k=1, **options):
-    """Without a tile, it is the wide kernel."""
-    name = f"{kind}, {shape}, {tile or 'wide'}, {split_k} splits, {options}"
+def case(kind, shape, tile, split_k=1, **edits):
     op = "block_scaled_matmul" if kind == "blocks" else "scaled_matmul"
-    if tile:
-        weight = WeightKind.BLOCK_SCALED if kind == "blocks" else WeightKind.DENSE
-        problem = Problem(batch=1, m=1, n=1, k=1, kind=weight, k_major=True, x_bits=8, weight_bits=8, mma_bits=8)
-        options = vars(make_tiling(tile, split_k, problem, H100, **options))
-    backend = overriding(op, "hopper_tiled" if tile else "hopper", **options)
+    weight = WeightKind.BLOCK_SCALED if kind == "blocks" else WeightKind.DENSE
+    problem = Problem(batch=1, m=1, n=1, k=1, kind=weight, k_major=True, x_bits=8, weight_bits=8, mma_bits=8)
+    options = vars(make_tiling(tile, split_k, problem, H100, **edits))
+    name = f"{kind}, {shape}, {tile}, {split_k} splits, {' and '.join(edits)}"
+    backend = overriding(op, "hopper_tiled", **options)
     return name, (find_entry(op), partial(FORMATS[kind], shape=shape), backend, options)
 
 
 CASES = dict(
     [
-        case("bf16", RAGGED, (128, 80, False), multicast="x", fuses_parts=True),
-        case("bf16", RAGGED, (128, 160, False), 3, multicast="weight"),
-        case("bf16", TINY, (64, 64, False), multicast="x"),
-        case("fp8", RAGGED, (192, 128, False), multicast="weight"),
-        case("fp8", RAGGED, (160, 128, True), multicast="x", fuses_parts=True),
-        case("int8", RAGGED, (96, 128, True), multicast="weight", fuses_parts=True),
-        case("blocks", RAGGED, (128, 144, False), multicast="x"),
-        case("blocks", RAGGED, (64, 96, False), multicast="weight"),
-        case("bf16", RAGGED, (128, 144, False), fuses_parts=True),
+        case("bf16", RAGGED, (128, 128, False), multicasts_weight=True),
+        case("int8", TINY, (96, 128, True), 3, multicasts_weight=True, fuses_parts=True),
+        case("blocks", RAGGED, (64, 96, False), multicasts_weight=True),
+        case("fp8", RAGGED, (128, 192, False), fuses_parts=True),
         case("bf16", RAGGED, (128, 160, False), 2, reduces_in_pair=True, fuses_parts=True),
-        case("bf16", TINY, (64, 96, False), 2, reduces_in_pair=True),
-        case("fp8", RAGGED, (160, 128, True), 2, reduces_in_pair=True),
-        case("int8", RAGGED, (192, 128, False), 2, reduces_in_pair=True),
-        case("blocks", RAGGED, (128, 160, False), 2, reduces_in_pair=True),
-        case("bf16", WIDE, multicast="weight"),
-        case("fp8", WIDE, multicast="x"),
-        case("int8", TINY_WIDE, multicast="weight"),
-        case("blocks", WIDE, multicast="weight"),
+        case("int8", TINY, (192, 64, False), 2, reduces_in_pair=True),
+        case("fp8", RAGGED, (144, 128, True), 2, reduces_in_pair=True, fuses_parts=True),
+        case("blocks", RAGGED, (64, 96, False), 2, reduces_in_pair=True),
     ]
 )
 every_case = pytest.mark.parametrize(("entry", "make", "backend", "options"), CASES.values(), ids=CASES)
@@ -85,7 +81,7 @@ def work_of(entry, make):
 
 
 def is_paired(options):
-    return bool(options["multicast"] or options.get("reduces_in_pair"))
+    return options["multicasts_weight"] or options["reduces_in_pair"]
 
 
 @every_case
@@ -94,8 +90,8 @@ def test_plans_whole_pairs_and_no_needless_reduction(entry, make, backend, optio
         launch, *reduction = launches_of(work_of(entry, make), H100)
     assert launch.arguments["EDITS_PTX"]
     assert not is_paired(options) or launch.grid[0] % 2 == 0
-    assert not options["multicast"] or launch.grid[0] <= H100.sm_count
-    assert len(reduction) == (options.get("split_k", 1) > 1 and not options.get("reduces_in_pair"))
+    assert not options["multicasts_weight"] or launch.grid[0] <= H100.sm_count
+    assert len(reduction) == (options["split_k"] > 1 and not options["reduces_in_pair"])
 
 
 @pytest.mark.gpu
@@ -110,9 +106,7 @@ def test_matches_the_float64_reference(entry, make, backend, options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"multicast": "both"}, "multicast must be one of"),
-        ({"reduces_in_pair": True, "split_k": 3}, "split_k of 2"),
-        ({"reduces_in_pair": True, "split_k": 2, "multicast": "x"}, "no multicast"),
+        ({"reduces_in_pair": True, "split_k": 2, "multicasts_weight": True}, "exclude each other"),
         ({"reduces_in_pair": True, "split_k": 2, "num_stages": 1}, "more than 1 stages"),
     ],
 )
@@ -120,6 +114,46 @@ def test_refuses_a_tiling_that_would_hang_or_overrun(options, message):
     work = partial(scaled_matmul, **halves(Inputs("meta", torch.bfloat16), RAGGED))
     with use_backend(overriding("scaled_matmul", "hopper_tiled", **options)), pytest.raises(ValueError, match=message):
         launches_of(work, H100)
+
+
+def dense_work(shape):
+    return partial(scaled_matmul, **halves(Inputs("meta", torch.bfloat16), shape))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [(triton, "__version__", "3.10.0"), (triton.knobs.compilation, "store_binary_only", True)],
+)
+def test_edits_only_ptx_that_is_known_and_kept(monkeypatch, owner, name, value):
+    def observe():
+        with use_backend(planning_for(H100)):
+            explanation = repr(explain(work))
+        return launches_of(work, H100)[0].arguments["EDITS_PTX"], "without EDITABLE_PTX" in explanation
+
+    work = dense_work(NARROW)
+    assert observe() == (True, False)
+    monkeypatch.setattr(owner, name, value)
+    assert observe() == (False, True)
+    forced = overriding("scaled_matmul", "hopper_tiled", multicasts_weight=True)
+    with use_backend(forced), pytest.raises(ValueError, match="need EDITABLE_PTX"):
+        launches_of(work, H100)
+
+
+@pytest.mark.parametrize("largest", [1500, 4096])
+@pytest.mark.parametrize("matrix", [(1280, 8192), (3584, 7168), (2304, 3584), (2432, 2560)])
+def test_a_warm_up_meets_every_choice(matrix, largest):
+    def configs(counts):
+        return {choices_of(dense_work((m, *matrix)), H100)[0].config for m in counts}
+
+    assert configs(range(33, largest, 31)) <= configs(size_classes(largest))
+
+
+def test_the_benchmark_of_new_token_counts_meets_no_new_choice():
+    def configs(counts):
+        operands = [gemm.scaled_gemm(Inputs("meta", torch.bfloat16), (m, host.WIDTH, host.WIDTH)) for m in counts]
+        return {choices_of(partial(scaled_matmul, **each), H100)[0].config for each in operands}
+
+    assert configs(host.NEW_COUNTS) == configs(host.EARLIER_COUNTS[-1:])
 
 
 LOAD = "@%p1 cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes [%r1], [%rd1, {%r2, %r3}], [%r4];"
@@ -151,23 +185,34 @@ def test_the_cases_compile():
 
 def check_ptx(kernel, options):
     ptx = kernel.asm["ptx"]
+    assert kernel.kernel != Path(kernel.metadata_group[f"{kernel.name}.cubin"]).read_bytes()
     assert kernel.metadata.shared <= H100.shared_memory
     assert (".reqnctapercluster 2" in ptx) == is_paired(options)
-    assert (".multicast::cluster" in ptx) == bool(options["multicast"])
-    assert ("st.shared::cluster" in ptx) == bool(options.get("reduces_in_pair"))
-    if options["multicast"]:
+    assert (".multicast::cluster" in ptx) == options["multicasts_weight"]
+    assert ("st.shared::cluster" in ptx) == options["reduces_in_pair"]
+    if options["multicasts_weight"]:
         assert 2 * ptx.count("mbarrier.arrive.shared::cluster") == ptx.count("mbarrier.arrive.shared") > 0
     if is_paired(options):
         # The second program's addresses have its rank in their high bits, which a WGMMA's descriptor must not get.
         assert re.search(r"bfe\.u32\s+%r\d+, %r\d+, 4, 1[45];", ptx)
-    if options.get("fuses_parts"):
+    if options["fuses_parts"]:
         width = options["block_m" if options["swap_ab"] else "block_n"]
         assert set(re.findall(r"wgmma\.mma_async\S*m64n(\d+)", ptx)) == {str(width)}
 
 
 def compile_cases():
-    from infernel.testing.cross_compile import compile_for
+    from infernel.testing.cross_compile import compile_for, pretending
 
+    # Triton's own launch compiles this one, as it would after a change to one of its settings.
+    entry, make, backend, options = next(iter(CASES.values()))
+    with use_backend(backend), pretending(H100):
+        call = choices_of(work_of(entry, make), H100)[0].call
+        launcher = Launcher(template := Template(call, kernel_target(call.device())), call.device())
+        (step,) = launcher.bind(template.numbers, tensors_in(vars(call).values()))
+        # The second time it comes from the cache on disk.
+        for _ in range(2):
+            step.kernel.device_caches.clear()
+            check_ptx(step.kernel.run(*step.arguments, grid=step.grid, warmup=True, **step.options), options)
     for name, (entry, make, backend, options) in CASES.items():
         print(name, flush=True)
         with use_backend(backend):

@@ -1,6 +1,7 @@
 """Every tile of Hopper's tiled GEMM, and its gathering GEMM for experts."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -26,6 +27,7 @@ from infernel.gemm.sm90_cost import tilings
 BF16, FP16 = torch.bfloat16, torch.float16
 # No side is a multiple of a tile, and the smaller tiles take many waves.
 SHAPE = 397, 4304, 1456
+EDITS = "fuses_parts", "reduces_in_pair", "multicasts_weight"
 
 
 def halves(inputs, shape):
@@ -43,14 +45,17 @@ def tiled_cases():
     for op, (kind, formats) in ops.items():
         bits = {"x_bits": 8, "weight_bits": 8, "mma_bits": 8}
         problem = Problem(batch=1, m=1, n=65536, k=4096, kind=kind, k_major=True, **bits)
-        # `test_hopper_gemm_clusters.py` has the others.
-        plain = [x for x in tilings(problem, H100) if not (x.multicast or x.fuses_parts or x.reduces_in_pair)]
-        for index, tiling in enumerate(plain):
+        for index, tiling in enumerate(tilings(problem, H100)):
             for split_k in 1, 3:
                 make = partial(formats[(index + split_k) % len(formats)], shape=SHAPE)
                 backend = overriding(op, "hopper_tiled", **vars(tiling) | {"split_k": split_k})
                 name = f"{op}, {tiling.block_m} x {tiling.block_n}{', swapped' * tiling.swap_ab}, {split_k} splits"
                 yield name, (find_entry(op), (BF16, FP16)[index % 2], make, backend)
+        for tiling in tilings(replace(problem, m=512, n=256), H100):
+            if edits := [name for name in EDITS if getattr(tiling, name)]:
+                backend = overriding(op, "hopper_tiled", **vars(tiling))
+                name = f"{op}, {tiling.block_m} x {tiling.block_n}, {' and '.join(edits)}"
+                yield name, (find_entry(op), BF16, partial(halves, shape=SHAPE), backend)
 
 
 def pair_matmul(x, weight, x_scales, order, out, activation, limit=None, weight_scales=None):

@@ -75,8 +75,15 @@ def _slots(address: gl.tensor, acc: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def send(accs: gl.tuple, address: gl.tensor) -> None:
-    """A warpgroup's accumulators, to the other program. Every other warp of both calls `receive` or `stand_by`."""
+def stand_by() -> None:
+    """For the warps that take no part in `exchange`."""
+    emit(_MEET)
+    emit(_MEET)
+
+
+@gluon.jit
+def exchange(accs: gl.tuple, address: gl.tensor) -> gl.tuple:
+    """Swaps a warpgroup's accumulators for those of the other program's, through shared memory at that address."""
     other = gl.inline_asm_elementwise(
         "mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", [address, rank() ^ 1], gl.int32, is_pure=True, pack=1
     )
@@ -92,21 +99,9 @@ def send(accs: gl.tuple, address: gl.tensor) -> None:
             pack=4,
         )
     emit("barrier.cluster.arrive.release; barrier.cluster.wait;")
-
-
-@gluon.jit
-def stand_by() -> None:
-    emit(_MEET)
-    emit(_MEET)
-
-
-@gluon.jit
-def receive(accs: gl.tuple, address: gl.tensor) -> gl.tuple:
-    """Their sums with those that the other program sends."""
-    stand_by()
-    sums: gl.tuple = ()
+    received: gl.tuple = ()
     for part in gl.static_range(len(accs)):
-        sent = gl.inline_asm_elementwise(
+        bits = gl.inline_asm_elementwise(
             "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];",
             "=r,=r,=r,=r,r,r,r,r",
             [_slots(address + part * 4 * accs[0].numel, accs[part])],
@@ -114,5 +109,5 @@ def receive(accs: gl.tuple, address: gl.tensor) -> gl.tuple:
             is_pure=False,
             pack=4,
         )
-        sums += (accs[part] + sent.to(accs[part].dtype, bitcast=True),)
-    return sums
+        received += (bits.to(accs[part].dtype, bitcast=True),)
+    return received

@@ -32,6 +32,7 @@ class Problem:
     mma_bits: int
     kind: WeightKind
     k_major: bool
+    is_integer: bool = False
 
     def tile_count(self, block_m: int, block_n: int) -> int:
         return ceil_div(self.m, block_m) * (self.batch * ceil_div(self.n, block_n))

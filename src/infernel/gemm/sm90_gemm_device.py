@@ -6,7 +6,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from infernel.device.cluster import rank
 from infernel.device.operands import Window
 from infernel.device.pipeline import (
     LINES,
@@ -51,35 +50,6 @@ class Held(NamedTuple):
     first_n: gl.tensor
     end: gl.tensor
     """Of its matrix's rows, or 0 if nothing is held."""
-
-
-@gluon.constexpr_function
-def cluster_m(multicast: str) -> int:
-    """A cluster's tiles along M."""
-    return 2 if multicast == "weight" else 1
-
-
-@gluon.constexpr_function
-def cluster_n(multicast: str) -> int:
-    return 2 if multicast == "x" else 1
-
-
-@gluon.jit
-def first_and_stride(MULTICAST: gl.constexpr) -> gl.tuple:
-    """This cluster's index, and the number of clusters. Without multicast, a program is one."""
-    if MULTICAST == "":
-        return gl.program_id(0), gl.num_programs(0)
-    else:
-        return gl.program_id(0) >> 1, gl.num_programs(0) >> 1
-
-
-@gluon.jit
-def own_tile(cluster_tile: gl.tensor, tiles: gl.tensor, CLUSTER: gl.constexpr) -> gl.tensor:
-    """Along one side. Both programs compute the last of an odd number of tiles, and store the same bits."""
-    if CLUSTER == 1:
-        return cluster_tile
-    else:
-        return gl.minimum(2 * cluster_tile + rank(), tiles - 1)
 
 
 @gluon.jit

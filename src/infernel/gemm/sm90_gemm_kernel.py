@@ -3,15 +3,13 @@
 A producer warp has TMA fetch tiles, and two consumer warpgroups multiply them.
 """
 
-from dataclasses import dataclass, replace
-from typing import get_args
+from dataclasses import dataclass
 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from infernel.device.cluster import join_pipelines, leave_pipelines, load_box
 from infernel.device.operands import load_dense
 from infernel.device.pdl import await_inputs
 from infernel.device.pipeline import (
@@ -28,6 +26,7 @@ from infernel.device.pipeline import (
     producer_acquire,
     producer_commit_copies,
     tma_descriptor,
+    tma_load,
 )
 from infernel.gemm.epilogue_device import Epilogue
 from infernel.gemm.lowering import Gemm, lowered
@@ -44,16 +43,12 @@ from infernel.gemm.sm90_gemm_device import (
     Output,
     Stages,
     block_scaled_mainloop,
-    cluster_m,
-    cluster_n,
     dense_mainloop,
     finish_half,
-    first_and_stride,
-    own_tile,
     store_half,
     store_held,
 )
-from infernel.gemm.tuning import SM90_GEMM, Multicast, Sm90GemmConfig, Sm90WideConfig
+from infernel.gemm.tuning import SM90_GEMM, Sm90GemmConfig
 from infernel.runtime.plan import Launch, Plan, in_aligned_rows
 from infernel.runtime.target import Feature, Target
 from infernel.runtime.variants import Variant
@@ -71,18 +66,11 @@ class Layout:
     out_stride: int
     offsets_stride: int
     counts_stride: int
-    multicast: Multicast
-
-
-@gluon.jit
-def _cluster_tiles(rows: gl.tensor, LAYOUT: gl.constexpr) -> gl.tuple:
-    CLUSTER_N: gl.constexpr = cluster_n(LAYOUT.multicast)
-    return gl.cdiv(rows, BLOCK_M * cluster_m(LAYOUT.multicast)), (LAYOUT.n_tiles + CLUSTER_N - 1) // CLUSTER_N
 
 
 @gluon.jit
 def _segment(offsets: gl.tensor, counts: gl.tensor, matrix: gl.tensor, m: gl.tensor, LAYOUT: gl.constexpr) -> gl.tuple:
-    """Where a matrix's rows of x start and end, and its number of tiles, of which a cluster's count as one."""
+    """Where a matrix's rows of x start and end, and its number of tiles."""
     if offsets is None:
         start, end = m * 0, m
     else:
@@ -93,17 +81,14 @@ def _segment(offsets: gl.tensor, counts: gl.tensor, matrix: gl.tensor, m: gl.ten
             last = first + gl.load(counts + matrix * LAYOUT.counts_stride)
         start = gl.minimum(gl.maximum(first, 0), m).to(gl.int32)
         end = gl.minimum(gl.maximum(last, start), m).to(gl.int32)
-    m_tiles, n_tiles = _cluster_tiles(end - start, LAYOUT)
-    return start, end, m_tiles * n_tiles
+    return start, end, gl.cdiv(end - start, BLOCK_M) * LAYOUT.n_tiles
 
 
 @gluon.jit
 def _tile_origin(tile: gl.tensor, start: gl.tensor, end: gl.tensor, LAYOUT: gl.constexpr) -> gl.tuple:
     """Where a tile starts along M and N."""
-    m_tiles, n_tiles = _cluster_tiles(end - start, LAYOUT)
-    m_tile, n_tile = swizzle_tile(tile, m_tiles, n_tiles, LAYOUT.group_m // cluster_m(LAYOUT.multicast))
-    m_tile = own_tile(m_tile, gl.cdiv(end - start, BLOCK_M), cluster_m(LAYOUT.multicast))
-    return start + m_tile * BLOCK_M, own_tile(n_tile, LAYOUT.n_tiles, cluster_n(LAYOUT.multicast)) * BLOCK_N
+    m_tile, n_tile = swizzle_tile(tile, gl.cdiv(end - start, BLOCK_M), LAYOUT.n_tiles, LAYOUT.group_m)
+    return start + m_tile * BLOCK_M, n_tile * BLOCK_N
 
 
 @gluon.jit
@@ -121,11 +106,8 @@ def _producer(
     """A tile may take rows of the next matrix along. Their results are not stored."""
     x_tiles, weight_tiles, x_scales, weight_scales = pipeline.tiles
     BOX_N: gl.constexpr = weight_tiles.shape[1]
-    SHARES_X: gl.constexpr = LAYOUT.multicast == "x"
-    SHARES_WEIGHT: gl.constexpr = LAYOUT.multicast == "weight"
     SINGLY: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-    join_pipelines(LAYOUT.multicast != "")
-    tile, count = first_and_stride(LAYOUT.multicast)[0], 0
+    tile, count = gl.program_id(0), 0
     for matrix in range(LAYOUT.matrices):
         start, end, tiles = _segment(offsets, counts, matrix, m, LAYOUT)
         while tile < tiles:
@@ -141,20 +123,18 @@ def _producer(
                 landed = expect_bytes(pipeline, stage, (BLOCK_M + BLOCK_N) * BLOCK_K_BYTES)
                 for part in gl.static_range(BLOCK_N // BOX_N):
                     target = weight_tiles.index(BLOCK_N // BOX_N * stage + part)
-                    load_box(weight, first_row + part * BOX_N, column, landed, target, count + step, SHARES_WEIGHT)
+                    tma_load(weight, [first_row + part * BOX_N, column], landed, target)
                 for half in gl.static_range(2):
-                    top = first_m + half * WARPGROUP_M
-                    load_box(x, top, column, landed, x_tiles.index(2 * stage + half), count + step, SHARES_X)
+                    tma_load(x, [first_m + half * WARPGROUP_M, column], landed, x_tiles.index(2 * stage + half))
                 if scales is not None:
                     copy_async(x_scales.index(stage), x_scale)
                     copy_async(weight_scales.index(stage), weight_scale)
                     producer_commit_copies(pipeline, stage)
                     x_scale += scales.x_block_stride if x_scale_step is None else x_scale_step
                     weight_scale += scales.weight_block_stride
-            tile, count = tile + first_and_stride(LAYOUT.multicast)[1], count + LAYOUT.steps
+            tile, count = tile + gl.num_programs(0), count + LAYOUT.steps
         tile -= tiles
     finish_copies()
-    leave_pipelines(pipeline, count, LAYOUT.multicast != "")
 
 
 @gluon.jit
@@ -174,8 +154,7 @@ def _consumer(
     HOLDS: gl.constexpr = not IS_SCALED and LAYOUT.steps > 1
     if CONSUMER == 1 and IS_SCALED:
         ping_pong_signal(CONSUMER)
-    join_pipelines(LAYOUT.multicast != "")
-    tile, count = first_and_stride(LAYOUT.multicast)[0], 0
+    tile, count = gl.program_id(0), 0
     BITS: gl.constexpr = pipeline.tiles.x.dtype.primitive_bitwidth
     held = Held(gl.zeros((WARPGROUP_M, HALF_N), staging.dtype, mma_layout(HALF_N, BITS)), 0, 0, 0)
     for matrix in range(LAYOUT.matrices):
@@ -194,7 +173,7 @@ def _consumer(
                 held = Held(right, first_m, first_n + HALF_N, end)
             else:
                 store_half(right, staging.index(CONSUMER), output, first_m, first_n + HALF_N, end, LAYOUT)
-            tile, count = tile + first_and_stride(LAYOUT.multicast)[1], count + LAYOUT.steps
+            tile, count = tile + gl.num_programs(0), count + LAYOUT.steps
         tile -= tiles
     if HOLDS:
         store_held(held, staging.index(CONSUMER), output, LAYOUT)
@@ -217,7 +196,6 @@ def sm90_gemm_kernel(
     m: gl.int32,
     LAYOUT: gl.constexpr,
     CONFIG: gl.constexpr,
-    EDITS_PTX: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     """One persistent program computes tile after tile of 128 x 256, matrix by matrix.
@@ -225,7 +203,6 @@ def sm90_gemm_kernel(
     The tensor cores limit it, at the clock that the GPU's power limit allows.
     """
     STAGES: gl.constexpr = CONFIG.num_stages
-    PAIRED: gl.constexpr = LAYOUT.multicast != ""
     BOX_N: gl.constexpr = BLOCK_N if scales is None else HALF_N
     # TMA, and the threads that copy scales.
     PRODUCERS: gl.constexpr = 1 if scales is None else 33
@@ -233,23 +210,18 @@ def sm90_gemm_kernel(
     weight_tiles = make_tiles(weight.dtype, (BLOCK_N // BOX_N * STAGES, BOX_N, LAYOUT.block_k))
     staging = make_tiles(out_descriptor.dtype, (2, WARPGROUP_M, HALF_N))
     x_scales, weight_scales = make_vectors(gl.float32, (STAGES, BLOCK_M)), make_vectors(gl.float32, (STAGES, 2))
-    pipeline = make_pipeline(
-        Stages(x_tiles, weight_tiles, x_scales, weight_scales), STAGES, PRODUCERS, 4 if PAIRED else 2
-    )
+    pipeline = make_pipeline(Stages(x_tiles, weight_tiles, x_scales, weight_scales), STAGES, PRODUCERS)
     fence_async_shared()
     await_inputs(PDL)
     output = Output(out_descriptor, out)
-    OTHERS: gl.constexpr = 3 if PAIRED else 1
     gl.warp_specialize(
         [
             (_consumer, (pipeline, staging, epilogue, output, offsets, counts, m, 0, LAYOUT)),
             (_consumer, (pipeline, staging, epilogue, output, offsets, counts, m, 1, LAYOUT)),
             (_producer, (pipeline, x, weight, scales, x_scale_step, offsets, counts, m, LAYOUT)),
-            (join_pipelines, (PAIRED,)),
-            (join_pipelines, (PAIRED,)),
-        ][: 2 + OTHERS],
-        [4, 1, 2, 1][: 1 + OTHERS],
-        [CONFIG.consumer_registers] + [CONFIG.producer_registers] * OTHERS,
+        ],
+        [4, 1],
+        [CONFIG.consumer_registers, CONFIG.producer_registers],
     )
 
 
@@ -293,17 +265,6 @@ def fewest_m_tiles(n: int, target: Target) -> int:
     return target.sm_count // (2 * (n // BLOCK_N.value)) + 1
 
 
-def clustered_programs(
-    gemm: Gemm, block_m: int, block_n: int, multicast: Multicast, target: Target, split_k: int = 1
-) -> int:
-    """A GPC has an even number of SMs, so all pairs run at once. If not they would queue: none waits for another."""
-    if multicast not in get_args(Multicast):
-        raise ValueError(f"multicast must be one of {get_args(Multicast)}, got {multicast!r}")
-    size = 2 if multicast else 1
-    units = gemm.problem().tile_count(block_m * cluster_m(multicast), block_n * cluster_n(multicast)) * split_k
-    return size * persistent_programs(units, replace(target, sm_count=target.sm_count // size))
-
-
 def launch_sm90_gemm(
     gemm: Gemm,
     programs: int,
@@ -311,7 +272,6 @@ def launch_sm90_gemm(
     matrices: int = 1,
     offsets: Tensor | None = None,
     counts: Tensor | None = None,
-    multicast: Multicast = "",
 ) -> Launch:
     """`offsets` has each matrix's first row of x, and `counts` its rows unless they reach the next matrix's."""
     x, weight, out_stride = gemm.x.arguments, gemm.weight.arguments, int(gemm.out.stride(0))
@@ -326,7 +286,6 @@ def launch_sm90_gemm(
         out_stride=out_stride,
         offsets_stride=0 if offsets is None else offsets.stride(0),
         counts_stride=0 if counts is None else counts.stride(0),
-        multicast=multicast,
     )
     arguments = {
         "x": tma_descriptor(x.pointer, (gemm.m, gemm.k), x.layout.row_stride, (WARPGROUP_M.value, block_k)),
@@ -341,7 +300,6 @@ def launch_sm90_gemm(
         "m": gemm.m,
         "LAYOUT": layout,
         "CONFIG": config,
-        "EDITS_PTX": bool(multicast),
     }
     return Launch(sm90_gemm_kernel, (programs,), arguments)
 
@@ -352,7 +310,7 @@ def _declines(gemm: Gemm, target: Target) -> str | None:
 
 def _defers(gemm: Gemm, target: Target) -> str | None:
     if gemm.weight.load is load_dense:
-        is_quickest = isinstance(choose_tiling(gemm.problem(), target, allows_wide=True), Sm90WideConfig)
+        is_quickest = choose_tiling(gemm.problem(), target, allows_wide=True) is None
         return None if is_quickest else "tiles of another shape fill the GPU better"
     limit = max(WARPGROUP_M.value, (fewest_m_tiles(gemm.n, target) - 1) * BLOCK_M.value)
     if gemm.m <= limit:
@@ -360,15 +318,10 @@ def _defers(gemm: Gemm, target: Target) -> str | None:
     return gemm.against_dense_weight(target)
 
 
-def _configure(gemm: Gemm, target: Target) -> Sm90WideConfig:
-    choice = choose_tiling(gemm.problem(), target, allows_wide=True) if gemm.weight.load is load_dense else None
-    return choice if isinstance(choice, Sm90WideConfig) else Sm90WideConfig(**vars(SM90_GEMM[target]))
-
-
-def _plan(gemm: Gemm, target: Target, config: Sm90WideConfig) -> Plan:
+def _plan(gemm: Gemm, target: Target, config: Sm90GemmConfig) -> Plan:
     gemm = gemm.with_dense_weight(target)
-    programs = clustered_programs(gemm, BLOCK_M.value, BLOCK_N.value, config.multicast, target)
-    return [*gemm.prologue, launch_sm90_gemm(gemm, programs, config, multicast=config.multicast)]
+    programs = persistent_programs(gemm.problem().tile_count(BLOCK_M.value, BLOCK_N.value), target)
+    return [*gemm.prologue, launch_sm90_gemm(gemm, programs, config)]
 
 
 HOPPER = Variant(
@@ -377,6 +330,6 @@ HOPPER = Variant(
     batch_invariant=False,
     declines=lowered(_declines),
     defers=lowered(_defers),
-    configure=lowered(_configure),
+    configure=SM90_GEMM,
     plan=lowered(_plan),
 )

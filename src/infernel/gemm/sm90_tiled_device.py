@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from infernel.device.cluster import exchange, rank
 from infernel.device.pipeline import (
     Pipeline,
     consumer_release,
@@ -91,6 +92,22 @@ def parts_of(acc: gl.tensor, REST: gl.constexpr, BITS: gl.constexpr) -> gl.tuple
             rest = _halves(rest, BITS)[0]
     gl.static_assert(rest.shape[1] == REST)
     return first, rest
+
+
+@gluon.jit
+def sum_in_pair(accs: gl.tuple, inbox: gl.tensor, BITS: gl.constexpr) -> gl.tuple:
+    """The sums over both programs, of each part's left half in the first and of its right half in the second."""
+    kept: gl.tuple = ()
+    sent: gl.tuple = ()
+    for part in gl.static_range(len(accs)):
+        left, right = _halves(accs[part], BITS)
+        kept += (gl.where(rank() == 0, left, right),)
+        sent += (gl.where(rank() == 0, right, left),)
+    received = exchange(sent, inbox)
+    sums: gl.tuple = ()
+    for part in gl.static_range(len(accs)):
+        sums += (kept[part] + received[part],)
+    return sums
 
 
 @gluon.jit

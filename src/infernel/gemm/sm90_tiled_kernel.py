@@ -5,13 +5,14 @@ A producer warp has TMA fetch tiles, which fills what lies past M, N or K with z
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from infernel.device.cluster import address_of, join_pipelines, leave_pipelines, load_box, receive, send, stand_by
+from infernel.device.cluster import address_of, join_pipelines, leave_pipelines, load_box, rank, stand_by
 from infernel.device.operands import Window
 from infernel.device.pdl import await_inputs
 from infernel.device.pipeline import (
@@ -35,22 +36,15 @@ from infernel.device.pipeline import (
 from infernel.gemm.epilogue_device import Epilogue, apply_epilogue, epilogue_of, prefetch_epilogue
 from infernel.gemm.lowering import Gemm, lowered
 from infernel.gemm.mainloop_device import SCALE_BLOCK, BlockScales
-from infernel.gemm.scheduler_device import swizzle_tile
-from infernel.gemm.sm90_cost import choose_tiling
-from infernel.gemm.sm90_gemm_device import (
-    BLOCK_K_BYTES,
-    WARPGROUP_M,
-    Stages,
-    cluster_m,
-    cluster_n,
-    first_and_stride,
-    own_tile,
-)
-from infernel.gemm.sm90_gemm_kernel import clustered_programs, declines_tma, plain_scale_step
-from infernel.gemm.sm90_tiled_device import MAX_CONSUMERS, parts_of, promote_parts, sum_parts
+from infernel.gemm.scheduler_device import persistent_programs, swizzle_tile
+from infernel.gemm.sm90_cost import can_fuse, choose_tiling
+from infernel.gemm.sm90_gemm_device import BLOCK_K_BYTES, WARPGROUP_M, Stages
+from infernel.gemm.sm90_gemm_kernel import declines_operands, declines_tma, plain_scale_step
+from infernel.gemm.sm90_tiled_device import MAX_CONSUMERS, parts_of, promote_parts, sum_in_pair, sum_parts
 from infernel.gemm.split_k_kernel import plan_split_k
 from infernel.gemm.tuning import GEMM, Sm90Tiling
 from infernel.runtime.plan import Launch, Plan, ceil_div
+from infernel.runtime.ptx_edits import EditedKernel
 from infernel.runtime.target import Feature, Target
 from infernel.runtime.variants import Variant
 
@@ -91,30 +85,33 @@ def _part(tiling: Sm90Tiling, index: int) -> int:
     return width - first if index else first
 
 
-@gluon.jit
-def _cluster_tiles(work: Work, TILING: gl.constexpr) -> gl.tuple:
-    m_tiles = gl.cdiv(work.m, TILING.block_m * cluster_m(TILING.multicast))
-    return m_tiles, gl.cdiv(work.n, TILING.block_n * cluster_n(TILING.multicast))
+@gluon.constexpr_function
+def _sharers(tiling: Sm90Tiling) -> int:
+    """Programs whose tiles lie one above the other, and share their loads of the weight."""
+    return 2 if tiling.multicasts_weight else 1
 
 
 @gluon.jit
-def _unit_count(work: Work, TILING: gl.constexpr) -> gl.tensor:
-    """A unit is a cluster's tiles over one split of K."""
-    m_tiles, n_tiles = _cluster_tiles(work, TILING)
-    return m_tiles * n_tiles * work.splits
+def _units(work: Work, TILING: gl.constexpr) -> gl.tuple:
+    """This program's, as a range. A unit is the sharers' tiles over one split of K."""
+    SHARERS: gl.constexpr = _sharers(TILING)
+    count = gl.cdiv(work.m, SHARERS * TILING.block_m) * gl.cdiv(work.n, TILING.block_n) * work.splits
+    return gl.program_id(0) // SHARERS, count, gl.num_programs(0) // SHARERS
 
 
 @gluon.jit
 def _locate(unit: gl.tensor, work: Work, TILING: gl.constexpr) -> gl.tuple:
     """Where it starts along M and N, its split, and its first and last step."""
-    m_tiles, n_tiles = _cluster_tiles(work, TILING)
+    SHARERS: gl.constexpr = _sharers(TILING)
+    m_tiles, n_tiles = gl.cdiv(work.m, SHARERS * TILING.block_m), gl.cdiv(work.n, TILING.block_n)
     if TILING.reduces_in_pair:
         split, tile = unit & 1, unit >> 1
     else:
         split, tile = unit // (m_tiles * n_tiles), unit % (m_tiles * n_tiles)
-    m_tile, n_tile = swizzle_tile(tile, m_tiles, n_tiles, TILING.group_m // cluster_m(TILING.multicast))
-    first_m = own_tile(m_tile, gl.cdiv(work.m, TILING.block_m), cluster_m(TILING.multicast)) * TILING.block_m
-    first_n = own_tile(n_tile, gl.cdiv(work.n, TILING.block_n), cluster_n(TILING.multicast)) * TILING.block_n
+    m_tile, n_tile = swizzle_tile(tile, m_tiles, n_tiles, TILING.group_m // SHARERS)
+    if TILING.multicasts_weight:
+        m_tile = 2 * m_tile + rank()
+    first_m, first_n = m_tile * TILING.block_m, n_tile * TILING.block_n
     # TMA is slow to fill rows with zeros, so the last tile overlaps the one before. Both store the same bits.
     first_m = gl.maximum(gl.minimum(first_m, work.m - TILING.block_m), 0)
     return first_m, first_n, split, split * work.steps // work.splits, (split + 1) * work.steps // work.splits
@@ -143,8 +140,8 @@ def _load_tiles(
 ) -> gl.tensor:
     left_tiles, parts, _, _ = pipeline.tiles
     CONSUMERS: gl.constexpr = _consumers(TILING)
-    SHARES_LEFT: gl.constexpr = TILING.multicast == ("weight" if TILING.swap_ab else "x")
-    SHARES_RIGHT: gl.constexpr = TILING.multicast == ("x" if TILING.swap_ab else "weight")
+    SHARES_LEFT: gl.constexpr = TILING.multicasts_weight and TILING.swap_ab
+    SHARES_RIGHT: gl.constexpr = TILING.multicasts_weight and not TILING.swap_ab
     first_left, first_right = first_n if TILING.swap_ab else first_m, first_m if TILING.swap_ab else first_n
     stage, column = producer_acquire(pipeline, count), step * left_tiles.shape[2]
     landed = expect_bytes(pipeline, stage, (TILING.block_m + TILING.block_n) * BLOCK_K_BYTES)
@@ -170,9 +167,9 @@ def _producer(
 ) -> None:
     x_scales, weight_scales = pipeline.tiles.x_scales, pipeline.tiles.weight_scales
     count = 0
-    join_pipelines(TILING.multicast != "")
-    cluster, clusters = first_and_stride(TILING.multicast)
-    for unit in range(cluster, _unit_count(work, TILING), clusters):
+    join_pipelines(TILING.multicasts_weight)
+    first_unit, units, stride = _units(work, TILING)
+    for unit in range(first_unit, units, stride):
         first_m, first_n, _, begin, end = _locate(unit, work, TILING)
         if scales is not None:
             x_step = scales.x_block_stride if x_scale_step is None else x_scale_step
@@ -194,14 +191,14 @@ def _producer(
                 weight_scale += scales.weight_block_stride
             count += 1
     finish_copies()
-    leave_pipelines(pipeline, count, TILING.multicast != "")
+    leave_pipelines(pipeline, count, TILING.multicasts_weight)
     if TILING.reduces_in_pair:
         stand_by()
 
 
 @gluon.jit
 def _bystander(TILING: gl.constexpr) -> None:
-    join_pipelines(TILING.multicast != "")
+    join_pipelines(TILING.multicasts_weight)
     if TILING.reduces_in_pair:
         stand_by()
 
@@ -249,25 +246,6 @@ def _store(
 
 
 @gluon.jit
-def _store_parts(
-    accs: gl.tuple,
-    epilogue: Epilogue,
-    out: gl.tensor,
-    out_stride: gl.tensor,
-    first_m: gl.tensor,
-    first_n: gl.tensor,
-    work: Work,
-    TILING: gl.constexpr,
-) -> None:
-    for part in gl.static_range(len(accs)):
-        if TILING.swap_ab:
-            part_m = first_m + part * _part(TILING, 0)
-            _store(accs[part].permute(1, 0), epilogue, out, out_stride, part_m, first_n, work, TILING)
-        else:
-            _store(accs[part], epilogue, out, out_stride, first_m, first_n + part * _part(TILING, 0), work, TILING)
-
-
-@gluon.jit
 def _consumer(
     pipeline: Pipeline,
     epilogue: Epilogue,
@@ -283,13 +261,14 @@ def _consumer(
     """If a second kernel adds up the splits, `out` is the partial sums."""
     WIDTH: gl.constexpr = _covering(_width(TILING))
     SHAPE: gl.constexpr = (WIDTH, WARPGROUP_M) if TILING.swap_ab else (WARPGROUP_M, WIDTH)
+    BITS: gl.constexpr = pipeline.tiles.x.dtype.primitive_bitwidth
     count = 0
     TAKES_TURNS: gl.constexpr = IS_SCALED and _consumers(TILING) > 1
     if TAKES_TURNS and _consumers(TILING) - 1 == CONSUMER:
         ping_pong_signal(CONSUMER, CONSUMER + 1)
-    join_pipelines(TILING.multicast != "")
-    cluster, clusters = first_and_stride(TILING.multicast)
-    for unit in range(cluster, _unit_count(work, TILING), clusters):
+    join_pipelines(TILING.multicasts_weight)
+    first_unit, units, stride = _units(work, TILING)
+    for unit in range(first_unit, units, stride):
         first_m, first_n, split, begin, end = _locate(unit, work, TILING)
         if TILING.swap_ab:
             first_n += CONSUMER * WARPGROUP_M
@@ -304,22 +283,22 @@ def _consumer(
         else:
             accs = sum_parts(pipeline, pipeline.tiles.weight, count, end - begin, CONSUMER)
         if TILING.fuses_parts:
-            accs = parts_of(accs[0], _part(TILING, 1), pipeline.tiles.x.dtype.primitive_bitwidth)
+            accs = parts_of(accs[0], _part(TILING, 1), BITS)
         count += end - begin
         if TILING.reduces_in_pair:
-            # Each program finishes the rows of every other consumer.
-            own_inbox = inbox + CONSUMER // 2 * 4 * WARPGROUP_M * _width(TILING)
-            if split == CONSUMER % 2:
-                _store_parts(receive(accs, own_inbox), epilogue, out, out_stride, first_m, first_n, work, TILING)
+            accs = sum_in_pair(accs, inbox + CONSUMER * 2 * WARPGROUP_M * _width(TILING), BITS)
+        target = out if TILING.reduces_in_pair else out + split * work.n
+        for part in gl.static_range(len(accs)):
+            start = part * _part(TILING, 0) + (split * accs[part].shape[1] if TILING.reduces_in_pair else 0)
+            if TILING.swap_ab:
+                _store(accs[part].permute(1, 0), epilogue, target, out_stride, first_m + start, first_n, work, TILING)
             else:
-                send(accs, own_inbox)
-        else:
-            _store_parts(accs, epilogue, out + split * work.n, out_stride, first_m, first_n, work, TILING)
+                _store(accs[part], epilogue, target, out_stride, first_m, first_n + start, work, TILING)
     if TAKES_TURNS and CONSUMER == 0:
         ping_pong_wait(CONSUMER)
 
 
-@gluon.jit(do_not_specialize=["x_scale_step", "m", "k", "splits"])
+@partial(EditedKernel, do_not_specialize=["x_scale_step", "m", "k", "splits"])
 def sm90_tiled_gemm_kernel(
     left: tma.tensor_descriptor,
     right: tma.tensor_descriptor,
@@ -360,14 +339,14 @@ def sm90_tiled_gemm_kernel(
         make_vectors(gl.float32, (STAGES, MAX_CONSUMERS)),
     )
     # TMA, and the threads that copy scales.
-    pipeline = make_pipeline(stages, STAGES, 33 if IS_SCALED else 1, CONSUMERS * (1 + (TILING.multicast != "")))
+    pipeline = make_pipeline(stages, STAGES, 33 if IS_SCALED else 1, CONSUMERS * _sharers(TILING))
     fence_async_shared()
     inbox = 0
     if TILING.reduces_in_pair:
         # The stages are free by the time that a pair adds up its splits.
         inbox = address_of(_part_tile(parts, 0, 0, TILING), right, pipeline.full.index(0))
     work = Work(m, gl.to_tensor(n), gl.cdiv(k, BLOCK_K), splits)
-    OTHERS: gl.constexpr = 3 if TILING.multicast != "" or TILING.reduces_in_pair else 1
+    OTHERS: gl.constexpr = 3 if TILING.multicasts_weight or TILING.reduces_in_pair else 1
     gl.warp_specialize(
         [
             (_consumer, (pipeline, epilogue, out, out_stride, work, inbox, index, IS_SCALED, TILING, PDL))
@@ -387,8 +366,10 @@ def _declines(gemm: Gemm, target: Target) -> str | None:
 
 
 def _configure(gemm: Gemm, target: Target) -> Sm90Tiling:
-    tiling = choose_tiling(gemm.problem(), target)
-    assert isinstance(tiling, Sm90Tiling)
+    """With the size classes by which the wide kernel deferred, if it did."""
+    problem = gemm.problem()
+    tiling = choose_tiling(problem, target, not declines_operands(gemm)) or choose_tiling(problem, target)
+    assert tiling
     return tiling
 
 
@@ -402,24 +383,35 @@ def _defers(gemm: Gemm, target: Target) -> str | None:
 
 def _applicable(tiling: Sm90Tiling, gemm: Gemm, steps: int) -> Sm90Tiling:
     """Without what these operands leave no room for."""
-    # Triton makes two integer WGMMAs of a width above 128.
-    is_one_wgmma = gemm.block_scales is None and (gemm.x.dtype.is_floating_point or _width(tiling) < 128)
-    fuses_parts = tiling.fuses_parts and is_one_wgmma and _part(tiling, 1) > 0
-    if tiling.reduces_in_pair:
-        if tiling.split_k != 2 or tiling.multicast:
-            raise ValueError("reduces_in_pair needs a split_k of 2, and no multicast")
+    fuses_parts = tiling.fuses_parts and can_fuse(_width(tiling), gemm.problem())
+    split_k = min(tiling.split_k, steps)
+    reduces_in_pair = tiling.reduces_in_pair and bool(split_k == 2)
+    if reduces_in_pair:
+        if tiling.multicasts_weight:
+            raise ValueError("reduces_in_pair and multicasts_weight exclude each other")
         room = tiling.num_stages * _part(tiling, 0) * (1 + fuses_parts) * BLOCK_K_BYTES.value
-        if room < ceil_div(_consumers(tiling), 2) * 4 * WARPGROUP_M.value * _width(tiling):
+        if room < 2 * tiling.block_m * tiling.block_n:
             raise ValueError(f"reduces_in_pair needs more than {tiling.num_stages} stages to hold the sums")
-    reduces_in_pair = tiling.reduces_in_pair and bool(steps > 1)
-    return replace(tiling, split_k=min(tiling.split_k, steps), reduces_in_pair=reduces_in_pair, fuses_parts=fuses_parts)
+    return replace(tiling, split_k=split_k, reduces_in_pair=reduces_in_pair, fuses_parts=fuses_parts)
+
+
+def _programs(gemm: Gemm, tiling: Sm90Tiling, target: Target) -> int:
+    sharers = _sharers(tiling)
+    units = gemm.problem().tile_count(sharers * tiling.block_m, tiling.block_n) * tiling.split_k
+    if tiling.reduces_in_pair:
+        # The sums overwrite the stages, so no program may go on to another tile.
+        return units
+    # A GPC has an even number of SMs, so all pairs run at once. If not they would queue: none waits for another.
+    return sharers * persistent_programs(units, replace(target, sm_count=target.sm_count // sharers))
 
 
 def _plan(gemm: Gemm, target: Target, tiling: Sm90Tiling) -> Plan:
     x, weight = gemm.x.arguments, gemm.weight.arguments
     block_k = BLOCK_K_BYTES.value // gemm.x.dtype.itemsize
     tiling = _applicable(tiling, gemm, ceil_div(gemm.k, block_k))
-    split_k = tiling.split_k
+    split_k, edits_ptx = tiling.split_k, tiling.multicasts_weight or tiling.reduces_in_pair or tiling.fuses_parts
+    if edits_ptx and not target.has(Feature.EDITABLE_PTX):
+        raise ValueError("multicasts_weight, reduces_in_pair and fuses_parts need EDITABLE_PTX, which the target lacks")
     partials, reduction = plan_split_k(gemm, 1 if tiling.reduces_in_pair else split_k, target)
     sides = [(x.pointer, (gemm.m, gemm.k), x.layout.row_stride)]
     sides.insert(0 if tiling.swap_ab else 1, (weight.pointer, (gemm.n, gemm.k), weight.layout.row_stride))
@@ -437,15 +429,10 @@ def _plan(gemm: Gemm, target: Target, tiling: Sm90Tiling) -> Plan:
         "k": gemm.k,
         "splits": split_k,
         "TILING": replace(tiling, split_k=2 if partials else 1),  # Only whether there are any is compiled in.
-        "EDITS_PTX": bool(tiling.multicast or tiling.reduces_in_pair or tiling.fuses_parts),
+        "EDITS_PTX": edits_ptx,
     }
-    if tiling.reduces_in_pair:
-        # The sums overwrite the stages, so no program may go on to another tile.
-        programs = 2 * gemm.problem().tile_count(tiling.block_m, tiling.block_n)
-    else:
-        programs = clustered_programs(gemm, tiling.block_m, tiling.block_n, tiling.multicast, target, split_k)
     options = register_limit(_consumers(tiling), tiling.consumer_registers, tiling.producer_registers)
-    return [Launch(sm90_tiled_gemm_kernel, (programs,), arguments, options=options), *reduction]
+    return [Launch(sm90_tiled_gemm_kernel, (_programs(gemm, tiling, target),), arguments, options=options), *reduction]
 
 
 HOPPER_TILED = Variant(

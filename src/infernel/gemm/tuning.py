@@ -1,12 +1,9 @@
 """The GEMMs' tuned numbers. `heuristics` and each variant choose among them."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from math import inf
 
 from infernel.runtime.variants import Table
-
-Multicast = Literal["", "x", "weight"]
-"""The operand that a cluster of two programs reads from L2 just once. Their tiles lie side by side along the other."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,13 +122,6 @@ class Sm90GemmConfig:
     """With those of the two consumers, they add up to an SM's registers."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sm90WideConfig(Sm90GemmConfig):
-    """For one matrix."""
-
-    multicast: Multicast = ""
-
-
 SM90_GEMM = Table(sm_90=Sm90GemmConfig(num_stages=4, group_m=16, consumer_registers=232, producer_registers=40))
 
 
@@ -145,7 +135,8 @@ class Sm90Tiling:
     split_k: int = 1
     reduces_in_pair: bool = False
     """Whether two splits are a cluster, which adds them up through shared memory with no second kernel."""
-    multicast: Multicast = ""
+    multicasts_weight: bool = False
+    """Whether two programs with neighbouring tiles along M are a cluster, which reads the weight from L2 once."""
     fuses_parts: bool = False
     """Whether one WGMMA takes both parts of the right operand, so that the left one is read once. A stage then has room
     for the next power of two. It does not apply with block scales, nor to int8 above 128."""
@@ -182,13 +173,14 @@ class TileCosts:
     l2_bytes: float
     memory_bytes: float
     """Both in a microsecond."""
-    multicasts: tuple[Multicast, ...] = ("",)
-    fuses_parts: bool = False
-    reduces_in_pair: bool = False
-    """Those three say which tilings may be chosen."""
-    cluster: float = 0
-    """To start a kernel that multicasts."""
-    pair_reduction: float = 0
+    power: float = 0
+    """For each element of a tile's step, in the whole GPU: its clock falls when all tensor cores are busy."""
+    drifting_bytes: float = inf
+    """The most that the SMs take in over several waves, when they no longer ask for the same lines together."""
+    fused_tiles: tuple[tuple[int, int, bool], ...] = ()
+    paired_tiles: tuple[tuple[int, int, bool], ...] = ()
+    multicast_tiles: tuple[tuple[int, int, bool], ...] = ()
+    """The tiles on which `fuses_parts`, `reduces_in_pair` and `multicasts_weight` pay for another kernel."""
     pair_sum: float = 0
     """For each element of a tile."""
 
@@ -212,25 +204,31 @@ _TILES = (
     *((128, width, False) for width in (64, 128, 144, 160)),
     (192, 128, False),
 )
-# Fitted to the times of 92 shapes from real models, the serving benchmarks among them.
+# Fitted to the times of 92 shapes from real models, and the dense costs again with edited PTX on 25 shapes.
 SM90_TILED = Table(
     sm_90=TiledTuning(
         dense=TileCosts(
             tiles=(*_TILES, (64, 80, False), (128, 80, False), (128, 256, False), (96, 128, True), (160, 128, True)),
-            mma=0.0011,
-            second_part=0.023,
-            step=0.1,
-            step_row=0.0003,
-            step_column=0.00031,
-            load=0.77,
-            epilogue=0.2,
-            result=0.0001,
-            reduction=1.65,
-            partial_sum=1.7e-6,
-            wide_step=0.548,
-            wide_epilogue=2.6,
-            l2_bytes=1.2e7,
-            memory_bytes=3e6,
+            fused_tiles=(*((128, width, False) for width in (80, 144, 160, 192)), (160, 128, True)),
+            paired_tiles=((128, 64, False), (128, 160, False)),
+            multicast_tiles=((128, 128, False),),
+            mma=0.001,
+            second_part=0.025,
+            step=0.091,
+            step_row=0.00042,
+            step_column=0.000255,
+            load=0.94,
+            epilogue=0.235,
+            result=8.7e-5,
+            reduction=1.5,
+            partial_sum=1.63e-6,
+            wide_step=0.523,
+            wide_epilogue=1.96,
+            l2_bytes=1.67e7,
+            memory_bytes=2.88e6,
+            power=1.11e-7,
+            drifting_bytes=1e7,
+            pair_sum=0.00014,
         ),
         block_scaled=TileCosts(
             tiles=(*_TILES, (16, 64, True), (32, 64, True)),

@@ -11,7 +11,7 @@ import torch
 from infernel.runtime.call import OPS, Call, Runner, tensors_in
 from infernel.runtime.mode import current_mode
 from infernel.runtime.settings import are_plain, plain_settings
-from infernel.runtime.target import INTERPRETER, Override, Target, describe_gpu
+from infernel.runtime.target import INTERPRETER, Feature, Override, Target, describe_gpu
 
 Adapter = Callable[[Sequence[int]], Runner | None]
 
@@ -73,12 +73,16 @@ class TritonBackend:
     def target_for(self, device: torch.device) -> Target:
         import triton
 
+        from infernel.runtime.ptx_edits import can_edit_ptx
+
         if triton.knobs.runtime.interpret:
             target = self.target or INTERPRETER
         elif device.type == "cuda" or (device.type == "meta" and self.target):
             target = self.target or describe_gpu(device)
         else:
             raise RuntimeError(f"the Triton kernels need GPU tensors or TRITON_INTERPRET=1, got tensors on {device}")
+        if not can_edit_ptx():
+            target = replace(target, features=target.features & ~Feature.EDITABLE_PTX)
         is_invariant = target.batch_invariant or current_mode().batch_invariant
         return replace(target, batch_invariant=is_invariant, overrides=target.overrides + self.overrides)
 

@@ -11,7 +11,6 @@ import triton
 from triton.runtime._async_compile import active_mode
 
 from infernel.runtime.log import log
-from infernel.runtime.ptx_edits import edit_kernel
 
 _loading: dict[str, Any] = {}
 
@@ -42,9 +41,7 @@ def find_kernel(function: Any, arguments: tuple[Any, ...], options: dict[str, An
         return function.run(*arguments, grid=(1,), warmup=True, **options)
     except _Miss as miss:
         key, compile, store = miss.args
-        is_edited = "EDITS_PTX" in function.arg_names and arguments[function.arg_names.index("EDITS_PTX")]
-        finish = (lambda: edit_kernel(compile())) if is_edited else compile
-        return Missing(function.__name__, (triton.runtime.driver.active.get_current_device(), key), finish, store)
+        return Missing(function.__name__, (triton.runtime.driver.active.get_current_device(), key), compile, store)
     finally:
         active_mode.reset(token)
 

@@ -1,7 +1,7 @@
 """Says how a call would run, and why."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from textwrap import indent
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from infernel.runtime.backend import DryRun, Prepared, forced_backend, kernel_target, use_backend
 from infernel.runtime.call import Call
+from infernel.runtime.target import Feature
 from infernel.runtime.variants import Choice, choose
 
 
@@ -31,12 +32,14 @@ class Explanation:
     steps: tuple["Explanation", ...] = ()
     _arguments: str = ""
     _launches: tuple[str, ...] = ()
+    _notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         lines = [
             *(f"not {name}: {reason}" for name, reason in self.declined.items()),
             *([] if self.config is None else [repr(self.config)]),
             *self._launches,
+            *self._notes,
             *map(repr, self.steps),
         ]
         heading = f"{self.op}({self._arguments}): {self.variant or 'nothing to do'}"
@@ -65,7 +68,11 @@ def explain(function: Callable[..., object], /, *arguments: Any, **options: Any)
 
 def explain_call(call: Call) -> Explanation:
     if target := kernel_target(device := call.device()):
-        return _from_choice(choose(call, target))
+        explanation = _from_choice(choose(call, target))
+        if target.has(Feature.WGMMA) and not target.has(Feature.EDITABLE_PTX):
+            note = "without EDITABLE_PTX: this Triton's release is unknown, or TRITON_STORE_BINARY_ONLY is set"
+            return replace(explanation, _notes=(note,))
+        return explanation
     forced = forced_backend.get()
     is_forced = forced.usual if isinstance(forced, DryRun) else forced
     reason = "use_backend chose PyTorch" if is_forced else f"the tensors are on {device}"

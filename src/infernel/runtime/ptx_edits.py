@@ -2,7 +2,7 @@
 
 Inline PTX can name neither a buffer in shared memory nor a TMA descriptor. Triton 3.6 has no multicast, and later
 releases make a cluster one program, with every layout spread over it. None has a WGMMA whose width is not a power of
-two. So a kernel leaves the comments below in its PTX, and has a parameter `EDITS_PTX`, which is then true.
+two. So a kernel leaves the comments below in its PTX, and is an `EditedKernel`.
 """
 
 import hashlib
@@ -11,8 +11,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import triton
 from triton.compiler import make_backend
+from triton.experimental.gluon._runtime import GluonJITFunction
 from triton.runtime.cache import get_cache_manager
+
+KNOWN_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 PAIRS = "// edit: pairs"
 """Programs 2i and 2i + 1 are a cluster. The binary says so, so any launch makes them, and its grid must be even."""
@@ -38,6 +42,10 @@ xor.b32 other, other, 1;
 mapa.shared::cluster.u32 other, \g<barrier>, other;
 \g<guard> mbarrier.arrive.shared::cluster.b64 _, [other];
 }"""
+
+
+def can_edit_ptx() -> bool:
+    return triton.__version__.startswith(KNOWN_RELEASES) and not triton.knobs.compilation.store_binary_only
 
 
 def _replaced(ptx: str, what: str, pattern: str, edit: str | Callable[[re.Match[str]], str], expected: int) -> str:
@@ -74,8 +82,11 @@ def edited_ptx(ptx: str) -> str:
     return ptx
 
 
-def edit_kernel(kernel: Any) -> Any:
-    """Replaces the binary of a kernel that is not yet loaded. Triton's cache on disk keeps both."""
+def _compile(source: Any, **options: Any) -> Any:
+    """Triton's cache on disk keeps both binaries, under different keys."""
+    kernel = triton.compile(source, **options)
+    if not source.constants[source.fn.arg_names.index("EDITS_PTX"),]:
+        return kernel
     if "ptx" not in kernel.asm:
         raise RuntimeError(f"{kernel.name} needs its PTX, which TRITON_STORE_BINARY_ONLY discards")
     ptx, metadata = edited_ptx(kernel.asm["ptx"]), kernel.metadata
@@ -89,3 +100,13 @@ def edit_kernel(kernel: Any) -> Any:
     kernel.asm.update(ptx=ptx, cubin=cubin)
     kernel.kernel = cubin
     return kernel
+
+
+class EditedKernel(GluonJITFunction):
+    """In place of `gluon.jit`, for a kernel with a parameter `EDITS_PTX`. Where that is true, its PTX is edited.
+
+    Every kernel in Triton's cache in memory comes from `compile`, so no way of launching finds an unedited one.
+    """
+
+    # Triton assigns its own function to this, once for each device.
+    compile = property(lambda self: _compile, lambda self, value: None)

@@ -19,6 +19,8 @@ class Feature(Flag):
     TMA = auto()
     WGMMA = auto()
     """Hopper's warpgroup MMA, which later GPUs dropped."""
+    EDITABLE_PTX = auto()
+    """Hopper's instructions that `ptx_edits` adds. A backend withdraws it unless Triton keeps PTX of a known form."""
 
 
 class Override(NamedTuple):
@@ -61,7 +63,7 @@ def target_for(arch: str, sm_count: int, shared_memory: int) -> Target:
     if capability >= 90:
         features |= Feature.PDL | Feature.TMA
     if capability == 90:
-        features |= Feature.WGMMA
+        features |= Feature.WGMMA | Feature.EDITABLE_PTX
     return Target(vendor="nvidia", features=features, **sizes)
 
 

@@ -8,7 +8,7 @@ _is_on = False
 
 
 def size_classes(largest: int) -> list[int]:
-    """A kernel's choice changes at most once between two powers of two."""
+    """Any other size takes a kernel that one of these takes."""
     sizes = {2**power + extra for power in range(largest.bit_length()) for extra in (0, 1)}
     return sorted({min(size, largest) for size in sizes} | {largest})
 
