@@ -189,7 +189,7 @@ def check_ptx(kernel, options):
     assert kernel.metadata.shared <= H100.shared_memory
     assert (".reqnctapercluster 2" in ptx) == is_paired(options)
     assert (".multicast::cluster" in ptx) == options["multicasts_weight"]
-    assert ("st.shared::cluster" in ptx) == options["reduces_in_pair"]
+    assert ("ld.shared::cluster" in ptx) == options["reduces_in_pair"]
     if options["multicasts_weight"]:
         assert 2 * ptx.count("mbarrier.arrive.shared::cluster") == ptx.count("mbarrier.arrive.shared") > 0
     if is_paired(options):

@@ -8,12 +8,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from infernel.device.pipeline import Pipeline, emit, producer_acquire, tma_load
+from infernel.device.pipeline import PING_PONG_BARRIER, Pipeline, emit, producer_acquire, tma_load
 from infernel.runtime.ptx_edits import ADDRESS, MIRROR, MULTICAST, PAIRS
 
 _RELAXED = f"barrier.cluster.arrive.relaxed; barrier.cluster.wait; {PAIRS}\n"
 _JOIN = gl.constexpr(f"fence.mbarrier_init.release.cluster; {_RELAXED}{MIRROR}")
 _MEET = gl.constexpr(_RELAXED)
+# Fences for shared memory alone. A plain release would wait for the whole GPU's memory system.
+_PUBLISH = gl.constexpr(
+    f"fence.release.sync_restrict::shared::cta.cluster; {_RELAXED}fence.acquire.sync_restrict::shared::cluster.cluster;"
+)
 _MULTICAST = gl.constexpr(MULTICAST)
 _ADDRESS = gl.constexpr(f"mov.u32 $0, 0; {ADDRESS}")
 
@@ -75,36 +79,48 @@ def _slots(address: gl.tensor, acc: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def stand_by() -> None:
-    """For the warps that take no part in `exchange`."""
-    emit(_MEET)
+def leave_pair() -> None:
+    """Once the results of `exchange` are used. It keeps this program's memory alive for the other one."""
     emit(_MEET)
 
 
 @gluon.jit
-def exchange(accs: gl.tuple, address: gl.tensor) -> gl.tuple:
+def stand_by() -> None:
+    """For the warps that take no part in `exchange`."""
+    emit(_MEET)
+    leave_pair()
+
+
+@gluon.constexpr_function
+def _gathering(warpgroups: int) -> str:
+    """On the named barrier after those of the ping-pong."""
+    return f"bar.sync {PING_PONG_BARRIER.value + warpgroups}, {128 * warpgroups};"
+
+
+@gluon.jit
+def exchange(accs: gl.tuple, address: gl.tensor, WARPGROUPS: gl.constexpr) -> gl.tuple:
     """Swaps a warpgroup's accumulators for those of the other program's, through shared memory at that address."""
     other = gl.inline_asm_elementwise(
         "mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", [address, rank() ^ 1], gl.int32, is_pure=True, pack=1
     )
-    # Until then the other program's mainloop may still use that memory.
-    emit(_MEET)
+    # Until then another warp's mainloop may still use that memory.
+    emit(_gathering(WARPGROUPS))
     for part in gl.static_range(len(accs)):
         gl.inline_asm_elementwise(
-            "st.shared::cluster.v4.b32 [$4], {$8, $9, $10, $11};",
+            "st.shared.v4.b32 [$4], {$8, $9, $10, $11};",
             "=r,=r,=r,=r,r,r,r,r,r,r,r,r",
-            [_slots(other + part * 4 * accs[0].numel, accs[part]), accs[part].to(gl.int32, bitcast=True)],
+            [_slots(address + part * 4 * accs[0].numel, accs[part]), accs[part].to(gl.int32, bitcast=True)],
             gl.int32,
             is_pure=False,
             pack=4,
         )
-    emit("barrier.cluster.arrive.release; barrier.cluster.wait;")
+    emit(_PUBLISH)
     received: gl.tuple = ()
     for part in gl.static_range(len(accs)):
         bits = gl.inline_asm_elementwise(
-            "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];",
+            "ld.shared::cluster.v4.b32 {$0, $1, $2, $3}, [$4];",
             "=r,=r,=r,=r,r,r,r,r",
-            [_slots(address + part * 4 * accs[0].numel, accs[part])],
+            [_slots(other + part * 4 * accs[0].numel, accs[part])],
             gl.int32,
             is_pure=False,
             pack=4,

@@ -95,7 +95,7 @@ def parts_of(acc: gl.tensor, REST: gl.constexpr, BITS: gl.constexpr) -> gl.tuple
 
 
 @gluon.jit
-def sum_in_pair(accs: gl.tuple, inbox: gl.tensor, BITS: gl.constexpr) -> gl.tuple:
+def sum_in_pair(accs: gl.tuple, outbox: gl.tensor, BITS: gl.constexpr, CONSUMERS: gl.constexpr) -> gl.tuple:
     """The sums over both programs, of each part's left half in the first and of its right half in the second."""
     kept: gl.tuple = ()
     sent: gl.tuple = ()
@@ -103,7 +103,7 @@ def sum_in_pair(accs: gl.tuple, inbox: gl.tensor, BITS: gl.constexpr) -> gl.tupl
         left, right = _halves(accs[part], BITS)
         kept += (gl.where(rank() == 0, left, right),)
         sent += (gl.where(rank() == 0, right, left),)
-    received = exchange(sent, inbox)
+    received = exchange(sent, outbox, CONSUMERS)
     sums: gl.tuple = ()
     for part in gl.static_range(len(accs)):
         sums += (kept[part] + received[part],)

@@ -12,7 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from infernel.device.cluster import address_of, join_pipelines, leave_pipelines, load_box, rank, stand_by
+from infernel.device.cluster import address_of, join_pipelines, leave_pair, leave_pipelines, load_box, rank, stand_by
 from infernel.device.operands import Window
 from infernel.device.pdl import await_inputs
 from infernel.device.pipeline import (
@@ -252,7 +252,7 @@ def _consumer(
     out: gl.tensor,
     out_stride: gl.tensor,
     work: Work,
-    inbox: gl.tensor,
+    outbox: gl.tensor,
     CONSUMER: gl.constexpr,
     IS_SCALED: gl.constexpr,
     TILING: gl.constexpr,
@@ -286,7 +286,7 @@ def _consumer(
             accs = parts_of(accs[0], _part(TILING, 1), BITS)
         count += end - begin
         if TILING.reduces_in_pair:
-            accs = sum_in_pair(accs, inbox + CONSUMER * 2 * WARPGROUP_M * _width(TILING), BITS)
+            accs = sum_in_pair(accs, outbox + CONSUMER * 2 * WARPGROUP_M * _width(TILING), BITS, _consumers(TILING))
         target = out if TILING.reduces_in_pair else out + split * work.n
         for part in gl.static_range(len(accs)):
             start = part * _part(TILING, 0) + (split * accs[part].shape[1] if TILING.reduces_in_pair else 0)
@@ -296,6 +296,8 @@ def _consumer(
                 _store(accs[part], epilogue, target, out_stride, first_m, first_n + start, work, TILING)
     if TAKES_TURNS and CONSUMER == 0:
         ping_pong_wait(CONSUMER)
+    if TILING.reduces_in_pair:
+        leave_pair()
 
 
 @partial(EditedKernel, do_not_specialize=["x_scale_step", "m", "k", "splits"])
@@ -341,15 +343,15 @@ def sm90_tiled_gemm_kernel(
     # TMA, and the threads that copy scales.
     pipeline = make_pipeline(stages, STAGES, 33 if IS_SCALED else 1, CONSUMERS * _sharers(TILING))
     fence_async_shared()
-    inbox = 0
+    outbox = 0
     if TILING.reduces_in_pair:
         # The stages are free by the time that a pair adds up its splits.
-        inbox = address_of(_part_tile(parts, 0, 0, TILING), right, pipeline.full.index(0))
+        outbox = address_of(_part_tile(parts, 0, 0, TILING), right, pipeline.full.index(0))
     work = Work(m, gl.to_tensor(n), gl.cdiv(k, BLOCK_K), splits)
     OTHERS: gl.constexpr = 3 if TILING.multicasts_weight or TILING.reduces_in_pair else 1
     gl.warp_specialize(
         [
-            (_consumer, (pipeline, epilogue, out, out_stride, work, inbox, index, IS_SCALED, TILING, PDL))
+            (_consumer, (pipeline, epilogue, out, out_stride, work, outbox, index, IS_SCALED, TILING, PDL))
             if index < CONSUMERS
             else (_producer, (pipeline, left, rights, scales, x_scale_step, work, TILING, PDL))
             if index == CONSUMERS
