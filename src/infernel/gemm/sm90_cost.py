@@ -150,11 +150,12 @@ def _size_classes(problem: Problem, target: Target, allows_wide: bool) -> list[t
     """For M above half of the problem's: the largest M of each class, and its choice.
 
     A warm-up meets only the first M and the last, so those bring in one choice each. The last one's holds from a cut
-    onwards. Before the cut an M takes the first one's, or that of the power of two below if it saves a wave.
+    onwards. Before the cut an M takes the first one's, or any choice of a smaller M if that is quicker.
     """
     half = problem.m // 2
     samples = [replace(problem, m=problem.m * sixteenths // 16) for sixteenths in range(9, 17)]
-    known = [choose_tiling(replace(problem, m=half), target, allows_wide)] if half >= WIDE_M else []
+    lower = [replace(problem, m=1 << power) for power in range(WIDE_M.bit_length() - 1, half.bit_length())]
+    known = [*dict.fromkeys(x for each in lower for _, x in _size_classes(each, target, allows_wide))]
     choices = dict.fromkeys(chain(known, *(_choices(sample, target, allows_wide) for sample in samples)))
     times = {x: [microseconds(x, sample, target) for sample in samples] for x in choices}
     least = [min(column) for column in zip(*times.values(), strict=True)]
@@ -168,14 +169,14 @@ def _size_classes(problem: Problem, target: Target, allows_wide: bool) -> list[t
         del ends[2:4]
         for row in losses.values():
             row[2:5] = [sum(row[2:5])]
-    early = {x: [*map(min, row, losses[known[0]])] if known else row for x, row in losses.items()}
+    early = {x: [min(column) for column in zip(*map(losses.__getitem__, [x, *known]), strict=True)] for x in losses}
 
     def best(rows: dict[Sm90Tiling | None, list[float]], span: slice) -> tuple[float, Sm90Tiling | None]:
         return min(((sum(row[span]) + NEW_KERNEL * (x not in known), x) for x, row in rows.items()), key=itemgetter(0))
 
     options = [(best(early, slice(cut)), cut, best(losses, slice(cut, None))) for cut in range(1, len(ends))]
     (_, first), cut, (_, last) = min(options, key=lambda option: option[0][0] + option[2][0])
-    chosen = [first, *(first if early[first][i] == losses[first][i] else known[0] for i in range(cut))]
+    chosen = [first, *(min([first, *known], key=lambda x: losses[x][i]) for i in range(cut))]
     chosen += [last] * (len(ends) - cut)
     classes = [*zip([half + 1, *ends], chosen, strict=True)]
     return [this for this, after in pairwise(classes) if this[1] != after[1]] + classes[-1:]
