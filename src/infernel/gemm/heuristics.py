@@ -34,6 +34,7 @@ class Problem:
     k_major: bool
     is_aligned: bool = False
     """Whether the weight has dense rows, in whole pieces of 16 bytes."""
+    is_integer: bool = False
 
     def tile_count(self, block_m: int, block_n: int) -> int:
         return ceil_div(self.m, block_m) * (self.batch * ceil_div(self.n, block_n))

@@ -1,6 +1,7 @@
 """The GEMMs' tuned numbers. `heuristics` and each variant choose among them."""
 
 from dataclasses import dataclass, replace
+from math import inf
 
 from infernel.runtime.variants import Table
 
@@ -148,6 +149,13 @@ class Sm90Tiling:
     """Whether the weight is WGMMA's left operand. That one has 64 rows for each consumer, and the right one has a power
     of two or the sum of two."""
     split_k: int = 1
+    reduces_in_pair: bool = False
+    """Whether two splits are a cluster, which adds them up through shared memory with no second kernel."""
+    multicasts_weight: bool = False
+    """Whether two programs with neighbouring tiles along M are a cluster, which reads the weight from L2 once."""
+    fuses_parts: bool = False
+    """Whether one WGMMA takes both parts of the right operand, so that the left one is read once. A stage then has room
+    for the next power of two. It does not apply with block scales, nor to int8 above 128."""
     num_stages: int
     group_m: int
     pairs_steps: bool
@@ -181,6 +189,16 @@ class TileCosts:
     l2_bytes: float
     memory_bytes: float
     """Both in a microsecond."""
+    power: float = 0
+    """For each element of a tile's step, in the whole GPU: its clock falls when all tensor cores are busy."""
+    drifting_bytes: float = inf
+    """The most that the SMs take in over several waves, when they no longer ask for the same lines together."""
+    fused_tiles: tuple[tuple[int, int, bool], ...] = ()
+    paired_tiles: tuple[tuple[int, int, bool], ...] = ()
+    multicast_tiles: tuple[tuple[int, int, bool], ...] = ()
+    """The tiles on which `fuses_parts`, `reduces_in_pair` and `multicasts_weight` pay for another kernel."""
+    pair_sum: float = 0
+    """For each element of a tile."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,25 +220,31 @@ _TILES = (
     *((128, width, False) for width in (64, 128, 144, 160)),
     (192, 128, False),
 )
-# Fitted to the times of 92 shapes from real models, the serving benchmarks among them.
+# Fitted to the times of 92 shapes from real models, and the dense costs again with edited PTX on 25 shapes.
 SM90_TILED = Table(
     sm_90=TiledTuning(
         dense=TileCosts(
             tiles=(*_TILES, (64, 80, False), (128, 80, False), (128, 256, False), (96, 128, True), (160, 128, True)),
-            mma=0.0011,
-            second_part=0.023,
-            step=0.1,
-            step_row=0.0003,
-            step_column=0.00031,
-            load=0.77,
-            epilogue=0.2,
-            result=0.0001,
-            reduction=1.65,
-            partial_sum=1.7e-6,
-            wide_step=0.548,
-            wide_epilogue=2.6,
-            l2_bytes=1.2e7,
-            memory_bytes=3e6,
+            fused_tiles=(*((128, width, False) for width in (80, 144, 160, 192)), (160, 128, True)),
+            paired_tiles=((128, 64, False), (128, 160, False)),
+            multicast_tiles=((128, 128, False),),
+            mma=0.001,
+            second_part=0.025,
+            step=0.091,
+            step_row=0.00042,
+            step_column=0.000255,
+            load=0.94,
+            epilogue=0.235,
+            result=8.7e-5,
+            reduction=1.5,
+            partial_sum=1.63e-6,
+            wide_step=0.523,
+            wide_epilogue=1.96,
+            l2_bytes=1.67e7,
+            memory_bytes=2.88e6,
+            power=1.11e-7,
+            drifting_bytes=1e7,
+            pair_sum=0.00014,
         ),
         block_scaled=TileCosts(
             tiles=(*_TILES, (16, 64, True), (32, 64, True)),
