@@ -24,7 +24,7 @@ def test_log_probabilities_after_images_are_transformers(tmp_path):
         ropes = {layer: server for family, layer, _, server in rows_of_table(llm) if family == "rope"}
         assert ropes["M-RoPE"] == "infernel" != ropes["rope in a tower"]
         outputs = llm.generate(REQUESTS, SamplingParams(temperature=0, logprobs=5, max_tokens=4, ignore_eos=True))
-    assert called >= {"varlen_attention", "apply_rope", "paged_attention"}
+    assert called >= {"varlen_attention", "rope_and_write_cache", "paged_attention"}
     for request, (output,) in zip(REQUESTS, (item.outputs for item in outputs), strict=True):
         expected = model(**transformers_inputs(request, output.token_ids)).logits[0, -5:-1].log_softmax(-1)
         for row, found in zip(expected, output.logprobs, strict=True):

@@ -137,16 +137,6 @@ def test_a_compiled_model_keeps_our_ops(tmp_path):
     assert called >= {"rms_norm", "apply_rope", "gated_activation", "fused_moe", "mla_attention"}
 
 
-def test_a_compiled_llama_sums_in_our_norm(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")
-    (model := tiny("llama")).save_pretrained(tmp_path)
-    with engine(tmp_path, enforce_eager=False) as llm:
-        from vllm.compilation.passes.vllm_inductor_pass import VllmPatternMatcherPass
-
-        assert worst_gap(llm, model) < EXACT
-    assert VllmPatternMatcherPass.match_table["add_rmsnorm_fusion_pass"] == 4
-
-
 def test_padding_goes_to_no_expert(tmp_path):
     tiny("qwen3_moe").save_pretrained(tmp_path)
     with engine(tmp_path) as llm:

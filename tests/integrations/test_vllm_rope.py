@@ -1,9 +1,11 @@
 """M-RoPE and the fused QK norm in whole vLLM engines, on the CPU."""
 
+from functools import partial
+
 import pytest
 import torch
 from test_vllm_recurrent import HYBRID, without_torchvision  # noqa: F401, a fixture.
-from vllm_engines import engine, served, tiny, worst_gap
+from vllm_engines import engine, ops_called, served, tiny, worst_gap
 
 import infernel
 
@@ -14,13 +16,14 @@ MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]
 
 @pytest.fixture
 def rope_calls(monkeypatch):
-    calls, rotate = [], infernel.apply_rope
+    calls = []
 
-    def noting(*arguments, **options):
+    def noting(rotate, *arguments, **options):
         calls.append(options)
         rotate(*arguments, **options)
 
-    monkeypatch.setattr(infernel, "apply_rope", noting)
+    for name in "apply_rope", "rope_and_write_cache":
+        monkeypatch.setattr(infernel, name, partial(noting, getattr(infernel, name)))
     return calls
 
 
@@ -31,12 +34,13 @@ def rope_calls(monkeypatch):
         ("qwen3_5_text", HYBRID | {"rope_parameters": MROPE | {"partial_rotary_factor": 0.5}}, True),
     ],
 )
-def test_the_qk_norm_is_fused_with_rope(model_type, changes, is_eager, rope_calls, tmp_path):
+def test_the_qk_norm_is_fused_with_rope_and_the_cache_write(model_type, changes, is_eager, rope_calls, tmp_path):
     (model := tiny(model_type, **changes)).save_pretrained(tmp_path)
-    with engine(tmp_path, enforce_eager=is_eager) as llm:
+    with engine(tmp_path, enforce_eager=is_eager) as llm, ops_called() as called:
         assert "rope" in served(llm)
         assert worst_gap(llm, model) < 2e-4
     assert {options["query_weight"].shape for options in rope_calls} == {(model.config.head_dim,)}
+    assert not called & {"apply_rope", "write_cache"}
 
 
 def test_positions_that_differ_by_axis_give_stocks_results(rope_calls, tmp_path):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 from catalogue_cases import H100
-from vllm_engines import engine, tiny
+from vllm_engines import TRACED, engine, tiny
 
 import infernel
 from infernel.runtime.backend import NOT_RUN, DryRun, TorchBackend
@@ -56,11 +56,13 @@ class Traffic:
         return TorchBackend().prepare(call)
 
 
-@pytest.mark.parametrize(("model_type", "changes"), [("qwen3_moe", HEADS), ("deepseek_v3", {})])
-def test_traffic_needs_no_kernel_that_the_rehearsal_missed(model_type, changes, tmp_path):
+@pytest.mark.parametrize(
+    ("model_type", "changes", "options"), [("qwen3_moe", HEADS, {}), ("deepseek_v3", {}, {}), ("llama", HEADS, TRACED)]
+)
+def test_traffic_needs_no_kernel_that_the_rehearsal_missed(model_type, changes, options, tmp_path):
     tiny(model_type, **changes | {"num_hidden_layers": 2}).save_pretrained(tmp_path)
     draw = random.Random(0)
-    with engine(tmp_path, dtype="bfloat16", max_num_seqs=12, max_num_batched_tokens=100) as llm:
+    with engine(tmp_path, dtype="bfloat16", max_num_seqs=12, max_num_batched_tokens=100, **options) as llm:
         from vllm import SamplingParams
 
         with infernel.use_backend(rehearsal := Rehearsal()):

@@ -41,7 +41,10 @@ CONFIGS = {
     "bloom": {},
     "granite_swa": {"sliding_window": 20, "layer_types": WINDOWS["layer_types"]},
 }
-NEVER_OURS = "linear, unquantized", "rope in a tower", "RMS norm of Qwen3.5's residual"
+# The first two are such layers in fp32, or on a GPU that ours is not tuned for.
+NEVER_OURS = "linear, unquantized", "LM head, unquantized", "rope in a tower", "RMS norm of Qwen3.5's residual"
+# The fusions without Inductor.
+TRACED = {"enforce_eager": False, "compilation_config": {"backend": "eager", "ir_enable_torch_wrap": True}}
 # The last shares two pages with the first, and the first is cut into chunks that share a batch with decodes.
 _TOKENS = torch.randint(3, 300, (120,), generator=torch.Generator().manual_seed(0)).tolist()
 PROMPTS = [_TOKENS[:5], _TOKENS[10:100], _TOKENS[10:80] + _TOKENS[:9]]

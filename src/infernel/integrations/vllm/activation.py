@@ -8,16 +8,22 @@ from vllm.model_executor.layers import activation as stock
 
 import infernel
 from infernel.integrations.vllm.families import Coverage
+from infernel.integrations.vllm.opaque import opaque
+
+
+@opaque()
+def gated_activation(x: Tensor, activation: str) -> Tensor:
+    return infernel.gated_activation(x, activation=activation)
 
 
 class GatedSilu(stock.SiluAndMul):
     def forward(self, x: Tensor) -> Tensor:
-        return infernel.gated_activation(x)
+        return gated_activation(x, "silu")
 
 
 class GatedGelu(stock.GeluAndMul):
     def forward(self, x: Tensor) -> Tensor:
-        return infernel.gated_activation(x, activation="gelu_tanh" if self.approximate == "tanh" else "gelu")
+        return gated_activation(x, "gelu_tanh" if self.approximate == "tanh" else "gelu")
 
 
 def register() -> None:

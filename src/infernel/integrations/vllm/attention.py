@@ -114,7 +114,7 @@ class Impl(AttentionImpl[Metadata]):
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         if self.attn_type not in ENCODERS:
-            infernel.write_cache(key, value, *self._caches(kv_cache), slot_mapping, **self._scales(layer))
+            infernel.write_cache(key, value, *self.caches(kv_cache), slot_mapping, **self.scales(layer))
 
     def forward(
         self,
@@ -151,7 +151,7 @@ class Impl(AttentionImpl[Metadata]):
         if self.attn_type in ENCODERS:
             infernel.varlen_attention(query, key, value, batch.query_start_loc, **options)
             return
-        keys, values = self._caches(kv_cache)
+        keys, values = self.caches(kv_cache)
         infernel.paged_attention(
             query,
             keys,
@@ -163,16 +163,16 @@ class Impl(AttentionImpl[Metadata]):
             sqrt_alibi=self.sqrt_alibi,
             schedule=batch.schedules.of(layer),
             **options,
-            **self._scales(layer),
+            **self.scales(layer),
         )
 
-    def _caches(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
+    def caches(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         """vLLM's cache is `[blocks, heads, page, key and value]`, and bytes if it is fp8."""
         cache = kv_cache.view(FP8_CACHES[self.kv_cache_dtype]) if self.kv_cache_dtype in FP8_CACHES else kv_cache
         cache = cache.transpose(1, 2)
         return cache[..., : self.head_size], cache[..., self.head_size :]
 
-    def _scales(self, layer: Any) -> dict[str, Any]:
+    def scales(self, layer: Any) -> dict[str, Any]:
         is_fp8 = self.kv_cache_dtype in FP8_CACHES
         return {"key_scale": layer._k_scale, "value_scale": layer._v_scale} if is_fp8 else {}
 

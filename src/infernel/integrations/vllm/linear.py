@@ -1,4 +1,4 @@
-"""Quantized linear layers. vLLM's quantization methods load the checkpoint, and ask these kernels first."""
+"""Linear layers. vLLM's quantization methods load the checkpoint, and ask these kernels first."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import Fp8BlockScaledMMLinearKernel
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 from vllm.model_executor.layers.quantization.utils.w8a8_utils import convert_to_channelwise
 from vllm.model_executor.parameter import permute_param_layout_
@@ -16,6 +16,7 @@ from vllm.scalar_type import scalar_types
 
 import infernel
 from infernel import packing
+from infernel.integrations.vllm import quantizers, unquantized
 from infernel.integrations.vllm.families import Coverage
 
 BLOCK = 128
@@ -64,7 +65,9 @@ class InfernelFp8(Fp8Kernel, kernels.FP8ScaledMMLinearKernel):
         is_per_token = self.config.activation_quant_key.scale.group_shape.is_per_token()
         if upper_bound is not None or (is_per_token and static_scale is not None):
             return self.stock_quantize(x, static_scale, upper_bound)
-        return infernel.quantize(x) if is_per_token else infernel.quantize_per_tensor(x, static_scale)
+        if is_per_token:
+            return quantizers.quantize(x, torch.float8_e4m3fn, None)
+        return infernel.quantize_per_tensor(x, static_scale)
 
     @classmethod
     def objection(cls, config: Any) -> str | None:
@@ -99,8 +102,7 @@ class InfernelFp8Blocks(Fp8Kernel, Fp8BlockScaledMMLinearKernel):
         return "K is no multiple of 128" if config.weight_shape[1] % BLOCK else None
 
     def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
-        scales = A.new_empty((A.shape[1] // BLOCK, A.shape[0]), dtype=torch.float32).T
-        codes, _ = infernel.quantize(A, B.dtype, BLOCK, scales=scales)
+        codes, scales = quantizers.quantize(A, B.dtype, BLOCK)
         return infernel.block_scaled_matmul(codes, B, scales, Bs, dtype=self.config.out_dtype)
 
 
@@ -125,7 +127,7 @@ class InfernelInt8(Kernel, kernels.Int8ScaledMMLinearKernel):
         if self.config.is_static_input_scheme:
             codes = (rows.float() / x_scale).round().clamp(-128, 127).to(torch.int8)
         else:
-            codes, x_scale = infernel.quantize(rows, torch.int8)
+            codes, x_scale = quantizers.quantize(rows, torch.int8, None)
         out = infernel.scaled_matmul(codes, weight, x_scale, weight_scale, bias, dtype=x.dtype)
         return out.view(*x.shape[:-1], weight.shape[0])
 
@@ -182,13 +184,15 @@ def register() -> None:
         (InfernelWeightOnly, kernels._POSSIBLE_KERNELS),
     ):
         by_platform[current_platform._enum].insert(0, ours)
+    unquantized.register()
+
+
+rehearse_once = unquantized.rehearse_once
 
 
 def describe(module: Any) -> Coverage | None:
-    if not isinstance(module, LinearBase):
-        return None
-    if isinstance(module.quant_method, UnquantizedLinearMethod):
-        return Coverage("linear, unquantized", "cuBLAS is as fast")
+    if (found := unquantized.describe(module)) or not isinstance(module, LinearBase):
+        return found
     method = getattr(module, "scheme", module.quant_method)
     kernel = next((item for item in vars(method).values() if isinstance(item, kernels.LinearKernel)), None)
     if isinstance(kernel, Kernel):

@@ -4,6 +4,8 @@ vLLM imports this while it is still choosing its platform, when little else of i
 """
 
 from dataclasses import replace
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 import infernel
@@ -11,6 +13,11 @@ from infernel.integrations.vllm.families import chosen_families
 from infernel.integrations.vllm.start import logger
 
 IR_OPS = {"norm": ("rms_norm", "fused_add_rms_norm"), "rope": ("rotary_embedding", "rotary_embedding_query_only")}
+
+
+def _source_hash() -> str:
+    """vLLM hashes the code that it traced, which does not include our fusions."""
+    return sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()[:16]
 
 
 class InfernelPlatform:
@@ -27,16 +34,11 @@ class InfernelPlatform:
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         cls._stock().apply_config_platform_defaults(vllm_config)
         # This enters the key of vLLM's compile cache, which would otherwise hand stock's graph to us and ours to stock.
-        vllm_config.additional_config["infernel"] = [infernel.__version__, *chosen_families()]
+        vllm_config.additional_config["infernel"] = [infernel.__version__, _source_hash(), *chosen_families()]
         # These take seconds to set up, and fuse only stock's quantizers, which our linear layers do not call.
         passes = vllm_config.compilation_config.pass_config
         for name in ("fuse_norm_quant", "fuse_act_quant") if "linear" in chosen_families() else ():
             setattr(passes, name, bool(getattr(passes, name)))
-
-    @classmethod
-    def get_pass_manager_cls(cls) -> str:
-        is_ours = "norm" in chosen_families()
-        return f"{__package__}.passes.PassManager" if is_ours else cls._stock().get_pass_manager_cls()
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

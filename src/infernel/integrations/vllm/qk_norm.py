@@ -1,15 +1,17 @@
-"""The QK norm and rope of Qwen's attention layers as one launch, in place on their projection."""
+"""The QK norm and rope of Qwen's attention layers as one launch with the cache write, in place on the projection."""
 
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
-from vllm.utils.torch_utils import direct_register_custom_op
+from vllm.utils.torch_utils import _encode_layer_name, direct_register_custom_op
 
 import infernel
 from infernel.integrations.vllm.attention import Impl
+from infernel.integrations.vllm.rope_and_write import mode_if_write_is_eager, reads_only_the_cache, rope_and_write
 
 # By name, since importing a model is slow.
 LAYERS = {
@@ -60,17 +62,31 @@ class FusedQkNorm(nn.Module):
         qkv, _ = self.qkv_proj(hidden_states)
         rope, heads, size = self.rotary_emb, (self.num_heads, self.num_kv_heads), self.head_dim
         sections = getattr(rope, "mrope_section", None) if positions.ndim == 2 else None
-        torch.ops.vllm.infernel_qk_norm_rope(
-            *(qkv, positions if sections or positions.ndim == 1 else positions[0], rope.cos_sin_cache),
-            *(self.q_norm.weight, self.k_norm.weight, *heads, self.q_norm.variance_epsilon),
-            1.0 if isinstance(self.q_norm, GemmaRMSNorm) else 0.0,
-            *(rope.is_neox_style, sections, sections is not None and rope.mrope_interleaved),
-        )
-        query, key, value = _split(qkv, *heads, size)
-        if query.shape[2] == size:
-            return self.o_proj(self.attn(query.flatten(1), key.flatten(1), value.flatten(1)))[0]
-        out = self.attn(query[..., :size], key, value).unflatten(1, (-1, size)) * query[..., size:].sigmoid()
+        positions = positions if sections or positions.ndim == 1 else positions[0]
+        weights, eps = (self.q_norm.weight, self.k_norm.weight), self.q_norm.variance_epsilon
+        offset = 1.0 if isinstance(self.q_norm, GemmaRMSNorm) else 0.0
+        axes = sections, sections is not None and rope.mrope_interleaved
+        gated, key, value = _split(qkv, *heads, size)
+        query = gated if gated.shape[2] == size else gated[..., :size]
+        if self.is_write_eager and _writes_our_cache(self.attn):
+            out, name = query.new_empty(query.shape), _encode_layer_name(self.attn.layer_name)
+            rope_and_write(
+                query, key, value, name, rope.cos_sin_cache, positions, rope.is_neox_style, *weights, eps, offset, *axes
+            )
+            torch.ops.vllm.unified_attention_with_output(query, key, value, out, name)
+        else:
+            torch.ops.vllm.infernel_qk_norm_rope(
+                qkv, positions, rope.cos_sin_cache, *weights, *heads, eps, offset, rope.is_neox_style, *axes
+            )
+            out = self.attn(*((x.flatten(1) if query is gated else x) for x in (query, key, value)))
+        if query is not gated:
+            out = out.view(query.shape) * gated[..., size:].sigmoid()
         return self.o_proj(out.flatten(1))[0]
+
+
+def _writes_our_cache(attention: Any) -> bool:
+    is_plain = type(attention) is Attention and reads_only_the_cache(attention)
+    return is_plain and attention.kv_sharing_target_layer_name is None
 
 
 @cache
@@ -89,9 +105,10 @@ def why_stock(layer: Any) -> str | None:
     return None
 
 
-def fuse(layer: nn.Module) -> None:
+def fuse(layer: Any) -> None:
     stock: type = type(layer)
     layer.__class__ = _fused(stock)
+    layer.is_write_eager = mode_if_write_is_eager() is not None
 
 
 def register() -> None:

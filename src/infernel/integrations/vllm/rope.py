@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 from vllm import ir
+from vllm.config import CompilationMode
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding, RotaryEmbeddingBase
 from vllm.model_executor.layers.rotary_embedding.common import ApplyRotaryEmb
@@ -14,7 +15,8 @@ from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 
 import infernel
 from infernel.integrations.vllm import qk_norm
-from infernel.integrations.vllm.families import Coverage
+from infernel.integrations.vllm.families import Coverage, chosen_families
+from infernel.integrations.vllm.rope_and_write import mode_if_write_is_eager
 
 
 def _serves_query(positions: Tensor, query: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool) -> bool:
@@ -72,6 +74,10 @@ def _is_plain(rope: Any) -> bool:
     return type(rope).forward_native is RotaryEmbedding.forward_native and not rope.use_flashinfer
 
 
+def _is_transformers(rope: Any) -> bool:
+    return type(rope).__module__.startswith("transformers.") and "Rotary" in type(rope).__name__
+
+
 def _why_unfused(layer: Any) -> str | None:
     rope = layer.rotary_emb
     if not (_is_plain(rope) or type(rope) is MRotaryEmbedding):
@@ -88,6 +94,8 @@ def _adopt(parent: Any, name: str, module: Any) -> None:
         module._forward_method = MethodType(_rotate_sections, module)
     elif qk_norm.has_qk_norm(module) and not _why_unfused(module):
         qk_norm.fuse(module)
+    elif _is_transformers(module):
+        module.is_traced = mode_if_write_is_eager() == CompilationMode.VLLM_COMPILE
 
 
 def register() -> None:
@@ -110,8 +118,11 @@ def describe(module: Any) -> Coverage | None:
     if not isinstance(module, RotaryEmbeddingBase):
         if isinstance(getattr(module, "apply_rotary_emb", None), ApplyRotaryEmb):
             return Coverage("rope in a tower", "the model applies the angles by itself")
-        is_transformers = type(module).__module__.startswith("transformers.") and "Rotary" in type(module).__name__
-        return Coverage("rope", "the model is Transformers' own, which has no hook for it") if is_transformers else None
+        if not _is_transformers(module):
+            return None
+        if getattr(module, "is_traced", False) and "attention" in chosen_families():
+            return Coverage("Transformers' rope, where it fuses with the cache write")
+        return Coverage("rope", "Transformers' own is replaced only in a piecewise graph, before our attention")
     if not (_is_plain(module) or isinstance(module, DeepseekRope)):
         return Coverage("rope", f"{type(module).__name__} does not use vLLM's IR op")
     first = ir.ops.rotary_embedding.get_priority()[0]

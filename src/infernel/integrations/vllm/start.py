@@ -12,6 +12,7 @@ from infernel.integrations.vllm.families import FAMILIES, chosen_families, hooks
 TESTED_RELEASES = ("0.35",)
 # vLLM calls our overrides of these, so importing our modules would not notice that one has gone.
 HOOKS = (
+    "vllm.compilation.backends:split_graph",
     "vllm.platforms.interface:Platform.apply_config_platform_defaults",
     "vllm.platforms.interface:Platform.get_attn_backend_cls",
     "vllm.platforms.interface:Platform.get_default_ir_op_priority",
@@ -53,6 +54,7 @@ def register_families() -> None:
         hooks("describe", FAMILIES)
         for register in hooks("register", families).values():
             register()
+        resolve_name(f"{__package__}.passes:register")()
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise RuntimeError(f"vLLM {release} does not fit INFERNEL_VLLM=1 ({error}). {tested}") from error
     if not getattr(type(current_platform), "is_infernel", False):
