@@ -50,9 +50,16 @@ def test_inductor_launches_only_our_ops(launches, tmp_path):
     (model := tiny("qwen2")).save_pretrained(tmp_path)
     with engine(tmp_path, dtype="float16", enforce_eager=False) as llm, ops_called() as called:
         assert worst_gap(llm, model) < SIXTEEN_BITS
-    assert launches() == ["linear", "rms_norm", "linear", "gated_activation", "linear", "rms_norm", "linear"]
-    assert called >= {"rope_and_write_cache", "scaled_matmul"}
+    assert launches() == ["linear_and_norm", "linear_and_activation", "linear_and_norm", "linear"]
+    assert called >= {"rope_and_write_cache", "scaled_matmul", "matmul_and_activation", "matmul_and_rms_norm"}
     assert not called & {"write_cache", "apply_rope"}
+
+
+def test_gemms_fuse_in_vllms_own_models(tmp_path):
+    (model := tiny("qwen3")).save_pretrained(tmp_path)
+    with engine(tmp_path, dtype="float16", **TRACED) as llm, ops_called() as called:
+        assert worst_gap(llm, model) < SIXTEEN_BITS
+    assert called >= {"matmul_and_activation", "matmul_and_rms_norm"}
 
 
 def test_fp8_is_quantized_in_the_norm_and_the_activation(launches, tmp_path):

@@ -68,6 +68,7 @@ def matmul_and_rms_norm(
     group_size: int | None = None,
     out: Tensor | None = None,
     out_scale: Tensor | None = None,
+    residual_out: Tensor | None = None,
 ) -> Tensor:
     """`rms_norm` of a GEMM's result, which is first rounded to the dtype of `residual`.
 
@@ -80,11 +81,12 @@ def matmul_and_rms_norm(
         weight_offset: Likewise.
         out: Like `residual`. Allocated if absent. In fp8 or int8, it gets the codes of `rms_norm_and_quantize`.
         out_scale: fp32 `[M, groups]` for the scales of those codes. The groups divide a row evenly.
+        residual_out: Like `residual`. If given, it gets the sum, and `residual` is left as it was.
     """
     if out is None:
         require_tensor("residual", residual)
         out = torch.empty_like(residual)
-    norm = residual, norm_weight, out, out_scale, eps, weight_offset
+    norm = residual, norm_weight, out, out_scale, residual_out, eps, weight_offset
     _run_norm(x, weight, x_scale, weight_scale, weight_zeros, bias, group_size, *norm)
     return out
 
@@ -153,11 +155,12 @@ class MatmulAndRmsNorm(Projection):
     norm_weight: Tensor
     out: Tensor
     out_scale: Tensor | None
+    residual_out: Tensor | None
     eps: float
     weight_offset: float
 
     variants = ("infernel.fused.reduce_kernel:NORM_IN_REDUCTION", "infernel.fused.steps_plan:STEPS")
-    writes = ("residual", "out", "out_scale")
+    writes = ("residual", "out", "out_scale", "residual_out")
 
     def check(self) -> None:
         require(self.n, "weight", "have an N of at least 1", 0)
@@ -165,6 +168,7 @@ class MatmulAndRmsNorm(Projection):
         check_tensor("residual", self.residual, dtypes, [self.x.shape[0], self.n])
         check_tensor("norm_weight", self.norm_weight, FLOATS, [self.n])
         check_tensor("out", self.out, (self.residual.dtype, *RANGES), self.residual.shape)
+        check_tensor("residual_out", self.residual_out, self.residual.dtype, self.residual.shape)
         is_given = self.out_scale is not None
         expectation = "be given if and only if out has 8 bits"
         require(is_given == (self.out.dtype in RANGES), "out_scale", expectation, "a tensor" if is_given else None)
@@ -175,14 +179,18 @@ class MatmulAndRmsNorm(Projection):
         self.check_steps()
 
     def steps(self, allocate: Allocate) -> tuple[Call, Call]:
-        result = allocate(self.residual.shape, self.residual.dtype)
+        """A norm leaves the sum in its own residual, and that may be either term."""
+        if self.residual_out is None:
+            result = term = allocate(self.residual.shape, self.residual.dtype)
+            total = self.residual
+        else:
+            result, term, total = self.residual_out, self.residual, self.residual_out
         if self.out_scale is None:
-            norm = RmsNorm(result, self.norm_weight, self.residual, self.out, self.eps, self.weight_offset)
-            return self.gemm(result), norm
+            return self.gemm(result), RmsNorm(term, self.norm_weight, total, self.out, self.eps, self.weight_offset)
         groups = self.out_scale.shape[1]
         codes = self.out, self.out_scale, None if groups == 1 else self.n // groups, False, 0.0, *RANGES[self.out.dtype]
-        options = self.norm_weight, self.residual, self.eps, self.weight_offset
-        return self.gemm(result), RmsNormAndQuantize(result, *codes, False, *options)
+        options = self.norm_weight, total, self.eps, self.weight_offset
+        return self.gemm(result), RmsNormAndQuantize(term, *codes, False, *options)
 
 
 @dataclass(kw_only=True)

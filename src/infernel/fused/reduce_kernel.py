@@ -28,6 +28,7 @@ def reduce_and_norm_kernel(
     epilogue: Epilogue,
     residual: Rows,
     weight: Rows,
+    total: Rows,
     out: Rows,
     scales: Rows,
     m: tl.int32,
@@ -52,7 +53,7 @@ def reduce_and_norm_kernel(
     acc = sum_of_splits(partial_pointers(partials, m_window, n_window, m, N, SPLIT_K), mask, N, SPLIT_K)
     result = apply_epilogue(acc, epilogue, m_window, n_window).to(z.dtype)
     z = tl.where(mask, result.to(tl.float32), 0.0) + z.to(tl.float32)
-    tl.store(row_pointers(residual, row, column), z, mask)
+    tl.store(row_pointers(total, row, column), z, mask)
     z = z * tl.rsqrt(tl.sum(z * z, 1) / N + eps)[:, None] * gain
     if scales is None:
         tl.store(row_pointers(out, row, column), z, mask)
@@ -90,6 +91,7 @@ def _plan(call: MatmulAndRmsNorm, target: Target, config: ReduceConfig) -> Plan:
     arguments = reduction.arguments | {
         "residual": rows_of(call.residual),
         "weight": rows_of(call.norm_weight),
+        "total": rows_of(call.residual if call.residual_out is None else call.residual_out),
         "out": rows_of(call.out, fp8_as_bytes(call.out)),
         "scales": rows_of(call.out_scale),
         "eps": call.eps,

@@ -1,4 +1,4 @@
-"""The plugin's fusions: one walk over the whole traced graph, before vLLM splits it at the attention layers.
+"""The plugin's fusions: walks over the whole traced graph, before vLLM splits it at the attention layers.
 
 vLLM's own passes see one piece at a time, and the cache update is in none of them. A fusion takes the last node of its
 pattern, and says whether it matched. They run in the graph's order, so each sees what the earlier ones made.
@@ -32,6 +32,7 @@ from infernel.integrations.vllm.quantizers import activation_and_quantize, norm_
 from infernel.integrations.vllm.rope_and_write import UPDATE, rope_and_write
 from infernel.integrations.vllm.rope_fusion import fuse_rope
 from infernel.integrations.vllm.start import logger
+from infernel.integrations.vllm.unquantized import linear, linear_and_activation, linear_and_norm
 
 NORM, NORM_OF_SUM = "vllm_ir::rms_norm", "vllm_ir::fused_add_rms_norm"
 
@@ -96,26 +97,66 @@ def fuse_activation_and_quantize(node: Any) -> bool:
     return True
 
 
+def _linear_before(node: Node) -> Any:
+    """Our unquantized layer whose result this is, if nothing else uses that."""
+    gemm = source(node)
+    if name_of(gemm) != linear.name or value_of(gemm).shape[1] != value_of(node).shape[-1]:
+        return None
+    return gemm if gemm.args[3] == value_of(gemm.args[0]).dtype else None
+
+
+def fuse_linear_and_activation(gated: Any) -> bool:
+    x, activation = gated.args
+    # At most one size may follow the tokens.
+    shape = [size if isinstance(size, int) else -1 for size in value_of(gated).shape]
+    if not (gemm := _linear_before(x)) or shape.count(-1) > 1:
+        return False
+    fused = add(gemm, linear_and_activation.op, *gemm.args[:3], activation)
+    replace(gated, add(gated, "view", fused, *shape))
+    return True
+
+
+def fuse_linear_and_norm(norm: Any) -> bool:
+    branch, residual, weight, eps, variance_size = norm.args
+    a, b, gemm = value_of(branch), value_of(residual), _linear_before(branch)
+    if not (gemm and residual < gemm and weight is not None and _is_our_norm(weight, variance_size)):
+        return False
+    if a.dtype != b.dtype or not are_equal(a.shape, b.shape) or any(name_of(user) != "getitem" for user in norm.users):
+        return False
+    fused = add(gemm, linear_and_norm.op, *gemm.args[:3], _rows(gemm, residual), parameter(weight), eps)
+    results = outputs(gemm, fused)
+    for user in [*norm.users]:
+        replace(user, add(norm, "view_as", results[user.args[1]], residual))
+    return True
+
+
 # What the log calls it, the op that ends its pattern, the fusion, and the families that it needs.
-FUSIONS: tuple[tuple[str, str, Callable[[Node], bool], set[str]], ...] = (
+Fusion = tuple[str, str, Callable[[Node], bool], set[str]]
+FUSIONS: tuple[Fusion, ...] = (
     ("sum and norm", NORM, fuse_sum, {"norm"}),
     ("rope and cache write", UPDATE, fuse_rope, {"rope", "attention"}),
     ("norm and quantize", quantize.name, fuse_norm_and_quantize, {"norm", "linear"}),
     ("activation and quantize", quantize.name, fuse_activation_and_quantize, {"activation", "linear"}),
 )
+# A second walk, which takes what the first has made and left.
+GEMM_FUSIONS: tuple[Fusion, ...] = (
+    ("GEMM and activation", gated_activation.name, fuse_linear_and_activation, {"activation", "linear"}),
+    ("GEMM and norm", NORM_OF_SUM, fuse_linear_and_norm, {"norm", "linear"}),
+)
 
 
 def fuse(module: GraphModule, is_write_eager: bool) -> Counter[str]:
     chosen, counts = set(chosen_families()), Counter[str]()
-    fusions = [fusion for fusion in FUSIONS if fusion[3] <= chosen and (is_write_eager or fusion[1] != UPDATE)]
     for node in module.graph.find_nodes(op="call_method", target="new_empty"):
         if not node.users:  # It would count as a second user of its tensor.
             module.graph.erase_node(node)
-    for node in [*module.graph.nodes]:
-        name = name_of(node)
-        for label, last, fusion, _ in fusions:
-            if name == last and not node._erased and not node.kwargs and fusion(node):
-                counts[label] += 1
+    for walk in FUSIONS, GEMM_FUSIONS:
+        fusions = [fusion for fusion in walk if fusion[3] <= chosen and (is_write_eager or fusion[1] != UPDATE)]
+        for node in [*module.graph.nodes]:
+            name = name_of(node)
+            for label, last, fusion, _ in fusions:
+                if name == last and not node._erased and not node.kwargs and fusion(node):
+                    counts[label] += 1
     module.graph.lint()
     module.recompile()
     return counts

@@ -26,14 +26,39 @@ def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
     return x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype)
 
 
+def _serves(x: Tensor) -> bool:
+    return x.shape[0] <= MAX_M and x.itemsize == 2  # A model may turn a layer to fp32 once it is built.
+
+
 @opaque(fake=_allocate)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """vLLM compiles one graph for all token counts, so the choice must be made inside an op."""
-    if x.shape[0] <= MAX_M and x.itemsize == 2:  # A model may turn a layer to fp32 once it is built.
+    if _serves(x):
         return infernel.scaled_matmul(x, weight, bias=bias, dtype=dtype)
     if dtype == x.dtype:
         return F.linear(x, weight, bias)
     return torch.mm(x, weight.T, out_dtype=dtype) if x.is_cuda else x.to(dtype) @ weight.T.to(dtype)
+
+
+@opaque(fake=lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[0] // 2)))
+def linear_and_activation(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    if _serves(x):
+        return infernel.matmul_and_activation(x, weight, bias=bias, activation=activation)
+    return infernel.gated_activation(F.linear(x, weight, bias), activation=activation)
+
+
+@opaque(fake=lambda x, weight, *_: tuple(_allocate(x, weight, None, x.dtype) for _ in range(2)))
+def linear_and_norm(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor, norm_weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The norm and the sum, as new tensors."""
+    out = residual.new_empty(residual.shape)
+    if _serves(x):
+        total = torch.empty_like(out)
+        infernel.matmul_and_rms_norm(x, weight, residual, norm_weight, eps, bias=bias, out=out, residual_out=total)
+    else:
+        infernel.rms_norm(residual, norm_weight, eps, residual=(total := F.linear(x, weight, bias)), out=out)
+    return out, total
 
 
 def _apply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

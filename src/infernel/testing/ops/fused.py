@@ -58,6 +58,10 @@ def normed_projection(inputs: Inputs, shape: Shape, groups: int = 0, offset: flo
     return projection(inputs, shape, **form) | norm
 
 
+def _sum_apart(inputs: Inputs, shape: Shape, **options: Any) -> Arguments:
+    return normed_projection(inputs, shape, **options) | {"residual_out": inputs.poisoned(*shape[:2])}
+
+
 def rotated_projection(
     inputs: Inputs,
     tokens: int,
@@ -98,10 +102,11 @@ ENTRIES = [
         ONE_STEP,
         samples=[
             Sample("K is split", partial(normed_projection, shape=(5, 150, 1040), bias=True), HALVES, True),
-            Sample("int8, then fp8", partial(normed_projection, shape=(3, 72, 2064), groups=1, kind="int8"), BF16),
+            Sample("int8, then fp8", partial(_sum_apart, shape=(3, 72, 2064), groups=1, kind="int8"), BF16),
             Sample("block scales", partial(normed_projection, shape=(4, 384, 1024), groups=3, kind="fp8 blocks"), BF16),
             Sample("4 bits, Gemma", partial(normed_projection, shape=(20, 128, 2048), offset=1.0, kind="4 bits"), FP16),
             Sample("K is whole", partial(normed_projection, shape=(37, 96, 128), groups=2), BF16),
+            Sample("K is whole, the sum apart", partial(_sum_apart, shape=(3, 40, 72)), FP16),
             Sample("no tokens", partial(normed_projection, shape=(0, 16, 32)), BF16),
         ],
     ),
