@@ -14,9 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.device.fp8 import Fp8Format, fp8_as_bytes, fp8_format, from_fp8
-from infernel.device.pdl import prefetch, prefetch_in_bulk
+from infernel.device.pdl import prefetch
 from infernel.device.strided import offsets_along, stride_argument
-from infernel.runtime.plan import in_aligned_rows
 from infernel.runtime.target import Target
 from infernel.runtime.view import Scratch
 
@@ -58,8 +57,6 @@ class Operand:
     """Its loader makes an access for each element, so large tiles would not fit the registers."""
     k_major: bool = True
     """Whether each row is stored in one piece, as all are but GPTQ's and AWQ's."""
-    is_aligned: bool = False
-    """Whether it is a weight with dense rows, in whole pieces of 16 bytes."""
 
 
 @dataclass(frozen=True)
@@ -96,9 +93,7 @@ def dense_operand(tensor: Tensor, target: Target, order: Tensor | None = None, *
     column = tl.constexpr(column_stride) if is_weight else stride_argument(column_stride, row_stride)
     arguments = Dense(fp8_as_bytes(tensor) if fp8 else tensor, matrix_stride, order, column, layout)
     dtype = torch.float16 if fp8 else tensor.dtype
-    size = tensor.itemsize
-    is_aligned = is_weight and tensor.ndim == 2 and k * size % 16 == 0 and in_aligned_rows(size, tensor)
-    return Operand(load_dense, arguments, rows, k, dtype, 8 * size, order is not None, is_aligned=is_aligned)
+    return Operand(load_dense, arguments, rows, k, dtype, 8 * tensor.itemsize, per_element=order is not None)
 
 
 def scratch_operand(rows: int, k: int, dtype: torch.dtype) -> Operand:
@@ -178,15 +173,6 @@ def prefetch_dense(dense: Dense, window: Window, start: tl.tensor, LINES: tl.con
     column = tl.minimum(start + tl.arange(0, LINES) * PER_LINE, dense.layout.k - 1)
     rows = tl.where(window.is_row, window.rows, window.first)
     prefetch(dense_pointers(dense, Window(window.matrix, rows, window.is_row, window.first), column))
-
-
-@triton.jit
-def prefetch_dense_in_bulk(dense: Dense, window: Window, start: tl.tensor, LINES: tl.constexpr) -> None:
-    """Likewise, for a weight that `is_aligned`. Each row is in two parts, so that no two of 128 threads share one."""
-    SIZE: tl.constexpr = dense.pointer.dtype.element_ty.primitive_bitwidth // 8
-    column = start + tl.arange(0, 2) * (LINES * 64 // SIZE)
-    size = tl.minimum((dense.layout.k - column) * SIZE, LINES * 64)
-    prefetch_in_bulk(dense_pointers(dense, window, column), tl.where(window.is_row[:, None], size[None, :], 0))
 
 
 @triton.jit

@@ -42,13 +42,6 @@ def prefetch(pointer: tl.tensor) -> None:
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointer], tl.int32, is_pure=False, pack=1)
 
 
-@triton.jit
-def prefetch_in_bulk(pointer: tl.tensor, size: tl.tensor) -> None:
-    """Has TMA do it, so that no thread stalls. The bytes must exist, and be aligned to 16."""
-    PREFETCH: tl.constexpr = "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-    tl.inline_asm_elementwise(PREFETCH, "=r,l,r", [pointer, size], tl.int32, is_pure=False, pack=1)
-
-
 @triton.constexpr_function
 def _line_count(width: int, bits: int) -> int:
     return 1 << (-(-width * bits // 1024) - 1).bit_length()

@@ -13,6 +13,7 @@ from infernel.device.strided import Rows, row_pointers, rows_of
 from infernel.fused.ops import MatmulAndRmsNorm
 from infernel.fused.tuning import REDUCE, ReduceConfig
 from infernel.gemm.epilogue_device import Epilogue, apply_epilogue, prefetch_epilogue
+from infernel.gemm.portable_kernel import gemm_kernel
 from infernel.gemm.split_k_kernel import partial_pointers, split_k_reduce_kernel, sum_of_splits
 from infernel.quant.absmax import Quantize
 from infernel.quant.absmax_kernel import scheme_of
@@ -81,7 +82,10 @@ def _declines(call: MatmulAndRmsNorm, target: Target) -> str | None:
 
 
 def _defers(call: MatmulAndRmsNorm, target: Target) -> str | None:
-    sums = _steps(call, target)[0][-1].arguments["SPLIT_K"] * call.n
+    *_, gemm, reduction = _steps(call, target)[0]
+    if gemm.kernel is not gemm_kernel:
+        return "the GEMM's programs fill their SMs, so the norm's would crowd onto the few that are left"
+    sums = reduction.arguments["SPLIT_K"] * call.n
     return "a row has too many partial sums for one SM" if sums > REDUCE[target].max_sums else None
 
 

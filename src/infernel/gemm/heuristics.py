@@ -32,8 +32,6 @@ class Problem:
     mma_bits: int
     kind: WeightKind
     k_major: bool
-    is_aligned: bool = False
-    """Whether the weight has dense rows, in whole pieces of 16 bytes."""
     is_integer: bool = False
 
     def tile_count(self, block_m: int, block_n: int) -> int:
@@ -45,8 +43,6 @@ def choose_config(problem: Problem, target: Target) -> GemmConfig:
     problem = replace(problem, m=target.planned_count(problem.m, tuning.small_m))
     tile = usual_tile(problem, target) if against_large_tiles(problem, target) else large_tile(problem, target)
     config = fitted(tile, problem, target)
-    if tile.bulk_lines and problem.is_aligned and problem.tile_count(config.block_m, config.block_n) > target.sm_count:
-        config = replace(config, prefetch_lines=tile.bulk_lines, bulk_programs=target.sm_count)
     # Two programs share an SM while they wait for decoding or scaling.
     is_light = config.block_m < 64 and config.num_warps == 4 and problem.kind != WeightKind.DENSE
     idle = target.sm_count * (2 if is_light else 1) // problem.tile_count(config.block_m, config.block_n)
@@ -107,6 +103,7 @@ def fitted(tile: Tile, problem: Problem, target: Target) -> GemmConfig:
         num_stages=tile.num_stages,
         swap_ab=tile.swap_ab,
         prefetch_lines=tile.prefetch_lines,
+        prefetching_programs=tile.prefetching_per_sm * target.sm_count,
         release_steps=tile.release_steps,
     )
     while _shared_memory(config, problem, target) > target.shared_memory:

@@ -84,7 +84,6 @@ def problem_of(batch: int, m: int, x: Operand, weight: Operand, block_scales: Bl
         mma_bits=8 * x.dtype.itemsize,
         kind=kind,
         k_major=weight.k_major,
-        is_aligned=weight.is_aligned,
         is_integer=not x.dtype.is_floating_point,
     )
 

@@ -10,7 +10,6 @@ from infernel.device.operands import (
     dense_operand,
     dense_pointers,
     prefetch_dense,
-    prefetch_dense_in_bulk,
 )
 from infernel.device.pdl import await_inputs
 from infernel.gemm.epilogue_device import Epilogue, apply_epilogue, prefetch_epilogue
@@ -38,10 +37,7 @@ def prefetch_and_await(
     """With `release_steps`, the release is left to `mainloop`."""
     if PDL:
         prefetch_epilogue(epilogue, m_window, n_window)
-        if CONFIG.bulk_programs:
-            if tl.program_id(0) < CONFIG.bulk_programs:
-                prefetch_dense_in_bulk(weight, n_window, begin, CONFIG.prefetch_lines)
-        elif CONFIG.prefetch_lines:
+        if CONFIG.prefetch_lines:
             prefetch_dense(weight, n_window, begin, CONFIG.prefetch_lines)
     await_inputs(PDL, CONFIG.release_steps == 0)
 

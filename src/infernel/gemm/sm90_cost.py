@@ -65,7 +65,7 @@ def make_tiling(tile: Tile, split_k: int, problem: Problem, target: Target, **ed
         swap_ab=swap_ab,
         split_k=split_k,
         num_stages=_stages(consumers, width, is_scaled, split_k > 1 and not edits.get("reduces_in_pair"), target),
-        group_m=tuning.group_m,
+        group_m=1 if edits.get("reduces_in_pair") else tuning.group_m,
         pairs_steps=pairs_steps,
         consumer_registers=min(8 * ceil_div(accumulators, 8) + 104, 472 // consumers // 8 * 8),
         producer_registers=tuning.producer_registers - 8 * (consumers == 3),

@@ -24,8 +24,8 @@ class GemmConfig:
     """Programs go down this many tiles of M before they move along N, so that they share the L2 cache."""
     prefetch_lines: int = 0
     """Cache lines of each row of a dense weight that are brought into L2 while the kernel before still runs."""
-    bulk_programs: int = 0
-    """If not 0, only the first so many programs do that, through TMA."""
+    prefetching_programs: int = 0
+    """In a grouped GEMM, only the first so many do that. Later ones start too late to gain by it."""
     release_steps: int = 0
     """If not 0, the next kernel starts so many steps before this one ends. Then what it prefetches is not evicted, and
     keeps memory busy between the two."""
@@ -44,8 +44,7 @@ class Tile:
     num_stages: int
     swap_ab: bool = False
     prefetch_lines: int = 0
-    bulk_lines: int = 0
-    """In place of those, if the tiles take several waves: the others then load while the first read from L2."""
+    prefetching_per_sm: int = 0
     release_steps: int = 0
 
 
@@ -90,8 +89,7 @@ _H100 = GemmTuning(
         num_stages=4,
         swap_ab=True,
         prefetch_lines=4,
-        bulk_lines=8,
-        release_steps=14,
+        release_steps=8,
     ),
     block_scaled_small_m=Tile(max_block_m=32, block_n=64, block_k=128, num_warps=4, num_stages=5, swap_ab=True),
     dense_m64=Tile(max_block_m=64, block_n=128, block_k_bytes=128, num_warps=4, num_stages=5, prefetch_lines=4),

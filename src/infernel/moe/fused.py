@@ -104,7 +104,7 @@ class FusedMoe(Call):
     limit: float | None = None
     interleaved: bool = False
 
-    variants = ("infernel.moe.fused_plan:STEPS",)
+    variants = ("infernel.moe.gemv_kernel:GEMV", "infernel.moe.fused_plan:UNSORTED", "infernel.moe.fused_plan:STEPS")
     writes = ("out",)
     unbounded = ("gate_up", "gate_up_zeros", "down", "down_zeros")
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from infernel.device.activation import glu
-from infernel.device.operands import Window, consecutive
+from infernel.device.operands import Window, consecutive, prefetch_dense
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Heads, Rows, heads_of, row_pointers, rows_of
 from infernel.gemm.heuristics import WeightKind, against_large_tiles, large_tile
@@ -24,11 +24,22 @@ from infernel.runtime.variants import Variant
 
 
 @triton.jit
-def _gate_and_up(expert: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> Window:
+def gate_and_up(expert: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> Window:
     """COLUMNS rows of the gate, followed by the same ones of `up`."""
     lane = tl.arange(0, 2 * COLUMNS)
     column = first + lane % COLUMNS
     return Window(expert, lane // COLUMNS * WIDTH + column, column < WIDTH, first)
+
+
+@triton.jit
+def _weight_rows(expert: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr, OPTIONS: tl.constexpr) -> Window:
+    """For COLUMNS columns of the result."""
+    if OPTIONS.activation is None:
+        return consecutive(expert, first, OPTIONS.width, COLUMNS)
+    elif OPTIONS.interleaved:
+        return consecutive(expert, 2 * first, 2 * OPTIONS.width, 2 * COLUMNS)
+    else:
+        return gate_and_up(expert, first, OPTIONS.width, COLUMNS)
 
 
 @triton.jit
@@ -69,6 +80,7 @@ def grouped_gemm_kernel(
     row_count: tl.int32,
     tile_count: tl.int32,
     FIND: tl.constexpr,
+    GUESS: tl.constexpr,
     LOAD_X: tl.constexpr,
     LOAD_WEIGHT: tl.constexpr,
     OPTIONS: tl.constexpr,
@@ -79,11 +91,15 @@ def grouped_gemm_kernel(
 
     Reading the weight limits it while experts have few rows, and the tensor cores do when they have many.
     """
-    await_inputs(PDL)
     K: tl.constexpr = x.layout.k
     WIDTH: tl.constexpr = OPTIONS.width
     COLUMNS: tl.constexpr = CONFIG.block_n if OPTIONS.activation is None else CONFIG.block_n // 2
     tile, column_tile = swizzle_tile(tl.program_id(0), tile_count, (WIDTH + COLUMNS - 1) // COLUMNS, CONFIG.group_m)
+    if PDL and GUESS is not None and CONFIG.prefetching_programs > 0:
+        if tl.program_id(0) < CONFIG.prefetching_programs:
+            likely = _weight_rows(GUESS(tiles, tile, CONFIG.block_m), column_tile * COLUMNS, COLUMNS, OPTIONS)
+            prefetch_dense(weight, likely, 0, CONFIG.prefetch_lines)
+    await_inputs(PDL)
     is_used, rows = FIND(tiles, tile, row_count, CONFIG.block_m)
     if not is_used:
         return
@@ -101,12 +117,7 @@ def grouped_gemm_kernel(
         )
         result = glu(_with_bias(gate, bias, columns), _with_bias(up, bias, ups), OPTIONS.activation, OPTIONS.limit)
     else:
-        if OPTIONS.activation is None:
-            n_window = columns
-        elif OPTIONS.interleaved:
-            n_window = consecutive(expert, 2 * first, 2 * WIDTH, 2 * COLUMNS)
-        else:
-            n_window = _gate_and_up(expert, first, WIDTH, COLUMNS)
+        n_window = _weight_rows(expert, first, COLUMNS, OPTIONS)
         acc = mainloop(x, x_rows, weight, n_window, block_scales, 0, K, LOAD_X, LOAD_WEIGHT, OPTIONS.integer, CONFIG)
         result = _with_bias(_scaled(acc, scales, rows, n_window, OPTIONS), bias, n_window)
         if OPTIONS.activation is not None:
@@ -121,7 +132,7 @@ def grouped_gemm_kernel(
     _store(out, rows, columns, result)
 
 
-def _plan(gemm: GroupedGemm, config: GemmConfig) -> Plan:
+def plan_grouped(gemm: GroupedGemm, config: GemmConfig) -> Plan:
     tile_count = gemm.tiles.most(config.block_m)
     arguments = {
         "x": gemm.x.arguments,
@@ -135,6 +146,7 @@ def _plan(gemm: GroupedGemm, config: GemmConfig) -> Plan:
         "row_count": gemm.tiles.row_count,
         "tile_count": tile_count,
         "FIND": gemm.tiles.find,
+        "GUESS": gemm.tiles.guess,
         "LOAD_X": gemm.x.load,
         "LOAD_WEIGHT": gemm.weight.load,
         "OPTIONS": gemm.options,
@@ -143,6 +155,11 @@ def _plan(gemm: GroupedGemm, config: GemmConfig) -> Plan:
     columns = config.block_n if gemm.options.activation is None else config.block_n // 2
     grid = (tile_count * ceil_div(gemm.options.width, columns),)
     return [*gemm.prologue, Launch(grouped_gemm_kernel, grid, arguments, config.num_warps, config.num_stages)]
+
+
+def usual_config(gemm: GroupedGemm, target: Target) -> GemmConfig:
+    problem = gemm.problem(target)
+    return grouped_config(usual_grouped_tile(problem, gemm.options.activation is not None, target), problem, target)
 
 
 def grouped_variants(lower: Callable[[Any, Target], GroupedGemm]) -> tuple[Variant, Variant]:
@@ -158,12 +175,8 @@ def grouped_variants(lower: Callable[[Any, Target], GroupedGemm]) -> tuple[Varia
         problem = replace(lower(call, target).problem(target), m=MAX_BLOCK_M)
         return grouped_config(large_tile(problem, target), problem, target)
 
-    def configure(call: Any, target: Target) -> GemmConfig:
-        problem = (gemm := lower(call, target)).problem(target)
-        return grouped_config(usual_grouped_tile(problem, gemm.options.activation is not None, target), problem, target)
-
     def plan(call: Any, target: Target, config: GemmConfig) -> Plan:
-        return _plan(lower(call, target), config)
+        return plan_grouped(lower(call, target), config)
 
     large = Variant(
         name="large_tiles",
@@ -173,7 +186,10 @@ def grouped_variants(lower: Callable[[Any, Target], GroupedGemm]) -> tuple[Varia
         configure=configure_large,
         plan=plan,
     )
-    return large, Variant(name="portable", configure=configure, plan=plan)
+    usual = Variant(
+        name="portable", configure=lambda call, target: usual_config(lower(call, target), target), plan=plan
+    )
+    return large, usual
 
 
 LARGE_TILES, PORTABLE = grouped_variants(lower_grouped)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from infernel.device.absmax import LARGEST, divide
-from infernel.device.pdl import await_inputs
+from infernel.device.pdl import release_and_await
 from infernel.device.strided import Rows, Vector, load_at, offsets_along, row_pointers, rows_of, vector_of
 from infernel.moe.route import RouteTokens
 from infernel.moe.routing_tuning import ROUTE, RouteConfig
@@ -97,7 +97,7 @@ def route_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """One program routes ROWS tokens, taking one expert at a time. The latency of those reductions limits it."""
-    await_inputs(PDL)
+    release_and_await(PDL)
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     is_token = (token < token_count)[:, None]
     lane = tl.arange(0, ROUTER.group_lanes * ROUTER.member_lanes)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infernel.device.pdl import await_inputs
+from infernel.device.pdl import release_and_await
 from infernel.device.strided import (
     Heads,
     Rows,
@@ -62,7 +62,7 @@ def gather_rows_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """One program copies a tile of the result. Memory bandwidth limits it."""
-    await_inputs(PDL)
+    release_and_await(PDL)
     row, is_row, column, is_column = tile_indices(row_count, TILE)
     source = load_at(index, row, is_row, -1)
     values = tl.load(row_pointers(x, source, column), ((source >= 0) & (source < source_count))[:, None] & is_column, 0)
@@ -83,7 +83,7 @@ def combine_rows_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """One program sums a tile of the result over its tokens' choices. Memory bandwidth limits it."""
-    await_inputs(PDL)
+    release_and_await(PDL)
     token, is_token, column, is_column = tile_indices(row_count, TILE)
     accumulator = tl.zeros((TILE.rows, TILE.columns), tl.float32)
     for choice in tl.range(CHOICES.top_k, loop_unroll_factor=max(min(CHOICES.top_k, 16), 1)):

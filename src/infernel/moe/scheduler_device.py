@@ -1,4 +1,4 @@
-"""The grouped GEMM's tile scheduler: it finds a tile's expert and rows, in segments of sorted rows or blocks of pairs.
+"""The grouped GEMM's tile scheduler: it finds a tile's expert and rows, in sorted rows, blocks of pairs or bare ids.
 
 Only the GPU knows how many tiles there are, so a grid has the most that there could be. A *finder*,
 `find(arguments, tile, row_count, BLOCK_M)`, returns whether the tile is in use, and a `Window` whose matrix is the
@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.device.operands import Window, consecutive
+from infernel.device.pdl import peek
 from infernel.moe.heuristics import planned_rows
 from infernel.moe.pairs_device import local_expert
 from infernel.moe.sort import most_blocks
@@ -32,6 +33,8 @@ class Tiles:
     expert_count: int
     block_size: int | None = None
     block_count: int = 0
+    guess: Any = None
+    """`guess(arguments, tile, BLOCK_M)` gives some expert, most likely the tile's, even before `await_inputs`."""
 
     def most(self, block_m: int) -> int:
         if self.block_size is None:
@@ -72,6 +75,26 @@ class Blocks(NamedTuple):
     layout: Any
 
 
+@dataclass(frozen=True)
+class UnsortedLayout:
+    expert_count: int
+    first_expert: int
+    lanes: int
+
+
+class Unsorted(NamedTuple):
+    """Contiguous ids. There is a tile for each pair, and every BLOCK_M-th pair of an expert uses its own."""
+
+    ids: Any
+    layout: Any
+
+
+def unsorted_tiles(ids: Tensor, first_expert: int, expert_count: int, block_m: int) -> Tiles:
+    layout = UnsortedLayout(int(expert_count), int(first_expert), max(next_power_of_2(ids.numel()), 128))
+    sizes = ids.numel(), layout.expert_count, block_m, ids.numel()
+    return Tiles(find_in_ids, Unsorted(ids, layout), *sizes)
+
+
 def segment_tiles(offsets: Tensor, counts: Tensor | None, row_count: int, expert_count: int) -> Tiles:
     strides = offsets.stride(0), 0 if counts is None else counts.stride(0)
     expert_count = int(expert_count)
@@ -84,7 +107,8 @@ def block_tiles(
 ) -> Tiles:
     expert_count, size = int(expert_count), int(size)
     layout = BlockLayout(expert_count, size, pairs.stride(0), experts.stride(0))
-    return Tiles(find_in_blocks, Blocks(pairs, experts, total, layout), pair_count, expert_count, size, count)
+    sizes = pair_count, expert_count, size, count
+    return Tiles(find_in_blocks, Blocks(pairs, experts, total, layout), *sizes, guess_in_blocks)
 
 
 @triton.jit
@@ -131,3 +155,30 @@ def find_in_blocks(blocks: Blocks, tile: tl.tensor, row_count: tl.tensor, BLOCK_
     expert = local_expert(tl.load(blocks.experts + block * LAYOUT.experts_stride), 0, LAYOUT.expert_count)
     is_used = block * LAYOUT.size < tl.load(blocks.total)
     return is_used, Window(expert, pair.to(tl.int32), (pair >= 0) & (pair < row_count), tile)
+
+
+@triton.jit
+def guess_in_blocks(blocks: Blocks, tile: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
+    LAYOUT: tl.constexpr = blocks.layout
+    block = (tile // ((LAYOUT.size + BLOCK_M - 1) // BLOCK_M)).to(tl.int64)
+    stored = peek(blocks.experts + block * LAYOUT.experts_stride, block >= 0)
+    return tl.maximum(local_expert(stored, 0, LAYOUT.expert_count), 0)
+
+
+@triton.jit
+def find_in_ids(unsorted: Unsorted, first: tl.tensor, pair_count: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tuple:
+    """The tile of pair `first` takes it and its expert's next ones. It needs no sort, but reads all the ids."""
+    LAYOUT: tl.constexpr = unsorted.layout
+    lane, row = tl.arange(0, LAYOUT.lanes), tl.arange(0, BLOCK_M)
+    stored = tl.load(unsorted.ids + first)
+    is_alike = (tl.load(unsorted.ids + lane, lane < pair_count, 0) == stored) & (lane < pair_count)
+    expert = local_expert(stored, LAYOUT.first_expert, LAYOUT.expert_count)
+    # Those before it are counted in the low half, and those from it on in the high one.
+    counts = tl.sum(tl.where(is_alike, tl.where(lane < first, 1, 1 << 16), 0), 0)
+    is_used = (expert >= 0) & ((counts & 0xFFFF) % BLOCK_M == 0)
+    count = tl.where(is_used, tl.minimum(counts >> 16, BLOCK_M), 0)
+    pair, last = row * 0 + first, first
+    for place in range(1, count):
+        last = tl.min(tl.where(is_alike & (lane > last), lane, LAYOUT.lanes), 0)
+        pair = tl.where(row == place, last, pair)
+    return is_used, Window(expert, pair, row < count, first)

@@ -23,21 +23,59 @@ class GroupedGemmTuning:
     group_m: int
     hopper_above_share: int
     """Of pairs for an expert, with 16-bit operands. Up to it, the portable kernel reads the weights faster."""
+    max_unsorted_pairs: int
+    """Up to so many, reading all the ids in every program takes less time than a launch that sorts them."""
 
 
 GROUPED_GEMM = Table(
     sm_90=GroupedGemmTuning(
         headroom=1.5,
         dense_small_m=Tile(max_block_m=32, block_n=64, block_k_bytes=256, num_warps=4, num_stages=4, swap_ab=True),
-        block_scaled_small_m=Tile(max_block_m=32, block_n=64, block_k=128, num_warps=4, num_stages=8, swap_ab=True),
+        block_scaled_small_m=Tile(
+            max_block_m=32,
+            block_n=64,
+            block_k=128,
+            num_warps=4,
+            num_stages=4,
+            swap_ab=True,
+            prefetch_lines=8,
+            prefetching_per_sm=3,
+        ),
         gated_block_scaled_small_m=Tile(
-            max_block_m=32, block_n=128, block_k=128, num_warps=4, num_stages=5, swap_ab=True
+            max_block_m=32,
+            block_n=128,
+            block_k=128,
+            num_warps=4,
+            num_stages=3,
+            swap_ab=True,
+            prefetch_lines=4,
+            prefetching_per_sm=2,
         ),
         fp32=Tile(max_block_m=64, block_n=64, block_k=16, num_warps=4, num_stages=2),
         group_m=4,
         hopper_above_share=128,
+        max_unsorted_pairs=128,
     )
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemvConfig:
+    """Rows are those of the weight that a program takes."""
+
+    max_pairs: int
+    gate_up_rows: int
+    gate_up_block_k: int
+    gate_up_warps: int
+    down_rows: int
+    down_block_k: int
+    down_warps: int
+
+
+_GEMV = GemvConfig(
+    max_pairs=32, gate_up_rows=2, gate_up_block_k=2048, gate_up_warps=4, down_rows=4, down_block_k=256, down_warps=8
+)
+GEMV_LAYER = Table(sm_90=_GEMV, other=replace(_GEMV, max_pairs=0))
 
 
 @dataclass(frozen=True, kw_only=True)

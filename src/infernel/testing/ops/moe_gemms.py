@@ -208,6 +208,8 @@ ENTRIES = [
         LAYER_TOLERANCES,
         samples=[
             Sample("empty experts", _layer("float", 3, 2, (9, 136, 40))),
+            Sample("one token", _layer("float", 1, 3, (17, 136, 40)), BF16, every_target=True),
+            Sample("fp8 blocks, more experts than pairs", _layer("fp8 blocks", 2, 2, (5, 128, 128)), FP16),
             Sample("tall tiles", _layer("float", 140, 2, (2, 72, 136), activation="gelu"), BF16),
             Sample("local experts, ids -1, in place", _local_experts, FP32),
             Sample("all tokens on one expert", _one_expert, FP16),
