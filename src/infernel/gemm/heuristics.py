@@ -80,7 +80,9 @@ def usual_tile(problem: Problem, target: Target) -> Tile:
     if problem.kind != WeightKind.PACKED:
         if problem.m > tuning.small_m:
             return tuning.dense_m128 if problem.m > 64 else tuning.dense_m64
-        return tuning.dense_small_m if problem.kind == WeightKind.DENSE else tuning.block_scaled_small_m
+        if problem.kind == WeightKind.BLOCK_SCALED:
+            return tuning.block_scaled_small_m
+        return tuning.dense_invariant if target.batch_invariant else tuning.dense_small_m
     if problem.m > tuning.small_m:
         return tuning.packed_16_bit if problem.mma_bits == 16 else tuning.packed_8_bit
     # A wave is two programs to an SM.

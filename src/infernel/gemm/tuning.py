@@ -53,6 +53,9 @@ class GemmTuning:
     small_m: int
     """Up to this M a GEMM only streams its weight. Batch-invariant mode tiles every GEMM as one of this M."""
     dense_small_m: Tile
+    """On Hopper one program fills most of an SM, so that those which PDL starts early spread evenly."""
+    dense_invariant: Tile
+    """It also serves a large M, for which two programs must share an SM."""
     block_scaled_small_m: Tile
     dense_m64: Tile
     dense_m128: Tile
@@ -79,18 +82,13 @@ class GemmTuning:
     """For 16-bit operands. It comes of PDL, which cuBLAS does not use."""
 
 
+_SMALL_M = Tile(
+    max_block_m=32, block_n=64, block_k_bytes=256, num_warps=4, num_stages=4, swap_ab=True, prefetch_lines=4
+)
 _H100 = GemmTuning(
     small_m=32,
-    dense_small_m=Tile(
-        max_block_m=32,
-        block_n=64,
-        block_k_bytes=256,
-        num_warps=4,
-        num_stages=4,
-        swap_ab=True,
-        prefetch_lines=4,
-        release_steps=8,
-    ),
+    dense_small_m=replace(_SMALL_M, num_stages=6, release_steps=6),
+    dense_invariant=_SMALL_M,
     block_scaled_small_m=Tile(max_block_m=32, block_n=64, block_k=128, num_warps=4, num_stages=5, swap_ab=True),
     dense_m64=Tile(max_block_m=64, block_n=128, block_k_bytes=128, num_warps=4, num_stages=5, prefetch_lines=4),
     dense_m128=Tile(max_block_m=128, block_n=128, block_k_bytes=128, num_warps=8, num_stages=5, prefetch_lines=4),
@@ -113,8 +111,8 @@ _H100 = GemmTuning(
 )
 GEMM = Table(
     sm_90=_H100,
-    sm_100=replace(_H100, beats_cublas_up_to_m=0),
-    other=replace(_H100, beats_cublas_up_to_m=0, uses_large_tiles=False),
+    sm_100=replace(_H100, dense_small_m=_SMALL_M, beats_cublas_up_to_m=0),
+    other=replace(_H100, dense_small_m=_SMALL_M, beats_cublas_up_to_m=0, uses_large_tiles=False),
 )
 
 

@@ -126,7 +126,10 @@ def _declines(call: FusedMoe, target: Target) -> str | None:
 
 def _defers(call: FusedMoe, target: Target) -> str | None:
     """Each pair reads its expert anew, so few may share one."""
-    most = min(GEMV_LAYER[target].max_pairs, call.gate_up.shape[0] // 4)
+    config = GEMV_LAYER[target]
+    if call.down.shape[2] > config.max_width:
+        return f"the experts are wider than {config.max_width}"
+    most = min(config.max_pairs, call.gate_up.shape[0] // 4)
     return f"ids has too many pairs for {most} GEMVs" if planned_rows(call.ids.numel()) > most else None
 
 

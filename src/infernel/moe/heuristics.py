@@ -36,7 +36,9 @@ def usual_grouped_tile(problem: Problem, is_gated: bool, target: Target) -> Tile
     if is_small and problem.kind == WeightKind.DENSE:
         return tuning.dense_small_m
     if is_small and problem.kind == WeightKind.BLOCK_SCALED:
-        return tuning.gated_block_scaled_small_m if is_gated else tuning.block_scaled_small_m
+        tile = tuning.gated_block_scaled_small_m if is_gated else tuning.block_scaled_small_m
+        is_few = target.planned_count(problem.batch, tuning.few_tiles + 1) <= tuning.few_tiles
+        return replace(tile, num_stages=tuning.deep_stages[is_gated], prefetching_per_sm=0) if is_few else tile
     return usual_tile(problem, target)
 
 

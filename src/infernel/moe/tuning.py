@@ -18,6 +18,9 @@ class GroupedGemmTuning:
     block_scaled_small_m: Tile
     gated_block_scaled_small_m: Tile
     """The gate and `up` have scales of their own, so each needs a whole MMA's rows."""
+    few_tiles: int
+    deep_stages: dict[bool, int]
+    """So few leave SMs idle, so the last two then take these stages, by whether they are gated, and no prefetch."""
     fp32: Tile
     """Without tensor cores, each thread holds its operands in registers."""
     group_m: int
@@ -51,6 +54,8 @@ GROUPED_GEMM = Table(
             prefetch_lines=4,
             prefetching_per_sm=2,
         ),
+        few_tiles=16,
+        deep_stages={False: 8, True: 5},
         fp32=Tile(max_block_m=64, block_n=64, block_k=16, num_warps=4, num_stages=2),
         group_m=4,
         hopper_above_share=128,
@@ -64,6 +69,8 @@ class GemvConfig:
     """Rows are those of the weight that a program takes."""
 
     max_pairs: int
+    max_width: int
+    """Of an expert. One program of the second GEMV walks all of it."""
     gate_up_rows: int
     gate_up_block_k: int
     gate_up_warps: int
@@ -73,7 +80,14 @@ class GemvConfig:
 
 
 _GEMV = GemvConfig(
-    max_pairs=32, gate_up_rows=2, gate_up_block_k=2048, gate_up_warps=4, down_rows=4, down_block_k=256, down_warps=8
+    max_pairs=32,
+    max_width=1536,
+    gate_up_rows=2,
+    gate_up_block_k=2048,
+    gate_up_warps=4,
+    down_rows=4,
+    down_block_k=256,
+    down_warps=8,
 )
 GEMV_LAYER = Table(sm_90=_GEMV, other=replace(_GEMV, max_pairs=0))
 

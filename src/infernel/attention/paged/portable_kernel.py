@@ -234,6 +234,19 @@ def configure(call: PagedCall, target: Target) -> PagedConfig:
     return config
 
 
+def _decode_config(call: PagedCall, rows: int, is_transposed: bool, target: Target) -> PagedConfig:
+    tuning, sequences = PORTABLE_TUNING[target], call.seq_lens.shape[0]
+    keys, values = cache_shape(call.key_cache), cache_shape(call.value_cache)
+    if sequences * call.capacity * keys.heads <= target.sm_count * tuning.decode.block_n:
+        return tuning.small_decode
+    if call.key_cache.dtype in FP8:
+        return tuning.fp8_decode
+    is_usual = keys.head_size == values.head_size == 128 and keys.page_size >= 16 and not is_transposed
+    # By the size class, so that a warm-up meets both. Its middle is three quarters of its end.
+    is_large = 3 * next_power_of_2(sequences) * keys.heads > 4 * target.sm_count
+    return tuning.large_decode if is_usual and is_large and rows <= tuning.large_decode.block_m else tuning.decode
+
+
 def _tuned_config(call: PagedCall, columns: int, is_transposed: bool, target: Target) -> PagedConfig:
     tuning, is_fp8 = PORTABLE_TUNING[target], call.key_cache.dtype in FP8
     if call.query.dtype == torch.float32:
@@ -245,11 +258,7 @@ def _tuned_config(call: PagedCall, columns: int, is_transposed: bool, target: Ta
     queries = mean_queries(call)
     rows = queries * (call.query.shape[1] // call.head_groups)
     if rows <= tuning.max_decode_rows and is_decode(call, target):
-        most_keys = call.seq_lens.shape[0] * call.capacity * cache_shape(call.key_cache).heads
-        if most_keys <= target.sm_count * tuning.decode.block_n:
-            config = tuning.small_decode
-        else:
-            config = tuning.fp8_decode if is_fp8 else tuning.decode
+        config = _decode_config(call, rows, is_transposed, target)
         return config if rows <= config.block_m else replace(config, block_m=next_power_of_2(rows))
     if rows <= tuning.medium.block_m or columns > 128:
         return tuning.medium

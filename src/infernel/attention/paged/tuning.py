@@ -22,9 +22,11 @@ class PagedConfig(PortableConfig):
 @dataclass(frozen=True, kw_only=True)
 class PortableTuning:
     decode: PagedConfig
-    """It and the next two are for up to `max_decode_rows` pairs a sequence, and their `block_m` grows to hold them."""
+    """It and the next three are for up to `max_decode_rows` pairs a sequence. Their `block_m` grows to hold them."""
     small_decode: PagedConfig
     """For too few keys to give every SM a step of `decode`."""
+    large_decode: PagedConfig
+    """For heads of 128, and more sequences' heads than SMs: one program then streams while another starts or ends."""
     fp8_decode: PagedConfig
     max_decode_rows: int
     medium: PagedConfig
@@ -45,8 +47,10 @@ class PortableTuning:
 
 
 _PREFILL = PagedConfig(block_m=128, block_n=64, num_warps=8, num_stages=2, programs_per_sm=2, peel_edges=True)
+_DECODE = PagedConfig(block_m=16, block_n=128, num_warps=4, num_stages=3, min_split=128)
 _ANY_GPU = PortableTuning(
-    decode=PagedConfig(block_m=16, block_n=128, num_warps=4, num_stages=3, min_split=128),
+    decode=_DECODE,
+    large_decode=_DECODE,
     small_decode=PagedConfig(block_m=16, block_n=64, num_warps=4, num_stages=2, min_split=64),
     fp8_decode=PagedConfig(block_m=16, block_n=32, num_warps=2, num_stages=3, programs_per_sm=4, min_split=64),
     max_decode_rows=32,
@@ -60,7 +64,14 @@ _ANY_GPU = PortableTuning(
     widest=PagedConfig(block_m=64, block_n=32, num_warps=8, num_stages=2),
     fp32=PagedConfig(block_m=16, block_n=32, num_warps=4, num_stages=2, programs_per_sm=2, min_split=64),
 )
-PORTABLE_TUNING = Table(sm_90=replace(_ANY_GPU, prefill=replace(_PREFILL, max_registers=128)), other=_ANY_GPU)
+PORTABLE_TUNING = Table(
+    sm_90=replace(
+        _ANY_GPU,
+        prefill=replace(_PREFILL, max_registers=128),
+        large_decode=replace(_DECODE, num_stages=2, programs_per_sm=2),
+    ),
+    other=_ANY_GPU,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
