@@ -47,11 +47,14 @@ def served_by(op, variant, target):
         if op in dict(usual):
             try:
                 with override(op, variant.name):
-                    assert (op, variant.name) in chosen(choices_of(work, target))
+                    forced = chosen(choices_of(work, target))
             except ValueError as error:
                 if "cannot serve" not in str(error):
                     raise
             else:
+                if op not in dict(forced):  # A fused op has taken the forced GEMM's launches for its own.
+                    continue
+                assert (op, variant.name) in forced
                 yield entry, sample, dtype, (op, variant.name) in usual
 
 

@@ -150,3 +150,30 @@ def test_a_named_linear_back_end_and_a_family_left_out_stay_stocks(tmp_path, mon
         assert {row[3] for row in rows_of_table(llm) if row[0] == "linear"} == {"stock: --linear-backend is torch"}
         assert worst_gap(llm, model) < SIXTEEN_BITS
     assert not called & {"scaled_matmul", "rope_and_write_cache"}
+
+
+@pytest.mark.parametrize("scales_residual", [False, True])
+def test_a_gemm_is_not_fused_across_a_write_to_the_residual(scales_residual, tmp_path):
+    """The norm's call also leaves out its last argument, as some of vLLM's layers do."""
+    tiny("llama").save_pretrained(tmp_path)
+    with engine(tmp_path, dtype="float16"):
+        from vllm import ir
+
+        from infernel.integrations.vllm.passes import fuse
+        from infernel.integrations.vllm.unquantized import linear
+
+        def layer(x, weight, residual, gain):
+            residual = residual * 2
+            branch = linear.op(x, weight, None, x.dtype)
+            if scales_residual:
+                residual.mul_(0.5)
+            return ir.ops.fused_add_rms_norm.torch_op(branch, residual, gain, 1e-6)
+
+        def backend(graph, _):
+            counts.update(fuse(graph, True))
+            return graph.forward
+
+        counts, tensors = {}, [torch.randn(shape).half() for shape in ((3, 16), (8, 16), (3, 8), (8,))]
+        with torch.no_grad():
+            torch.testing.assert_close(torch.compile(layer, backend=backend, fullgraph=True)(*tensors), layer(*tensors))
+    assert counts == ({} if scales_residual else {"GEMM and norm": 1})

@@ -34,7 +34,7 @@ def test_no_sort_gives_the_same_bits(kernel_device, kind, dtype):
     make = partial(skewed_layer, kernel_device, dtype, kind, (3, 128, 256))
     with override("fused_moe", "steps", block_size=16), override("pair_matmul", "portable"):
         wanted = fused_moe(**make())
-    with override("fused_moe", "unsorted", block_size=16):
+    with override("fused_moe", "unsorted"):
         assert torch.equal(fused_moe(**make()), wanted)
 
 

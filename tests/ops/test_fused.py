@@ -126,6 +126,13 @@ def test_a_decode_step_of_llama_is_fused_on_an_h100(kind, tokens, is_fused):
     assert variants == (["in_epilogue", "in_reduction", "in_epilogue"] if is_fused else ["steps"] * 3)
 
 
+def test_the_residual_may_be_its_own_output(device):
+    make = partial(fused.normed_projection, Inputs(device, torch.bfloat16), (3, 40, 72))
+    theirs = map_tensors(torch.clone, ours := make())
+    infernel.matmul_and_rms_norm(**ours, residual_out=ours["residual"])
+    assert torch.equal(ours["residual"], theirs["residual"] + gemm(**theirs))
+
+
 GATE = infernel.matmul_and_activation, partial(fused.gated_projection, shape=(3, 256, 128))
 NORM = infernel.matmul_and_rms_norm, partial(fused.normed_projection, shape=(3, 128, 128))
 ROPE = infernel.matmul_and_rope, partial(fused.rotated_projection, tokens=3, k=128, hostile=False)

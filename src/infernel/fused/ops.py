@@ -81,11 +81,12 @@ def matmul_and_rms_norm(
         weight_offset: Likewise.
         out: Like `residual`. Allocated if absent. In fp8 or int8, it gets the codes of `rms_norm_and_quantize`.
         out_scale: fp32 `[M, groups]` for the scales of those codes. The groups divide a row evenly.
-        residual_out: Like `residual`. If given, it gets the sum, and `residual` is left as it was.
+        residual_out: Like `residual`. If it is another tensor, it gets the sum, and `residual` is left as it was.
     """
     if out is None:
         require_tensor("residual", residual)
         out = torch.empty_like(residual)
+    residual_out = None if residual_out is residual else residual_out
     norm = residual, norm_weight, out, out_scale, residual_out, eps, weight_offset
     _run_norm(x, weight, x_scale, weight_scale, weight_zeros, bias, group_size, *norm)
     return out

@@ -192,8 +192,9 @@ class Decoder:
             x = layer.mlp(layer.before_mlp, x, residual)
             if layer.after_mlp:
                 x = layer.after_mlp(x)
+        x = finished(x)  # Also without `rows`, so that a prefill's last norm has the bits of a decode's.
         if rows is not None:
-            x, residual = finished(x)[rows], residual[rows]
+            x, residual = x[rows], residual[rows]
         logits = self.lm_head(self.final_norm(x, residual))
         if self.logit_divisor:
             logits /= self.logit_divisor

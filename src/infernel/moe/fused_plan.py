@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from infernel.gemm.heuristics import MIN_BLOCK_M
 from infernel.moe.fused import FusedMoe
 from infernel.moe.grouped_kernel import plan_grouped, usual_config
 from infernel.moe.heuristics import MAX_BLOCK_M, MAX_BLOCK_SIZE, choose_block_m, planned_rows
@@ -47,9 +48,9 @@ def _defers_unsorted(call: FusedMoe, target: Target) -> str | None:
     return f"ids has too many pairs for {most} tiles" if planned_rows(call.ids.numel()) > most else None
 
 
-def _plan_unsorted(call: FusedMoe, target: Target, config: LayerConfig) -> Plan:
-    _, *steps = call.steps(scratch_tensor, config.block_size)
-    tiles = unsorted_tiles(call.ids, call.first_expert or 0, call.gate_up.shape[0], config.block_size)
+def _plan_unsorted(call: FusedMoe, target: Target, config: None) -> Plan:
+    _, *steps = call.steps(scratch_tensor, MIN_BLOCK_M)
+    tiles = unsorted_tiles(call.ids, call.first_expert or 0, call.gate_up.shape[0], MIN_BLOCK_M)
     plan: list[Launch | Call] = []
     for step in steps:
         if isinstance(step, PairMatmul):
@@ -67,7 +68,6 @@ UNSORTED = Variant(
     batch_invariant=False,
     declines=_declines_unsorted,
     defers=_defers_unsorted,
-    configure=_configure,
     plan=_plan_unsorted,
 )
 """For a few tokens. Each program of the GEMMs finds its pairs in the ids."""

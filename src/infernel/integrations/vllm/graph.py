@@ -76,6 +76,14 @@ def is_private(node: Any, readers: set[Node]) -> bool:
     return not is_seen and all(is_private(base, {node}) for base in bases)
 
 
+def only_reshapes_between(first: Node, last: Node) -> bool:
+    """Sizes and parameters may be read there too."""
+    node = first.next
+    while node is not last and (name_of(node) in (*RESHAPES, "view_as", "size", "getitem", "_get_data_attr")):
+        node = node.next
+    return node is last
+
+
 def add(before: Node, target: Any, *arguments: Any) -> Node:
     """Inserts a call of a function, or of the method that a string names."""
     is_method = isinstance(target, str)

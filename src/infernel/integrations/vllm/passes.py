@@ -22,6 +22,7 @@ from infernel.integrations.vllm.graph import (
     is_tensor,
     item_of,
     name_of,
+    only_reshapes_between,
     outputs,
     parameter,
     replace,
@@ -35,6 +36,10 @@ from infernel.integrations.vllm.start import logger
 from infernel.integrations.vllm.unquantized import linear, linear_and_activation, linear_and_norm
 
 NORM, NORM_OF_SUM = "vllm_ir::rms_norm", "vllm_ir::fused_add_rms_norm"
+NORM_ARGUMENTS: dict[str | None, tuple[str, ...]] = {
+    NORM: ("x", "weight", "epsilon", "variance_size"),
+    NORM_OF_SUM: ("x", "x_residual", "weight", "epsilon", "variance_size"),
+}
 
 
 def _is_our_norm(weight: Any, variance_size: int | None) -> bool:
@@ -123,6 +128,8 @@ def fuse_linear_and_norm(norm: Any) -> bool:
         return False
     if a.dtype != b.dtype or not are_equal(a.shape, b.shape) or any(name_of(user) != "getitem" for user in norm.users):
         return False
+    if not only_reshapes_between(gemm, norm):  # Anything else might write the residual.
+        return False
     fused = add(gemm, linear_and_norm.op, *gemm.args[:3], _rows(gemm, residual), parameter(weight), eps)
     results = outputs(gemm, fused)
     for user in [*norm.users]:
@@ -150,6 +157,11 @@ def fuse(module: GraphModule, is_write_eager: bool) -> Counter[str]:
     for node in module.graph.find_nodes(op="call_method", target="new_empty"):
         if not node.users:  # It would count as a second user of its tensor.
             module.graph.erase_node(node)
+    for node in module.graph.nodes:
+        # Dynamo records the arguments as they were given, and the fusions take them by position.
+        if (name := name_of(node)) in NORM_ARGUMENTS:
+            names = NORM_ARGUMENTS[name][len(node.args) :]
+            node.args, node.kwargs = (*node.args, *map(node.kwargs.get, names)), {}
     for walk in FUSIONS, GEMM_FUSIONS:
         fusions = [fusion for fusion in walk if fusion[3] <= chosen and (is_write_eager or fusion[1] != UPDATE)]
         for node in [*module.graph.nodes]:
