@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from batches import batches, tensors_by_name
-from catalogue_cases import H100, assert_identical, calls_of
+from catalogue_cases import H100, assert_identical, calls_of, templates_of
 
 import infernel
 from infernel.runtime import call_cache
@@ -16,6 +16,7 @@ from infernel.runtime.backend import Prepared
 from infernel.runtime.fingerprint import fingerprint
 from infernel.runtime.mode import forget_calls
 from infernel.runtime.op import CACHES
+from infernel.runtime.plan import IN_ORDER
 from infernel.runtime.schema import Schema
 from infernel.runtime.variants import choose
 
@@ -132,3 +133,11 @@ def test_ever_new_widths_keep_a_bounded_number_of_templates():
             infernel.rms_norm(torch.empty(2, width, device="meta"), torch.empty(width, device="meta"))
     assert backend.plans == len(widths)
     assert sum(map(len, CACHES["rms_norm"].templates.values())) <= call_cache.MAX_TEMPLATES
+
+
+@pytest.mark.parametrize(("batch_invariant", "expected"), [(False, [True, True]), (True, [IN_ORDER, IN_ORDER])])
+def test_batch_invariant_mode_releases_no_kernel_early(batch_invariant, expected):
+    x, weight = torch.empty(2, 4096, 4096, dtype=torch.bfloat16, device="meta")
+    with infernel.set_mode(batch_invariant=batch_invariant):
+        (template,) = templates_of(partial(infernel.scaled_matmul, x[:3], weight), H100)
+    assert [step.arguments[-1] for step in template.steps] == expected

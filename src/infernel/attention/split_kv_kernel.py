@@ -1,6 +1,6 @@
 """Split-KV, as in flash-decoding: where a tile's splits leave their parts, and the kernel that merges them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import triton
@@ -281,8 +281,10 @@ def plan_split_kv(
     launches = []
     for shared, max_tiles in divide_batch(call, spec, config, target):
         slots, merged = shared["SCHEDULE"].slots, shared | {"sinks": inputs.get("sinks")}
+        merge = _merge_launch(merge_splits_kernel, slots * spec.groups, min(slots, config.max_splits), merged, target)
         launches += [
             Launch(kernel, (max_tiles,), shared | inputs, config.num_warps, config.num_stages, config.options),
-            _merge_launch(merge_splits_kernel, slots * spec.groups, min(slots, config.max_splits), merged, target),
+            # With small heads an SM has room for three programs, and an early start would give some SMs all three.
+            replace(merge, releases_early=spec.key_columns >= 128),
         ]
     return launches

@@ -8,6 +8,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from infernel.runtime.plan import IN_ORDER
+
+_IN_ORDER = tl.constexpr(IN_ORDER)
 FEW_ROWS = tl.constexpr(64)
 """Up to so many, a kernel that works row by row waits for latency alone, and a prefetch of its inputs pays."""
 
@@ -23,8 +26,13 @@ def await_inputs(PDL: tl.constexpr, RELEASES: tl.constexpr = True) -> None:
 
 @triton.jit
 def release_and_await(PDL: tl.constexpr) -> None:
-    """For a kernel that takes less time than a launch, which would otherwise hold up the one after it."""
-    if PDL:
+    """For a kernel that takes less time than a launch, which would otherwise hold up the one after it.
+
+    That one then takes whichever SMs have room first. Where that spreads its programs unevenly, a plan turns this off.
+    """
+    if PDL == _IN_ORDER:
+        await_inputs(PDL)
+    elif PDL:
         gdc_launch_dependents()
         gdc_wait()
 

@@ -169,5 +169,5 @@ def _plan_rope(call: MatmulAndRope, target: Target, config: None) -> Plan:
     return _with_kernel(_gemm_launch(call, target), gemm_and_rope_kernel, **arguments)
 
 
-ACTIVATION_IN_EPILOGUE = Variant(name="in_epilogue", declines=_declines, plan=_plan_activation)
-ROPE_IN_EPILOGUE = Variant(name="in_epilogue", declines=_declines_rope, plan=_plan_rope)
+ACTIVATION_IN_EPILOGUE = Variant(name="in_epilogue", batch_invariant=False, declines=_declines, plan=_plan_activation)
+ROPE_IN_EPILOGUE = Variant(name="in_epilogue", batch_invariant=False, declines=_declines_rope, plan=_plan_rope)

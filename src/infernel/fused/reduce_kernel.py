@@ -109,4 +109,6 @@ def _plan(call: MatmulAndRmsNorm, target: Target, config: ReduceConfig) -> Plan:
     return [*launches, Launch(reduce_and_norm_kernel, (call.x.shape[0],), arguments, warps)]
 
 
-NORM_IN_REDUCTION = Variant(name="in_reduction", declines=_declines, defers=_defers, configure=REDUCE, plan=_plan)
+NORM_IN_REDUCTION = Variant(
+    name="in_reduction", batch_invariant=False, declines=_declines, defers=_defers, configure=REDUCE, plan=_plan
+)

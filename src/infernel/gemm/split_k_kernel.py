@@ -9,7 +9,7 @@ from infernel.device.pdl import release_and_await
 from infernel.gemm.epilogue_device import Epilogue, apply_epilogue
 from infernel.gemm.lowering import Gemm
 from infernel.gemm.scheduler_device import program_windows
-from infernel.gemm.tuning import SPLIT_K_REDUCE
+from infernel.gemm.tuning import GEMM, SPLIT_K_REDUCE
 from infernel.runtime.plan import Launch, Plan
 from infernel.runtime.target import Target
 from infernel.runtime.view import Scratch
@@ -69,4 +69,7 @@ def plan_split_k(gemm: Gemm, split_k: int, target: Target) -> tuple[Scratch | No
         "BLOCK_M": config.block_m,
         "BLOCK_N": config.block_n,
     }
-    return partials, [Launch(split_k_reduce_kernel, (problem.tile_count(config.block_m, config.block_n),), arguments)]
+    # An early release was seen to cost the tiled and the block-scaled GEMMs more than it gains.
+    is_early = gemm.block_scales is None and target.planned_count(problem.m, 1) <= GEMM[target].small_m
+    grid = (problem.tile_count(config.block_m, config.block_n),)
+    return partials, [Launch(split_k_reduce_kernel, grid, arguments, releases_early=is_early)]

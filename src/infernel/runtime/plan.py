@@ -34,6 +34,10 @@ class TmaDescriptor:
     """Makes Triton's descriptor of those three."""
 
 
+IN_ORDER = 2
+"""A value of `PDL` with which even a short kernel waits before it releases the next: see `pdl.release_and_await`."""
+
+
 @dataclass(frozen=True)
 class Launch:
     kernel: Any
@@ -44,6 +48,8 @@ class Launch:
     num_stages: int = 1
     options: dict[str, Any] = field(default_factory=dict)
     """Further compiler options."""
+    releases_early: bool = True
+    """If not, its `PDL` is `IN_ORDER`, as all are in batch-invariant mode."""
 
 
 Plan = Sequence[Launch | Call]

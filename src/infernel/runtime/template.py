@@ -12,7 +12,7 @@ from torch import Tensor
 
 from infernel.runtime.call import Call, tensors_in
 from infernel.runtime.constants import as_constant, check_nesting
-from infernel.runtime.plan import Launch, Reinterpreted, TmaDescriptor
+from infernel.runtime.plan import IN_ORDER, Launch, Reinterpreted, TmaDescriptor
 from infernel.runtime.symbols import Replay, Symbol, Tape
 from infernel.runtime.target import Feature, Target
 from infernel.runtime.variants import choose
@@ -126,7 +126,8 @@ class _Slots:
 
 def _arguments(launch: Launch, target: Target) -> tuple[Any, ...]:
     """In the kernel's order, with a guard on all that Triton compiles into it."""
-    named = {"PDL": target.has(Feature.PDL), **launch.arguments}
+    pdl = target.has(Feature.PDL) and ((launch.releases_early and not target.batch_invariant) or IN_ORDER)
+    named = {"PDL": pdl, **launch.arguments}
     arguments = []
     for name, is_constant, is_specialised in _parameters(launch.kernel.fn, _unspecialised(launch.kernel)):
         value = _fixed(named[name]) if is_constant else named[name]

@@ -241,11 +241,11 @@ def _decode_config(call: PagedCall, rows: int, is_transposed: bool, target: Targ
         return tuning.small_decode
     if call.key_cache.dtype in FP8:
         return tuning.fp8_decode
-    is_usual = keys.head_size == values.head_size == 128 and keys.page_size >= 16 and not is_transposed
+    is_usual = keys.head_size == values.head_size == 128 and keys.page_size >= 16 and call.key_cache.ndim == 4
     # By the size class, so that a warm-up meets both. Its middle is three quarters of its end.
     is_large = 3 * next_power_of_2(sequences) * keys.heads > 4 * target.sm_count
     is_plain = call.query_starts is None and rows <= tuning.large_decode.block_m
-    return tuning.large_decode if is_usual and is_large and is_plain else tuning.decode
+    return tuning.large_decode if is_usual and is_large and is_plain and not is_transposed else tuning.decode
 
 
 def _tuned_config(call: PagedCall, columns: int, is_transposed: bool, target: Target) -> PagedConfig:
