@@ -21,7 +21,7 @@ from infernel.runtime.target import Target
 from infernel.runtime.variants import Variant
 from infernel.runtime.view import Scratch
 
-MAX_TOP_K = 16
+MAX_TOKENS, MAX_TOP_K = 8, 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,8 +119,8 @@ def _declines(call: FusedMoe, target: Target) -> str | None:
         return "x and the weights are not all bf16"
     if call.gate_up_bias is not None or call.down_bias is not None or call.interleaved:
         return "it takes no bias or interleaved rows"
-    if not 0 < call.ids.shape[1] <= MAX_TOP_K:
-        return f"ids does not have 1 to {MAX_TOP_K} choices"
+    if call.ids.shape[0] > MAX_TOKENS or not 0 < call.ids.shape[1] <= MAX_TOP_K:
+        return f"ids does not have up to {MAX_TOKENS} tokens, with 1 to {MAX_TOP_K} choices"
     return None if call.down.stride(2) == 1 else "the rows of down are not dense"
 
 
