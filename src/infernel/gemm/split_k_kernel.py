@@ -69,7 +69,7 @@ def plan_split_k(gemm: Gemm, split_k: int, target: Target) -> tuple[Scratch | No
         "BLOCK_M": config.block_m,
         "BLOCK_N": config.block_n,
     }
-    # An early release was seen to cost the tiled and the block-scaled GEMMs more than it gains.
-    is_early = gemm.block_scales is None and target.planned_count(problem.m, 1) <= GEMM[target].small_m
+    # An early release is known to pay only in a decode step.
+    is_early = target.planned_count(problem.m, 1) <= GEMM[target].small_m
     grid = (problem.tile_count(config.block_m, config.block_n),)
     return partials, [Launch(split_k_reduce_kernel, grid, arguments, releases_early=is_early)]
