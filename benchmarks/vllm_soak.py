@@ -72,7 +72,9 @@ async def ask_worker(session: Any, method: str) -> Any:
 async def soak(port: int, arguments: argparse.Namespace) -> dict[str, Any]:
     counts, usages = Counter[str](), []
     options = {"raise_for_status": True, "timeout": aiohttp.ClientTimeout(), "read_bufsize": 2**20}
-    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=aiohttp.TCPConnector(limit=0), **options) as s:
+    async with aiohttp.ClientSession(
+        f"http://127.0.0.1:{port}", connector=aiohttp.TCPConnector(limit=0), **options
+    ) as s:
         await ask_worker(s, "prepare")
         for half in range(2):
             deadline = time.monotonic() + arguments.seconds / 2

@@ -74,7 +74,10 @@ class Traffic:
         return prompts, [between(context // 32, context // 2) for _ in requests]
 
     def mixed_token(self) -> float:
-        # Stock compiles some kernels on their first use, which is not to be timed.
+        # Stock compiles some kernels on their first use, which is not to be timed. Triton tells multiples of 16 apart.
+        for length in sorted({n * 2**power // 4 for n in (4, 5, 6) for power in range(self.context.bit_length() + 2)}):
+            self.generate([self.prompt(length)], [1])
+            self.generate([self.prompt(length + 1)], [1])
         self.generate([self.prompt(self.context // 16) for _ in range(64)], [1 + i // 4 for i in range(64)])
         prompts, lengths = self.mixed()
         return self.generate(prompts, lengths) / sum(lengths)

@@ -20,6 +20,11 @@ from infernel.integrations.vllm.rehearsal import size_classes
 MAX_LOGPROBS = 128
 
 
+def _greedy(logits: Tensor) -> Tensor:
+    """With a seed, no launch is spent on random numbers."""
+    return infernel.sample(logits, temperature=0.0, seed=0)
+
+
 class InfernelSampler(Sampler):
     def __init__(self, stock: Sampler) -> None:
         """It takes over the other's state, which the runner has already handed round."""
@@ -31,13 +36,15 @@ class InfernelSampler(Sampler):
 
     def __call__(self, logits: Tensor, input_batch: Any) -> Any:
         count, named_tokens = self.get_logprobs_dims(input_batch.idx_mapping_np) or (None, 0)
-        if count is None or count > MAX_LOGPROBS or named_tokens or self.logprobs_mode != "raw_logprobs":
+        if count is not None and (count > MAX_LOGPROBS or named_tokens or self.logprobs_mode != "raw_logprobs"):
             return super().__call__(logits, input_batch)
         self.hides_logprobs = True
         try:
             output = super().__call__(logits, input_batch)
         finally:
             self.hides_logprobs = False
+        if count is None:
+            return output
         scores = infernel.top_logprobs(logits, output.sampled_token_ids.view(-1), count)
         return replace(output, logprobs_tensors=LogprobsTensors(*scores))
 
@@ -59,7 +66,7 @@ class InfernelSampler(Sampler):
             layout = requests, idx_mapping, active, expanded_local_pos, input_ids, pos, seq_lens_upper_bound_np
             logits = self._processed(logits, LogitsContext(*layout))
         if not states.temperature.np[active].any():
-            return infernel.sample(logits, temperature=0.0), logits
+            return _greedy(logits), logits
         has_top_k, has_top_p = (states.top_k.np[active] < states.vocab_size).any(), (states.top_p.np[active] < 1).any()
         return self.draw(logits, requests, pos, has_top_k, has_top_p), logits
 
@@ -148,7 +155,7 @@ def rehearse_draws(runner: Any, logits: Tensor) -> None:
         processed = sampler.process(raw, zeros, with_lists=True)
         sampler.process(processed, zeros, with_lists=False)
         for scores in raw, processed:
-            infernel.sample(scores, temperature=0.0)
+            _greedy(scores)
             for filters in product((False, True), repeat=2):
                 sampler.draw(scores, zeros, zeros, *filters)
         for logprobs in {0, *size_classes(most_logprobs)}:

@@ -17,9 +17,10 @@ from vllm.platforms import current_platform
 import infernel
 from infernel.integrations.vllm.families import Coverage
 from infernel.integrations.vllm.opaque import opaque
+from infernel.integrations.vllm.rehearsal import size_classes
 
-# The largest M at which `scaled_matmul` beats cuBLAS on an H100.
-MAX_M = 32
+# On an H100 one GEMM of ours beats cuBLAS up to 32 rows. A layer's four, fused and chained by PDL, do up to this.
+MAX_M = 128
 
 
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -120,9 +121,9 @@ def describe(module: Any) -> Coverage | None:
 
 
 def rehearse_once(module: Any) -> None:
-    """Dummy runs miss the LM head and towers, and the GEMM's cost model may change its choice at any M."""
+    """Dummy runs miss the LM head and towers."""
     if _is_ours(module) and module.weight.ndim == 2:
         rows = module.weight.new_empty((MAX_M, module.weight.shape[1]))
         bias = None if getattr(module, "skip_bias_add", False) else getattr(module, "bias", None)
-        for m in range(1, MAX_M + 1):
+        for m in size_classes(MAX_M):
             module(rows[:m]) if isinstance(module, Gate) else _apply(module, rows[:m], bias)
