@@ -164,11 +164,6 @@ def _size_classes(problem: Problem, target: Target, allows_wide: bool) -> list[t
     ends = [sample.m for sample in samples]
     for row in losses.values():
         row[-1] *= POWER_OF_TWO_WEIGHT
-    if problem.kind == WeightKind.DENSE and problem.mma_bits == 8 and problem.m == 1024:
-        # One class from 641 to 832, in which the benchmark of the host's time expects no new plan.
-        del ends[2:4]
-        for row in losses.values():
-            row[2:5] = [sum(row[2:5])]
     early = {x: [min(column) for column in zip(*map(losses.__getitem__, [x, *known]), strict=True)] for x in losses}
 
     def best(rows: dict[Sm90Tiling | None, list[float]], span: slice) -> tuple[float, Sm90Tiling | None]:
