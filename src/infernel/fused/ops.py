@@ -8,7 +8,7 @@ from torch import Tensor
 from infernel.activation.gated import GatedActivation
 from infernel.cache.layout import cache_shape, check_caches
 from infernel.cache.write import WriteCache
-from infernel.fused.projection import Allocate, Projection, outputs_of
+from infernel.fused.projection import Projection, outputs_of
 from infernel.norm.rms import RmsNorm
 from infernel.quant.absmax import RANGES
 from infernel.quant.fused import RmsNormAndQuantize
@@ -17,7 +17,7 @@ from infernel.runtime.bounds import Bounds
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
 from infernel.runtime.op import define_op
-from infernel.runtime.view import scratch_tensor
+from infernel.runtime.view import Allocate, scratch_tensor
 
 
 def matmul_and_activation(

@@ -3,6 +3,7 @@
 A tile gathers both rows of the weight for each of its pairs, so no weight is repacked.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import triton
@@ -25,15 +26,15 @@ from infernel.device.strided import (
     vector_of,
 )
 from infernel.fused.ops import MatmulAndActivation, MatmulAndRope
-from infernel.fused.projection import Projection
+from infernel.fused.steps_plan import Unfused
 from infernel.gemm.epilogue_device import Epilogue, apply_epilogue
 from infernel.gemm.mainloop_device import mainloop
 from infernel.gemm.portable_kernel import gemm_kernel, prefetch_and_await
 from infernel.gemm.scheduler_device import program_windows
 from infernel.gemm.tuning import GEMM
-from infernel.runtime.plan import Launch, Plan
+from infernel.runtime.plan import Plan
 from infernel.runtime.target import Target
-from infernel.runtime.variants import Variant, choose
+from infernel.runtime.variants import Variant
 from infernel.runtime.view import scratch_tensor
 
 
@@ -125,39 +126,32 @@ def gemm_and_rope_kernel(
             store_in_cache(value_cache, slot, heads - (HEADS + KEYS.heads), column, values, stored[:, None])
 
 
-def _gemm_launch(call: Projection, target: Target) -> Launch:
-    """The last of those that the GEMM would have alone."""
-    return [*choose(call.steps(scratch_tensor)[0], target).launches()][-1]
-
-
-def _declines(call: Projection, target: Target) -> str | None:
-    if call.weight_zeros is not None or call.group_size is not None:
+def _declines(unfused: Unfused[Any], target: Target) -> str | None:
+    if unfused.call.weight_zeros is not None or unfused.call.group_size is not None:
         return "weight has scales for groups"
-    launch, most = _gemm_launch(call, target), GEMM[target].small_m
+    launch, most = unfused.gemm_launches[-1], GEMM[target].small_m
     if launch.kernel is not gemm_kernel or launch.arguments["CONFIG"].block_m > most:
         return f"the GEMM splits K, or has more than {most} rows"
     return None
 
 
-def _declines_rope(call: MatmulAndRope, target: Target) -> str | None:
-    if reason := _declines(call, target):
+def _declines_rope(unfused: Unfused[MatmulAndRope], target: Target) -> str | None:
+    if reason := _declines(unfused, target):
         return reason
-    size, tile = call.out.shape[2], _gemm_launch(call, target).arguments["CONFIG"].block_n
-    if call.cos_sin.shape[1] != size or size % tile:
+    size, tile = unfused.call.out.shape[2], unfused.gemm_launches[-1].arguments["CONFIG"].block_n
+    if unfused.call.cos_sin.shape[1] != size or size % tile:
         return f"rope does not turn whole heads, of a multiple of {tile}"
     return None
 
 
-def _with_kernel(launch: Launch, kernel: Any, **arguments: Any) -> Plan:
-    return [Launch(kernel, launch.grid, launch.arguments | arguments, launch.num_warps, launch.num_stages)]
-
-
-def _plan_activation(call: MatmulAndActivation, target: Target, config: None) -> Plan:
+def _plan_activation(unfused: Unfused[MatmulAndActivation], target: Target, config: None) -> Plan:
+    call, launch = unfused.call, unfused.gemm_launches[-1]
     arguments = {"out": rows_of(call.out), "WIDTH": call.out.shape[1], "ACTIVATION": call.activation}
-    return _with_kernel(_gemm_launch(call, target), gemm_and_activation_kernel, **arguments)
+    return [replace(launch, kernel=gemm_and_activation_kernel, arguments=launch.arguments | arguments)]
 
 
-def _plan_rope(call: MatmulAndRope, target: Target, config: None) -> Plan:
+def _plan_rope(unfused: Unfused[MatmulAndRope], target: Target, config: None) -> Plan:
+    call, launch = unfused.call, unfused.gemm_launches[-1]
     _, write = call.steps(scratch_tensor)[1].steps()
     arguments = cache_arguments(write, target) | {
         "cos_sin": rows_of(call.cos_sin),
@@ -166,8 +160,12 @@ def _plan_rope(call: MatmulAndRope, target: Target, config: None) -> Plan:
         "HEADS": call.out.shape[1],
         "INTERLEAVED": call.interleaved,
     }
-    return _with_kernel(_gemm_launch(call, target), gemm_and_rope_kernel, **arguments)
+    return [replace(launch, kernel=gemm_and_rope_kernel, arguments=launch.arguments | arguments)]
 
 
-ACTIVATION_IN_EPILOGUE = Variant(name="in_epilogue", batch_invariant=False, declines=_declines, plan=_plan_activation)
-ROPE_IN_EPILOGUE = Variant(name="in_epilogue", batch_invariant=False, declines=_declines_rope, plan=_plan_rope)
+ACTIVATION_IN_EPILOGUE = Variant(
+    name="in_epilogue", batch_invariant=False, lower=Unfused, declines=_declines, plan=_plan_activation
+)
+ROPE_IN_EPILOGUE = Variant(
+    name="in_epilogue", batch_invariant=False, lower=Unfused, declines=_declines_rope, plan=_plan_rope
+)

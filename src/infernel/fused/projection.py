@@ -1,19 +1,17 @@
 """The GEMM with which each fused op begins."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from infernel.gemm.scaled import BlockScaledMatmul, ScaledMatmul
+from infernel.gemm.scaled import BLOCK, BlockScaledMatmul, ScaledMatmul
 from infernel.gemm.weight_only import GptqMatmul
 from infernel.runtime.call import Call
-from infernel.runtime.checks import FP8, check_tensor, require, require_tensor
-from infernel.runtime.view import scratch_tensor
+from infernel.runtime.checks import FP8, check_presence, check_tensor, require, require_tensor
+from infernel.runtime.view import Allocate, scratch_tensor
 
-Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 _OUR_NAMES = {"x_scales": "x_scale", "weight_scales": "weight_scale", "scales": "weight_scale", "zeros": "weight_zeros"}
 
 
@@ -66,15 +64,13 @@ class Projection(Call):
     def check_format(self) -> None:
         dtype, is_packed = self.weight.dtype, self.weight.dtype == torch.int32
         has_blocks = not is_packed and self.group_size is not None
-        fits = not has_blocks or (dtype in FP8 and self.group_size == 128)
-        require(fits, "group_size", "be None, or 128 for fp8 with block scales", self.group_size)
+        fits = not has_blocks or (dtype in FP8 and self.group_size == BLOCK)
+        require(fits, "group_size", f"be None, or {BLOCK} for fp8 with block scales", self.group_size)
         needed = (
             {"weight_scale": True, "weight_zeros": True, "x_scale": False} if is_packed else {"weight_zeros": False}
         )
         for name, is_needed in (needed | {"x_scale": True, "weight_scale": True} if has_blocks else needed).items():
-            is_given = getattr(self, name) is not None
-            expectation = f"be {'a tensor' if is_needed else 'None'} for this weight of {dtype}"
-            require(is_given == is_needed, name, expectation, "a tensor" if is_given else None)
+            check_presence(name, getattr(self, name), is_needed, dtype)
 
     def check_steps(self) -> None:
         self.check_format()

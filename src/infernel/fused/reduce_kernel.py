@@ -1,4 +1,7 @@
-"""Split-K's second kernel with a norm in it. It follows any GEMM variant that splits K."""
+"""Split-K's second kernel with a residual, a norm and perhaps a quantization in it.
+
+It can follow any GEMM variant that splits K, but is chosen only after the portable one, which leaves room on the SMs.
+"""
 
 from typing import Any
 
@@ -11,6 +14,7 @@ from infernel.device.norm import await_norm_inputs
 from infernel.device.operands import Window
 from infernel.device.strided import Rows, row_pointers, rows_of
 from infernel.fused.ops import MatmulAndRmsNorm
+from infernel.fused.steps_plan import Unfused
 from infernel.fused.tuning import REDUCE, ReduceConfig
 from infernel.gemm.epilogue_device import Epilogue, apply_epilogue, prefetch_epilogue
 from infernel.gemm.portable_kernel import gemm_kernel
@@ -19,7 +23,7 @@ from infernel.quant.absmax import Quantize
 from infernel.quant.absmax_kernel import scheme_of
 from infernel.runtime.plan import Launch, Plan, clamp, next_power_of_2
 from infernel.runtime.target import Target
-from infernel.runtime.variants import Variant, choose
+from infernel.runtime.variants import Variant
 from infernel.runtime.view import scratch_tensor
 
 
@@ -65,32 +69,26 @@ def reduce_and_norm_kernel(
         store_scales(scales, row, tl.arange(0, COLUMNS // LANES), scale, row < m, (N + LANES - 1) // LANES)
 
 
-def _steps(call: MatmulAndRmsNorm, target: Target) -> tuple[list[Launch], Any]:
-    """The GEMM's launches, and the norm's call."""
-    gemm, norm = call.steps(scratch_tensor)
-    return [*choose(gemm, target).launches()], norm
-
-
-def _declines(call: MatmulAndRmsNorm, target: Target) -> str | None:
-    launches, norm = _steps(call, target)
-    if launches[-1].kernel is not split_k_reduce_kernel:
+def _declines(unfused: Unfused[MatmulAndRmsNorm], target: Target) -> str | None:
+    if unfused.gemm_launches[-1].kernel is not split_k_reduce_kernel:
         return "the GEMM does not split K"
-    if call.n > REDUCE[target].max_columns:
+    if unfused.call.n > REDUCE[target].max_columns:
         return f"a row of more than {REDUCE[target].max_columns} does not fit the registers"
-    size = getattr(norm, "group_size", None)
+    size = getattr(unfused.call.steps(scratch_tensor)[1], "group_size", None)
     return "the groups' size is no power of two" if size and size != next_power_of_2(size) else None
 
 
-def _defers(call: MatmulAndRmsNorm, target: Target) -> str | None:
-    *_, gemm, reduction = _steps(call, target)[0]
+def _defers(unfused: Unfused[MatmulAndRmsNorm], target: Target) -> str | None:
+    *_, gemm, reduction = unfused.gemm_launches
     if gemm.kernel is not gemm_kernel:
         return "the GEMM's programs fill their SMs, so the norm's would crowd onto the few that are left"
-    sums = reduction.arguments["SPLIT_K"] * call.n
+    sums = reduction.arguments["SPLIT_K"] * unfused.call.n
     return "a row has too many partial sums for one SM" if sums > REDUCE[target].max_sums else None
 
 
-def _plan(call: MatmulAndRmsNorm, target: Target, config: ReduceConfig) -> Plan:
-    (*launches, reduction), norm = _steps(call, target)
+def _plan(unfused: Unfused[MatmulAndRmsNorm], target: Target, config: ReduceConfig) -> Plan:
+    call, (*launches, reduction) = unfused.call, unfused.gemm_launches
+    norm: Any = call.steps(scratch_tensor)[1]
     columns, quantizes = next_power_of_2(call.n), isinstance(norm, Quantize)
     arguments = reduction.arguments | {
         "residual": rows_of(call.residual),
@@ -110,5 +108,11 @@ def _plan(call: MatmulAndRmsNorm, target: Target, config: ReduceConfig) -> Plan:
 
 
 NORM_IN_REDUCTION = Variant(
-    name="in_reduction", batch_invariant=False, declines=_declines, defers=_defers, configure=REDUCE, plan=_plan
+    name="in_reduction",
+    batch_invariant=False,
+    lower=Unfused,
+    declines=_declines,
+    defers=_defers,
+    configure=REDUCE,
+    plan=_plan,
 )

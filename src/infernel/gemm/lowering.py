@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
@@ -22,8 +22,6 @@ from infernel.quant.expand_kernel import expanded
 from infernel.runtime.call import Call
 from infernel.runtime.plan import Launch
 from infernel.runtime.target import Target
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -95,11 +93,6 @@ def lower(call: Call, target: Target) -> Gemm:
         return gemm
     x, launch = expanded(gemm.x, target, is_weight=False)
     return replace(gemm, x=x, prologue=(launch,))
-
-
-def lowered(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Makes a `Variant`'s function of one that takes a `Gemm` in place of the call."""
-    return lambda call, target, *config: function(lower(call, target), target, *config)
 
 
 def _scaled(call: ScaledMatmul, target: Target) -> Gemm:

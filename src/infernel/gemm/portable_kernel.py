@@ -14,7 +14,7 @@ from infernel.device.operands import (
 from infernel.device.pdl import await_inputs
 from infernel.gemm.epilogue_device import Epilogue, apply_epilogue, prefetch_epilogue
 from infernel.gemm.heuristics import choose_config
-from infernel.gemm.lowering import Gemm, lowered
+from infernel.gemm.lowering import Gemm, lower
 from infernel.gemm.mainloop_device import BlockScales, mainloop
 from infernel.gemm.scheduler_device import program_windows
 from infernel.gemm.split_k_kernel import partial_pointers, plan_split_k
@@ -106,9 +106,10 @@ def _plan(gemm: Gemm, target: Target, config: GemmConfig) -> Plan:
 DECODED = Variant(
     name="decoded",
     batch_invariant=False,
-    defers=lowered(Gemm.against_dense_weight),
-    configure=lowered(lambda gemm, target: _configure(gemm.with_dense_weight(target), target)),
-    plan=lowered(lambda gemm, target, config: _plan(gemm.with_dense_weight(target), target, config)),
+    lower=lower,
+    defers=Gemm.against_dense_weight,
+    configure=lambda gemm, target: _configure(gemm.with_dense_weight(target), target),
+    plan=lambda gemm, target, config: _plan(gemm.with_dense_weight(target), target, config),
 )
 """For a packed weight, which it decodes into scratch first."""
-PORTABLE = Variant(name="portable", configure=lowered(_configure), plan=lowered(_plan))
+PORTABLE = Variant(name="portable", lower=lower, configure=_configure, plan=_plan)

@@ -29,7 +29,7 @@ from infernel.device.pipeline import (
     tma_load,
 )
 from infernel.gemm.epilogue_device import Epilogue
-from infernel.gemm.lowering import Gemm, lowered
+from infernel.gemm.lowering import Gemm, lower
 from infernel.gemm.mainloop_device import SCALE_BLOCK, BlockScales
 from infernel.gemm.scheduler_device import persistent_programs, swizzle_tile
 from infernel.gemm.sm90_cost import choose_tiling
@@ -328,8 +328,9 @@ HOPPER = Variant(
     name="hopper",
     needs=Feature.WGMMA,
     batch_invariant=False,
-    declines=lowered(_declines),
-    defers=lowered(_defers),
+    lower=lower,
+    declines=_declines,
+    defers=_defers,
     configure=SM90_GEMM,
-    plan=lowered(_plan),
+    plan=_plan,
 )

@@ -34,7 +34,7 @@ from infernel.device.pipeline import (
     tma_descriptor,
 )
 from infernel.gemm.epilogue_device import Epilogue, apply_epilogue, epilogue_of, prefetch_epilogue
-from infernel.gemm.lowering import Gemm, lowered
+from infernel.gemm.lowering import Gemm, lower
 from infernel.gemm.mainloop_device import SCALE_BLOCK, BlockScales
 from infernel.gemm.scheduler_device import persistent_programs, swizzle_tile
 from infernel.gemm.sm90_cost import can_fuse, choose_tiling
@@ -441,8 +441,9 @@ HOPPER_TILED = Variant(
     name="hopper_tiled",
     needs=Feature.WGMMA,
     batch_invariant=False,
-    declines=lowered(_declines),
-    defers=lowered(_defers),
-    configure=lowered(_configure),
-    plan=lowered(_plan),
+    lower=lower,
+    declines=_declines,
+    defers=_defers,
+    configure=_configure,
+    plan=_plan,
 )

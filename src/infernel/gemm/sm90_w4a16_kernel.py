@@ -26,7 +26,7 @@ from infernel.device.pipeline import (
 )
 from infernel.gemm import sm90_w4a16_cost, sm90_w4a16_operands
 from infernel.gemm.epilogue_device import Epilogue, apply_epilogue
-from infernel.gemm.lowering import Gemm, lowered
+from infernel.gemm.lowering import Gemm, lower
 from infernel.gemm.scheduler_device import persistent_programs, swizzle_tile
 from infernel.gemm.sm90_w4a16_device import (
     Group,
@@ -334,7 +334,8 @@ HOPPER_W4A16 = Variant(
     name="hopper_w4a16",
     needs=Feature.WGMMA,
     batch_invariant=False,
-    declines=lowered(sm90_w4a16_operands.declines),
-    configure=lowered(sm90_w4a16_cost.cheapest_config),
-    plan=lowered(_plan),
+    lower=lower,
+    declines=sm90_w4a16_operands.declines,
+    configure=sm90_w4a16_cost.cheapest_config,
+    plan=_plan,
 )

@@ -11,7 +11,7 @@ from infernel.device.operands import split_halves
 from infernel.device.pdl import await_inputs, prefetch
 from infernel.gemm import sm90_w4a16_operands
 from infernel.gemm.epilogue_device import Epilogue
-from infernel.gemm.lowering import Gemm, lowered
+from infernel.gemm.lowering import Gemm, lower
 from infernel.gemm.sm90_small_m_device import (
     BLOCK_K,
     BLOCK_N,
@@ -115,7 +115,8 @@ HOPPER_SMALL_M = Variant(
     name="hopper_small_m",
     needs=Feature.WGMMA,
     batch_invariant=False,
-    declines=lowered(_declines),
-    configure=lowered(configure_small_m),
-    plan=lowered(_plan),
+    lower=lower,
+    declines=_declines,
+    configure=configure_small_m,
+    plan=_plan,
 )

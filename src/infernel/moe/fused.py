@@ -1,6 +1,6 @@
 """A whole layer of experts, from the routed tokens to their weighted sums."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +23,7 @@ from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, INDICES, check_choice, check_tensor, require, require_tensor
 from infernel.runtime.formats import LARGEST_FLOAT
 from infernel.runtime.op import define_op
-
-Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+from infernel.runtime.view import Allocate
 
 
 def fused_moe(

@@ -1,4 +1,7 @@
-"""The plan of a whole layer: its steps, joined through scratch. Each chooses its own variant."""
+"""The variants that run a whole layer as its steps, joined through scratch.
+
+In `steps` each chooses its own variant. `unsorted` leaves out the sort, and puts both GEMMs on the portable kernel.
+"""
 
 from dataclasses import dataclass, replace
 

@@ -11,7 +11,7 @@ from infernel.gemm.weight_only import HALVES, GptqMatmul
 from infernel.moe.pairs import check_expert_count
 from infernel.quant.groups import check_groups
 from infernel.quant.nvfp4 import e2m1_values
-from infernel.runtime.checks import FLOATS, FP8, check_tensor, require
+from infernel.runtime.checks import FLOATS, FP8, check_presence, check_tensor, require
 from infernel.runtime.formats import MXFP4_BLOCK
 from infernel.runtime.plan import ceil_div
 
@@ -66,8 +66,8 @@ class ExpertWeights:
             check_tensor(name, values, None, ["experts", "K / 8", "N"] if self.is_packed else ["experts", "N", "K"])
         check_expert_count(name, len(values))
         require(self.k, name, "have a K of at least 1", list(values.shape))
-        _check_presence(scales_name, self.scales, values.dtype not in FLOATS, values.dtype)
-        _check_presence(zeros_name, self.zeros, self.is_packed, values.dtype)
+        check_presence(scales_name, self.scales, values.dtype not in FLOATS, values.dtype)
+        check_presence(zeros_name, self.zeros, self.is_packed, values.dtype)
         fits = self.is_packed or self.group_size is None
         require(fits, "group_size", f"be None for weights of {values.dtype}", self.group_size)
         if self.scales is None:
@@ -96,7 +96,7 @@ class ExpertWeights:
         check_tensor("x", x, self.activation_dtypes(), ["M", self.k])
         if x.dtype == torch.int8:
             check_integer_k(x)
-        _check_presence("x_scales", x_scales, self.is_eight_bit, self.values.dtype)
+        check_presence("x_scales", x_scales, self.is_eight_bit, self.values.dtype)
         if self.has_block_scales:
             check_tensor("x_scales", x_scales, torch.float32, [x.shape[0], ceil_div(self.k, BLOCK)])
         else:
@@ -135,8 +135,3 @@ def _check_mxfp4(name: str, values: Tensor) -> None:
 def _decode_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
     values = e2m1_values(codes).unflatten(1, (-1, MXFP4_BLOCK))
     return (values * torch.exp2(scales.double() - 127).float()[..., None]).flatten(1).to(torch.bfloat16)
-
-
-def _check_presence(name: str, tensor: Tensor | None, is_needed: bool, dtype: torch.dtype) -> None:
-    expectation = f"be {'a tensor' if is_needed else 'None'} for weights of {dtype}"
-    require((tensor is not None) == is_needed, name, expectation, "None" if tensor is None else "a tensor")

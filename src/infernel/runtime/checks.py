@@ -38,6 +38,12 @@ def check_scale(name: str, scale: Tensor | float) -> None:
         require(scale.numel() == 1, name, "be a number or have one element", f"shape {list(scale.shape)}")
 
 
+def check_presence(name: str, tensor: Tensor | None, is_needed: bool, weight_dtype: torch.dtype) -> None:
+    """For a tensor that some formats of a weight need, and the others cannot take."""
+    expectation = f"be {'a tensor' if is_needed else 'None'} for weights of {weight_dtype}"
+    require((tensor is not None) == is_needed, name, expectation, "None" if tensor is None else "a tensor")
+
+
 def check_choice(name: str, value: str, choices: Collection[str]) -> None:
     require(value in choices, name, f"be one of {', '.join(choices)}", repr(value))
 

@@ -31,6 +31,10 @@ def _nothing(call: Call, target: Target) -> None:
     return None
 
 
+def _itself(call: Call, target: Target) -> Call:
+    return call
+
+
 @dataclass(frozen=True, kw_only=True)
 class Variant:
     """One way to run an op. Its functions take the call and the target, and read nothing else."""
@@ -46,13 +50,15 @@ class Variant:
     """Why it cannot serve the call, if so."""
     defers: Objection = _nothing
     """Why a later variant would be faster, if so. An override is deaf to this."""
+    lower: Callable[[Any, Target], Any] = _itself
+    """Gives what the other functions take in place of the call, so that it is worked out once."""
 
-    def obstacle(self, call: Call, target: Target) -> str | None:
-        if lacking := [feature.name or "" for feature in Feature if feature in self.needs and not target.has(feature)]:
+    def obstacle(self, target: Target) -> str | None:
+        """Why it can serve no call there, if so."""
+        if not target.has(self.needs):
+            lacking = [feature.name or "" for feature in Feature if feature in self.needs and not target.has(feature)]
             return f"it needs {' and '.join(lacking)}, which {target.arch} lacks"
-        if target.batch_invariant and not self.batch_invariant:
-            return "it is not batch-invariant"
-        return self.declines(call, target)
+        return "it is not batch-invariant" if target.batch_invariant and not self.batch_invariant else None
 
 
 @dataclass(frozen=True)
@@ -84,15 +90,17 @@ def choose(call: Call, target: Target) -> Choice:
     forced = next((item.variant for item in reversed(overrides) if item.variant), None)
     declined = {}
     for variant in variants_of(type(call)):
-        if forced not in (None, variant.name):
-            declined[variant.name] = f"{forced} is forced"
-        elif reason := variant.obstacle(call, target) or (None if forced else variant.defers(call, target)):
+        if reason := variant.obstacle(target) if forced in (None, variant.name) else f"{forced} is forced":
             declined[variant.name] = reason
-        else:
-            config = _changed(variant.configure(call, target), dict(pair for item in overrides for pair in item.config))
-            plan = variant.plan(call, target, config)
-            steps = [choose(step, target) if isinstance(step, Call) else step for step in plan]
-            return Choice(call, variant, config, declined, steps)
+            continue
+        work = variant.lower(call, target)
+        if reason := variant.declines(work, target) or (None if forced else variant.defers(work, target)):
+            declined[variant.name] = reason
+            continue
+        config = _changed(variant.configure(work, target), dict(pair for item in overrides for pair in item.config))
+        plan = variant.plan(work, target, config)
+        steps = [choose(step, target) if isinstance(step, Call) else step for step in plan]
+        return Choice(call, variant, config, declined, steps)
     if forced in declined:
         raise ValueError(f"variant {forced} cannot serve this call of {call.op}: {declined[forced]}")
     raise ValueError(f"variant must be one of {', '.join(declined)} for {call.op}, got {forced!r}")

@@ -1,7 +1,7 @@
 """A tensor as a check or a plan sees it: its layout, in sizes that may be symbols, and none of its data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -144,6 +144,10 @@ class View:
 
 def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(Shape(shape[axis + 1 :]).numel() for axis in range(len(shape)))
+
+
+Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
+"""Gives a fused op its intermediates: `scratch_tensor` in a plan, and real tensors in PyTorch."""
 
 
 def scratch_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
