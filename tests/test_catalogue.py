@@ -12,6 +12,7 @@ from catalogue_cases import assert_identical, assert_op_matches, cases, dispatch
 
 import infernel
 from infernel.runtime.backend import Prepared, TritonBackend, kernel_target
+from infernel.runtime.plan import ceil_div
 from infernel.runtime.target import target_for
 from infernel.testing.catalogue import CATALOGUE
 from infernel.testing.compare import run_sample, touched_memory
@@ -106,12 +107,13 @@ class OrdinaryLaunches:
         self.scratch_bytes = 0
 
     def prepare(self, call):
-        from infernel.runtime.direct_launcher import padded_bytes
+        from infernel.runtime.direct_launcher import CACHE_LINE
         from infernel.runtime.launcher import Launcher
         from infernel.runtime.template import Template
 
         template = Template(call, TritonBackend().target_for(call.device()))
-        self.scratch_bytes += sum(padded_bytes(template.numbers[size], dtype) for size, dtype in template.scratch)
+        lines = (ceil_div(template.numbers[size] * dtype.itemsize, CACHE_LINE) for size, dtype in template.scratch)
+        self.scratch_bytes += sum(lines) * CACHE_LINE
         return Prepared(Launcher(template, call.device()).runner(template.numbers))
 
 

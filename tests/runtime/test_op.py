@@ -4,6 +4,7 @@ import gc
 import random
 import threading
 import weakref
+from itertools import combinations
 from unittest.mock import Mock
 
 import numpy as np
@@ -13,9 +14,11 @@ from torch._subclasses import FakeTensorMode
 
 from infernel import rms_norm, use_backend
 from infernel.runtime.backend import Prepared, forced_backend
+from infernel.runtime.call_cache import MAX_CALLS
 from infernel.runtime.fingerprint import fingerprint
-from infernel.runtime.likeness import likeness_of
+from infernel.runtime.mode import forget_calls
 from infernel.runtime.op import CACHES
+from infernel.runtime.shortcut import shortcut_for
 
 
 def expected_norm(x, weight):
@@ -46,6 +49,7 @@ def test_only_an_alike_call_is_recognised_without_a_fingerprint(in_place, monkey
     changes += [{"eps": value} for value in (2.0, None, "1", torch.ones(()), [1.0])] + [{"residual": out}]
 
     def is_recognised(change):
+        forget_calls()
         rms_norm(**base)
         rms_norm(**base)
         with monkeypatch.context() as patch:
@@ -60,14 +64,54 @@ def test_only_an_alike_call_is_recognised_without_a_fingerprint(in_place, monkey
     assert not any(map(is_recognised, changes))
 
 
-@pytest.mark.parametrize("others", [(), (1,), (None, 2.0)])
+@pytest.mark.parametrize("others", [(), (1,), (None, 2.0, "x'\n")])
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_likeness_parts_tensors_from_the_other_arguments(count, others):
-    tensors = tuple(torch.zeros(3) for _ in range(count))
-    likeness = likeness_of(arguments := (*others, *tensors))
-    assert likeness.others_of(arguments) == others
-    assert list(map(id, likeness.tensors_of(arguments))) == list(map(id, tensors))
-    assert likeness.all_alike(*tensors)
+def test_a_shortcut_passes_on_the_numbers_and_addresses_of_a_fingerprint(count, others):
+    """Each choice of free numbers in turn, with one number changed in each way that a call can change it."""
+
+    def call(integer=1, rows=3, pitch=8):
+        tensors = (torch.zeros(rows, pitch)[:, :4] for _ in range(count))
+        return (*(integer if type(value) is int else value for value in others), *tensors)
+
+    def numbers_and_addresses(arguments):
+        fingerprint(arguments, is_integer, numbers := [], pointers := [])
+        return tuple(numbers), tuple(pointers)
+
+    is_integer, runs = [True] * len(first := call()), []
+    own = numbers_and_addresses(first)[0]
+    for free in (set(places) for size in range(4) for places in combinations(range(len(own)), size)):
+        shortcut = shortcut_for(first, is_integer, free, lambda numbers, _: lambda _, at: runs.append((numbers, at)))
+        for arguments in call(), call(integer=2), call(rows=5), call(rows=5), call(pitch=12), call():
+            expected = numbers_and_addresses(arguments)
+            is_alike = all(number == own[place] for place, number in enumerate(expected[0]) if place not in free)
+            runs.clear()
+            assert shortcut(arguments) == is_alike
+            assert runs == [expected] * is_alike
+
+
+@pytest.mark.parametrize("free", [set(), {2}])
+def test_a_shortcut_tells_an_integer_from_an_equal_number(free):
+    shortcut = shortcut_for((x := torch.zeros(3), 1), [False, True], free, lambda *_: Mock())
+    assert [shortcut((x, value)) for value in (1, 1.0, True, np.int64(1), torch.ones(2))] == [True] + [False] * 4
+
+
+def test_calls_that_no_one_shortcut_serves_do_not_each_make_one(monkeypatch):
+    """A parameter and a plain tensor have one fingerprint, but fail each other's guards."""
+    monkeypatch.setattr("infernel.runtime.call_cache.shortcut_for", making := Mock(wraps=shortcut_for))
+    x, weights = torch.zeros(2, 8), (torch.ones(8), torch.nn.Parameter(torch.ones(8)))
+    with use_backend(backend := Sizes()):
+        for weight in weights * 500:
+            rms_norm(x, weight)
+    assert len(backend.runs) == 1000
+    assert 0 < making.call_count <= 11
+
+
+def test_ever_new_floats_keep_a_bounded_number_of_forms():
+    x = torch.zeros(1, 4)
+    with use_backend(Sizes()):
+        for eps in range(MAX_CALLS + 50):
+            rms_norm(x, None, float(eps))
+    assert max(len(CACHES["rms_norm"].forms), len(CACHES["rms_norm"].calls)) <= MAX_CALLS
 
 
 def test_a_repeated_call_follows_a_change_of_backend():
@@ -190,4 +234,4 @@ def test_a_resized_call_gets_the_runner_of_its_own_layout():
             rms_norm(x, torch.empty(width), 1e-5 if step % 50 else 1e-6, out=draw.choice([x, None]))
     assert len(backend.runs) == 600
     assert all(planned == given for planned, given in backend.runs)
-    assert CACHES["rms_norm"].resizers
+    assert any(form.free for form in CACHES["rms_norm"].forms.values())

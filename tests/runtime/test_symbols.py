@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from infernel.runtime.plan import ceil_div, clamp, next_power_of_2
-from infernel.runtime.symbols import Replay, Tape, gcd
+from infernel.runtime.symbols import Tape, gcd, replay_of
 
 STEPS = [
     *(operator.add, operator.sub, operator.mul, operator.and_, min, max, gcd, math.gcd),
@@ -32,31 +32,31 @@ def run(program, inputs):
     return values
 
 
-def replay_of(function, *inputs):
+def traced_replay(function, *inputs):
     tape = Tape()
-    return Replay(tape, [*map(tape.node_of, function(*map(tape.input, inputs)))])
+    return replay_of(tape, [*map(tape.node_of, function(*map(tape.input, inputs)))])
 
 
 @settings(max_examples=300)
 @given(programs, sizes, st.lists(sizes, min_size=8, max_size=8))
 def test_a_replay_equals_the_program_or_refuses(program, traced, others):
-    replay = replay_of(lambda *inputs: run(program, inputs), *traced)
+    replay = traced_replay(lambda *inputs: run(program, inputs), *traced)
     assert replay(traced) == tuple(run(program, traced))
     for inputs in others:
         assert replay(inputs) in (None, tuple(run(program, inputs)))
 
 
 def test_a_size_class_serves_all_of_its_counts_and_no_other():
-    replay = replay_of(lambda count: [ceil_div(count, next_power_of_2(count) // 4), count * 3], 100)
+    replay = traced_replay(lambda count: [ceil_div(count, next_power_of_2(count) // 4), count * 3], 100)
     assert [count for count in range(300) if replay([count])] == [*range(65, 129)]
     assert replay([70]) == (3, 210)
 
 
 @pytest.mark.parametrize("leak", [int, float, hash, range, lambda count: [0] * count, math.sqrt])
 def test_a_value_that_escapes_is_fixed(leak):
-    replay = replay_of(lambda count: [count, leak(count) and 1], 5)
+    replay = traced_replay(lambda count: [count, leak(count) and 1], 5)
     assert (replay([5]), replay([6])) == ((5, 1), None)
 
 
 def test_arithmetic_that_fails_is_a_refusal():
-    assert replay_of(lambda count, parts: [count // parts], 6, 2)([6, 0]) is None
+    assert traced_replay(lambda count, parts: [count // parts], 6, 2)([6, 0]) is None

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from infernel.runtime.allocate import new_empty
 from infernel.runtime.checks import FLOATS, check_tensor, require, require_tensor
 
 
@@ -17,9 +18,8 @@ def result_for(x: Tensor, weight: Tensor, dtype: torch.dtype | None, out: Tensor
     require_tensor("x", x)
     require_tensor("weight", weight)
     require(dtype is None or dtype in FLOATS, "dtype", "be torch.float16, torch.bfloat16 or torch.float32", dtype)
-    return x.new_empty(
-        (*x.shape[:-1], *weight.shape[-2:-1]), dtype=dtype or (x.dtype if x.dtype in FLOATS else torch.bfloat16)
-    )
+    shape = tuple(x.shape)[:-1] + tuple(weight.shape)[-2:-1]
+    return new_empty(x, shape, dtype or (x.dtype if x.dtype in FLOATS else torch.bfloat16))
 
 
 def partners_of(dtype: torch.dtype) -> tuple[torch.dtype, ...]:

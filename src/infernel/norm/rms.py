@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from infernel.runtime.allocate import empty_like
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require
 from infernel.runtime.op import define_op
@@ -35,7 +36,7 @@ def rms_norm(
         out: Like `x`, and may be `x`. Allocated if absent.
     """
     if out is None:
-        out = torch.empty_like(x) if isinstance(x, Tensor) else x  # The op then refuses it by name.
+        out = empty_like(x) if isinstance(x, Tensor) else x  # The op then refuses it by name.
     _run(x, x if weight is None else weight, residual, out, eps, weight_offset, weight is not None, gate)
     return out
 

@@ -38,7 +38,7 @@ class TorchBackend:
     def prepare(self, call: Call) -> Prepared:
         kind, device_type = type(call), call.device().type
 
-        def run(arguments: tuple[Any, ...], pointers: list[Any]) -> None:
+        def run(arguments: tuple[Any, ...], pointers: Sequence[int]) -> None:
             if are_plain(device_type):
                 return kind(*arguments).reference(self.precision)
             with plain_settings(device_type):

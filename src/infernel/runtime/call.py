@@ -1,7 +1,7 @@
 """The base class of ops."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.overlap import overlaps_itself
 
-Runner = Callable[[tuple[Any, ...], list[Any]], None]
+Runner = Callable[[tuple[Any, ...], Sequence[int]], None]
 """Takes a call's arguments, and the addresses of the tensors among them."""
 OPS: dict[str, type["Call"]] = {}
 

@@ -14,19 +14,23 @@ from infernel.runtime.explain import explain_call
 from infernel.runtime.log import log
 from infernel.runtime.mode import current_mode
 from infernel.runtime.schema import Schema
+from infernel.runtime.shortcut import Shortcut, no_shortcut, shortcut_for
 
 # These bound the memory that ever-changing shapes can take. Forgetting costs a new plan, not a new compilation.
 MAX_CALLS = 4096
 MAX_TEMPLATES = 512
 
 
-@dataclass(slots=True)
-class Known:
-    form: Any
-    numbers: tuple[int, ...]
-    runner: Runner
-    shortcut: tuple[Any, ...] | None = None
-    """See `op.define_op`."""
+@dataclass(slots=True, eq=False)
+class Form:
+    """What is known of the calls on one backend whose fingerprints differ only in their numbers."""
+
+    first_numbers: tuple[int, ...]
+    free: frozenset[int] = frozenset()
+    """The places of the numbers that have been seen to change."""
+    shortcut: Shortcut = no_shortcut
+    misses: int = 0
+    """How many of its calls the shortcut has not recognised since `free` last grew."""
 
 
 class CallCache:
@@ -34,32 +38,56 @@ class CallCache:
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
-        self.calls: dict[Hashable, Known] = {}
-        self.templates: dict[Hashable, tuple[Adapter, ...]] = {}
+        self.forms: dict[Hashable, Form] = {}
+        self.calls: dict[tuple[Form, tuple[int, ...]], Runner] = {}
+        self.templates: dict[Form, tuple[Adapter, ...]] = {}
         self.template_count = 0
-        self.resizers: dict[Hashable, tuple[set[int], tuple[Any, ...]]] = {}
-        """By form, the numbers that have been seen to change, and a shortcut that leaves them free."""
+        self.latest: Form | None = None
+        self.shortcut: Shortcut = no_shortcut
+        """The latest form's. A model repeats one call layer after layer, and then with another token count."""
 
     def clear(self) -> None:
+        self.latest, self.shortcut = None, no_shortcut
+        self.forms.clear()
         self.calls.clear()
         self.templates.clear()
-        self.resizers.clear()
         self.template_count = 0
 
-    def add(self, form: Hashable, numbers: tuple[int, ...], arguments: tuple[Any, ...]) -> Known:
+    def look_up(self, key: Hashable, numbers: tuple[int, ...], arguments: tuple[Any, ...]) -> Runner:
+        """For a call that the shortcut did not recognise. `key` is its forced backend and its fingerprint's form."""
+        if (form := self.forms.get(key)) is None:
+            if len(self.forms) >= MAX_CALLS:
+                self.clear()
+            form = self.forms[key] = Form(numbers)
+        runner = self._runner_for(form, numbers, arguments)
+        if form is self.latest:
+            form.misses += 1
+            # A shortcut takes many launches' time to make. And none may serve: its guards tell apart more than forms.
+            if form.misses.bit_count() == 1:
+                self._renew_shortcut(form, numbers, arguments)
+        self.latest, self.shortcut = form, form.shortcut
+        return runner
+
+    def _renew_shortcut(self, form: Form, numbers: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
+        free = form.free | {place for place, number in enumerate(numbers) if number != form.first_numbers[place]}
+        if free != form.free:
+            form.free, form.misses = free, 0
+        form.shortcut = shortcut_for(arguments, self.schema.is_integer, free, partial(self._runner_for, form))
+
+    def _runner_for(self, form: Form, numbers: tuple[int, ...], arguments: tuple[Any, ...]) -> Runner:
+        if runner := self.calls.get(key := (form, numbers)):
+            return runner
         runner, mode = self._adapt(form, numbers) or self._prepare(form, arguments), current_mode()
-        is_dry = is_dry_run()
-        if mode.log and not is_dry:
+        if mode.log and not is_dry_run():
             log(str(explain_call(self.schema.bind(arguments))))
-        if mode.check and not is_dry:
+        if mode.check and not is_dry_run():
             runner = partial(self._check_and_run, runner)
         if len(self.calls) >= MAX_CALLS:
             self.calls.clear()
-            self.resizers.clear()
-        known = self.calls[form, numbers] = Known(form, numbers, runner)
-        return known
+        self.calls[key] = runner
+        return runner
 
-    def _adapt(self, form: Hashable, numbers: Sequence[int]) -> Runner | None:
+    def _adapt(self, form: Form, numbers: Sequence[int]) -> Runner | None:
         """The template that serves moves to the front, since the next token count is likely of its size class."""
         adapters = self.templates.get(form, ())
         for place, adapt in enumerate(adapters):
@@ -69,7 +97,7 @@ class CallCache:
                 return runner
         return None
 
-    def _prepare(self, form: Hashable, arguments: tuple[Any, ...]) -> Runner:
+    def _prepare(self, form: Form, arguments: tuple[Any, ...]) -> Runner:
         call = self.schema.bind(arguments)
         call.check()
         call.check_memory()
@@ -81,7 +109,7 @@ class CallCache:
             self.template_count += 1
         return runner
 
-    def _check_and_run(self, runner: Runner, arguments: tuple[Any, ...], pointers: list[Any]) -> None:
+    def _check_and_run(self, runner: Runner, arguments: tuple[Any, ...], pointers: Sequence[int]) -> None:
         check_values(self.schema.bind(arguments))
         runner(arguments, pointers)
 

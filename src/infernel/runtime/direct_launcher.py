@@ -2,34 +2,24 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import accumulate
-from types import SimpleNamespace
+from functools import cache, lru_cache
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
+from infernel.runtime.allocate import allocator_for
 from infernel.runtime.call import Runner
 from infernel.runtime.launcher import Launcher, Numbers, make_context_current
-from infernel.runtime.symbols import Picker, picker
-from infernel.runtime.template import BufferSlot, DescriptorSlot, NumberSlot, Template
+from infernel.runtime.source import Source, tuple_of
+from infernel.runtime.template import BufferSlot, DescriptorSlot, NumberSlot, Step, Template
 
 # The releases whose private launcher signature has been tested. Others take the ordinary launch.
 TRITON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
-
-Filled = list[tuple[Callable[..., None], tuple[Any, ...]]]
-"""Each launch's function with its arguments, which are numbers and constants and so keep no tensor alive."""
-
-# A model's steps pass the same addresses again and again: its weights stay, and the allocator reuses its blocks.
-_FILLED: dict[tuple[Any, ...], Filled] = {}
-MAX_FILLED = 4096
-
-
-def padded_bytes(numel: int, dtype: torch.dtype) -> int:
-    """Whole cache lines, so that every buffer starts on one."""
-    return -(-numel * dtype.itemsize // 128) * 128
+MAX_DESCRIPTORS = 4096
+CACHE_LINE = 128
 
 
 class DirectLauncher(Launcher):
@@ -40,129 +30,122 @@ class DirectLauncher(Launcher):
 
     def __init__(self, template: Template, device: torch.device, tensors: Sequence[Tensor]) -> None:
         super().__init__(template, device)
-        self.index, self.may_be_elsewhere = device.index, torch.cuda.device_count() > 1
-        self.current_stream = triton.runtime.driver.active.get_current_stream
         self.kernels = self.load(tensors)
-        stream = BufferSlot(len(tensors) + len(template.scratch))
-        self.gather = _Gather(stream.index + 1, len(template.numbers))
-        self.launches = []
-        for kernel, step, bound in zip(self.kernels, template.steps, self.bind(template.numbers, tensors), strict=True):
-            self.gather.learn_descriptors(step.arguments, bound.arguments)
-            start, arguments = _entry_point(kernel, (*step.grid, 1, 1)[:3], stream, step.arguments)
-            pick = self.gather.picker(arguments)
-            has_descriptors = any(isinstance(slot, DescriptorSlot) for slot in step.arguments)
-            is_bare = has_descriptors and start is not kernel.run
-            self.launches.append(_encoding_ahead(kernel, start, pick) if is_bare else (start, pick))
+        writer = _Writer(template, device, len(tensors))
+        steps = self.bind(template.numbers, tensors) if template.has_descriptors else template.steps
+        for kernel, step, bound in zip(self.kernels, template.steps, steps, strict=True):
+            writer.add_launch(kernel, step, bound)
+        self.launch = writer.function()
 
     def runner(self, numbers: Numbers) -> Runner:
-        return _Run(self, numbers).launch
-
-    def fill(self, numbers: Numbers, pointers: list[int], stream: int) -> Filled:
-        if self.template.has_descriptors:
-            make_context_current()
-        values = [*pointers, stream, *numbers, *self.gather.tail]
-        for place, pick in self.gather.nested:
-            values[place] = pick(values)
-        return [(start, pick(values)) for start, pick in self.launches]
+        # A bound method is quicker to make and to call than a `partial`.
+        return MethodType(self.launch, numbers)
 
 
-class _Run:
-    """A launcher with one call's numbers."""
+class _Writer(Source):
+    """Of a function that allocates a template's scratch and launches its kernels, given the numbers and addresses."""
 
-    __slots__ = ("is_new", "launcher", "numbers", "offsets")
+    def __init__(self, template: Template, device: torch.device, tensor_count: int) -> None:
+        super().__init__("launch", "numbers", "arguments", "pointers")
+        index = self.name_of(device.index)
+        if torch.cuda.device_count() > 1:
+            self.add(
+                f"if {self.name_of(torch._C._cuda_getDevice)}() != {index}:",
+                f"    with {self.name_of(torch.cuda.device)}({index}): return launch(numbers, arguments, pointers)",
+            )
+        self.numbers = self.unpack("numbers", "n", len(template.numbers))
+        self.pointers = self.unpack("pointers", "p", tensor_count)
+        if template.scratch:
+            self._add_scratch(template, device)
+        self.add(f"stream = {self.name_of(triton.runtime.driver.active.get_current_stream)}({index})")
 
-    def __init__(self, launcher: DirectLauncher, numbers: Numbers) -> None:
-        self.launcher, self.numbers, self.is_new = launcher, numbers, True
-        # All scratch is one allocation, since each costs as much host time as half a launch.
-        sizes = [padded_bytes(numbers[size], dtype) for size, dtype in launcher.template.scratch]
-        self.offsets = sizes and [0, *accumulate(sizes)]
-        for part, (whole, offset) in launcher.template.parts.items():
-            self.offsets[part] = self.offsets[whole] + offset
+    def _add_scratch(self, template: Template, device: torch.device) -> None:
+        """It is one allocation, since each costs as much host time as half a launch. Buffers start on cache lines."""
+        self.add("end0 = 0")
+        for place, (size, dtype) in enumerate(template.scratch):
+            lines = f"-(-{self.numbers[size]} * {dtype.itemsize} // {CACHE_LINE})"
+            self.add(f"end{place + 1} = end{place} + {lines} * {CACHE_LINE}")
+        self.add(
+            f"scratch = {self.name_of(allocator_for(device))}((end{place + 1},), (1,), {self.name_of(torch.uint8)})",
+            "base = scratch.data_ptr()",
+        )
+        for place in range(len(template.scratch)):
+            whole, offset = template.parts.get(place, (place, 0))
+            self.add(f"s{place} = base + end{whole}" + (f" + {self.name_of(offset)}" if offset else ""))
+            self.pointers.append(f"s{place}")
 
-    def launch(self, arguments: object, pointers: list[Any]) -> None:
-        launcher = self.launcher
-        if launcher.may_be_elsewhere and torch._C._cuda_getDevice() != launcher.index:
-            with torch.cuda.device(launcher.index):
-                return self.launch(arguments, pointers)
-        if self.offsets:
-            scratch = torch.empty(self.offsets[-1], dtype=torch.uint8, device=launcher.device)
-            pointers += map(scratch.data_ptr().__add__, self.offsets[:-1])
-        key = (self, stream := launcher.current_stream(launcher.index), *pointers)
-        if (filled := _FILLED.get(key)) is None:
-            filled = launcher.fill(self.numbers, pointers, stream)
-            if len(_FILLED) >= MAX_FILLED:
-                _FILLED.clear()
-            # Many counts come only once, and what is kept for them brings the garbage collector's full pass nearer.
-            if not self.is_new:
-                _FILLED[key] = filled
-            self.is_new = False
-        for start, values in filled:
-            start(*values)
+    def add_launch(self, kernel: Any, step: Step, bound: Step) -> None:
+        """`bound` has descriptors that Triton has validated. Later ones differ in address, shape and strides."""
+        launcher, text = kernel.run, self._text
+        where = [*map(text, (*step.grid, 1, 1)[:3]), "stream", text(kernel.function)]
+        metadata = [self.name_of(kernel.packed_metadata), "None", "None", "None"]
+        has_descriptors = any(isinstance(slot, DescriptorSlot) for slot in step.arguments)
+        if launcher.global_scratch_size or launcher.profile_scratch_size or getattr(launcher, "gsan_enabled", False):
+            self.add(*[f"{self.name_of(make_context_current)}()"] * has_descriptors)
+            self._add_call(launcher, *where, *metadata, *self._arguments(step, bound))
+            return
+        # Past this point the launcher's Python half would only allocate that scratch, and encode the descriptors.
+        start = inspect.getclosurevars(launcher.launch).nonlocals["launcher"] if has_descriptors else launcher.launch
+        arguments = self._arguments(step, bound, kernel.metadata.tensordesc_meta if has_descriptors else None)
+        modes, no_scratch = map(text, (launcher.launch_cooperative_grid, launcher.launch_pdl)), ("None", "None")
+        if triton.__version__.startswith("3.6."):
+            self._add_call(start, *where, *modes, *no_scratch, *metadata, *arguments)
+        else:
+            types = map(self.name_of, (launcher.arg_annotations, launcher.kernel_signature))
+            self._add_call(start, *where, *modes, *metadata, *no_scratch, *types, tuple_of(arguments))
 
+    def _add_call(self, function: Callable[..., None], *arguments: str) -> None:
+        self.add(f"{self.name_of(function)}({', '.join(arguments)})")
 
-def _entry_point(kernel: Any, grid: tuple[Any, ...], stream: Any, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
-    """The function that launches a compiled kernel, and all of its arguments."""
-    launcher = kernel.run
-    where, metadata = (*grid, stream, kernel.function), (kernel.packed_metadata, None, None, None)
-    if launcher.global_scratch_size or launcher.profile_scratch_size or getattr(launcher, "gsan_enabled", False):
-        return launcher, (*where, *metadata, *arguments)
-    # Past this point the launcher's Python half would only allocate that scratch.
-    modes, no_scratch = (launcher.launch_cooperative_grid, launcher.launch_pdl), (None, None)
-    if triton.__version__.startswith("3.6."):
-        return launcher.launch, (*where, *modes, *no_scratch, *metadata, *arguments)
-    types = launcher.arg_annotations, launcher.kernel_signature
-    return launcher.launch, (*where, *modes, *metadata, *no_scratch, *types, arguments)
+    def _arguments(self, step: Step, bound: Step, encodings: Sequence[Any] | None = None) -> list[str]:
+        """`encodings` has the compiled kernel's for each descriptor. With it they come as the C launcher takes them."""
+        rest, texts = iter(encodings or ()), []
+        for slot, example in zip(step.arguments, bound.arguments, strict=True):
+            if not isinstance(slot, DescriptorSlot):
+                texts.append(self._text(slot))
+                continue
+            maker = _DescriptorMaker(example, None if encodings is None else next(rest))
+            parts = ", ".join(map(self._text, (slot.buffer, slot.shape, slot.strides)))
+            if encodings is None:
+                texts.append(f"{self.name_of(maker.describe)}({parts})")
+            else:
+                texts.append(f"*{self.name_of(_encoded)}({self.name_of(maker)}, {parts})")
+        return texts
 
-
-def _encoding_ahead(kernel: Any, start: Any, pick: Picker) -> tuple[Any, Picker]:
-    """Triton wraps a launcher to encode TMA descriptors on every launch. With this, a filled launch keeps them."""
-    from triton.backends.nvidia.driver import wrap_handle_tensordesc
-
-    encode = wrap_handle_tensordesc(lambda *encoded: encoded, kernel.src.signature, kernel.metadata.tensordesc_meta)
-    return inspect.getclosurevars(start).nonlocals["launcher"], lambda values: encode(*pick(values))
-
-
-class _Gather:
-    """Builds argument tuples with `itemgetter`, so that no Python loop runs for each argument.
-
-    It picks from one flat list: the addresses, the numbers, then `tail`. That holds the constants, and a place for
-    each descriptor or inner tuple with a slot, which `nested` says how to fill, innermost first.
-    """
-
-    def __init__(self, address_count: int, number_count: int) -> None:
-        self.first_number, self.first_constant = address_count, address_count + number_count
-        self.tail: list[Any] = []
-        self.nested: list[tuple[int, Callable[[list[Any]], Any]]] = []
-        self.descriptors: dict[int, dict[str, Any]] = {}
-
-    def learn_descriptors(self, slots: tuple[Any, ...], bound: tuple[Any, ...]) -> None:
-        """Triton has validated these. Later ones are plain copies with another address, shape and strides."""
-        for slot, descriptor in zip(slots, bound, strict=True):
-            if isinstance(slot, DescriptorSlot):
-                varying = "base", "shape", "strides"
-                self.descriptors[id(slot)] = {k: v for k, v in vars(descriptor).items() if k not in varying}
-
-    def picker(self, slots: tuple[Any, ...]) -> Picker:
-        return picker([self._place(slot) for slot in slots])
-
-    def _place(self, slot: Any) -> int:
+    def _text(self, slot: Any) -> str:
         if isinstance(slot, BufferSlot):
-            return slot.index
+            return self.pointers[slot.index]
         if isinstance(slot, NumberSlot):
-            return self.first_number + slot.index
-        place = self.first_constant + len(self.tail)
-        self.tail.append(slot)
-        if isinstance(slot, DescriptorSlot):
-            parts = slot.buffer.index, self.picker(slot.shape), self.picker(slot.strides), self.descriptors[id(slot)]
-            self.nested.append((place, partial(_descriptor, *parts)))
-        elif _holds_slot(slot):
-            self.nested.append((place, self.picker(slot)))
-        return place
+            return self.numbers[slot.index]
+        return tuple_of(map(self._text, slot)) if _holds_slot(slot) else self.name_of(slot)
 
 
-def _descriptor(index: int, shape: Picker, strides: Picker, rest: dict[str, Any], values: list[Any]) -> Any:
-    base = SimpleNamespace(data_ptr=values[index].__int__)
-    return SimpleNamespace(base=base, shape=[*shape(values)], strides=[*strides(values)], **rest)
+class _DescriptorMaker:
+    def __init__(self, example: Any, encoding: Any) -> None:
+        self.fields, self.encoding = {**vars(example), "base": None}, encoding
+
+    def describe(self, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        """A plain copy, which skips the validation."""
+        copy = SimpleNamespace(**self.fields)
+        copy.base, copy.shape, copy.strides = SimpleNamespace(data_ptr=address.__int__), [*shape], [*strides]
+        return copy
+
+
+# A model's steps pass the same addresses again and again: its weights stay, and the allocator reuses its blocks.
+@lru_cache(MAX_DESCRIPTORS)
+def _encoded(maker: _DescriptorMaker, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> list[Any]:
+    """A TMA descriptor as several of a launch's arguments. They keep no tensor alive."""
+    make_context_current()
+    return _encoder()(maker.describe(address, shape, strides), maker.encoding)
+
+
+@cache
+def _encoder() -> Callable[[Any, Any], list[Any]]:
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    if triton.__version__.startswith(("3.6.", "3.7.")):
+        return make_tensordesc_arg
+    return lambda descriptor, encoding: make_tensordesc_arg(descriptor, encoding, None)
 
 
 def _holds_slot(value: Any) -> bool:

@@ -11,13 +11,23 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
+from infernel.runtime.source import Source, tuple_of
+
 Binary = Callable[[Any, Any], Any]
-Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
+Replay = Callable[[Sequence[int]], tuple[Any, ...] | None]
+"""Takes other values for a tape's inputs. It gives None if they fail a guard."""
 
-
-def picker(places: Sequence[int]) -> Picker:
-    """`itemgetter`, but for a tuple even of one item or none."""
-    return operator.itemgetter(*places) if len(places) > 1 else lambda values: (values[places[0]],) if places else ()
+# Quicker than a call of the function.
+_INFIX: dict[Binary, str] = {
+    operator.add: "+",
+    operator.sub: "-",
+    operator.mul: "*",
+    operator.floordiv: "//",
+    operator.mod: "%",
+    operator.eq: "==",
+    operator.lt: "<",
+    operator.gt: ">",
+}
 
 
 class Tape:
@@ -90,42 +100,35 @@ class Tape:
         return len(self.values) - 1
 
 
-class Replay:
-    """Computes `outputs` from other values of the tape's inputs, with only the steps that can differ."""
+def replay_of(tape: Tape, outputs: Sequence[int]) -> Replay:
+    """It computes the nodes in `outputs`, with only the steps that can differ."""
+    known, needed, steps = tape.known(), set(outputs), []
+    for (function, left, right), node in reversed(tape.operations.items()):
+        if not (left in known and right in known) and (node in tape.guards or node in needed):
+            steps.append((function, left, right, node))
+            needed |= {left, right}
+    source = Source("replay", "inputs")
+    names = dict(zip(tape.inputs, source.unpack("inputs", "i", len(tape.inputs)), strict=True))
+    if fixed := [node for node in tape.inputs if node in known]:
+        values = source.name_of(tuple(tape.values[node] for node in fixed))
+        source.add(f"if {tuple_of(names[node] for node in fixed)} != {values}: return None")
 
-    def __init__(self, tape: Tape, outputs: Sequence[int]) -> None:
-        known, needed, steps = tape.known(), set(outputs), []
-        for (function, left, right), node in reversed(tape.operations.items()):
-            if not (left in known and right in known) and (node in tape.guards or node in needed):
-                steps.append((function, left, right, node))
-                needed |= {left, right}
-        steps.reverse()
-        fixed = [place for place, node in enumerate(tape.inputs) if node in known]
-        constants = sorted(needed & known - set(tape.inputs))
-        order = [*tape.inputs, *constants, *(node for *_, node in steps if node not in known)]
-        place = {node: index for index, node in enumerate(order)}
-        self.fixed_of, self.outputs_of = picker(fixed), picker([place[node] for node in outputs])
-        self.fixed = tuple(tape.values[tape.inputs[index]] for index in fixed)
-        self.constants = [tape.values[node] for node in constants]
-        self.steps = [
-            (function, place[left], place[right], tape.values[node] if node in known else None)
-            for function, left, right, node in steps
-        ]
+    def name_of(node: int) -> str:
+        return names.get(node) or source.name_of(tape.values[node])
 
-    def __call__(self, inputs: Sequence[int]) -> tuple[Any, ...] | None:
-        """None if a guard fails."""
-        if self.fixed_of(inputs) != self.fixed:
-            return None
-        values = [*inputs, *self.constants]
-        try:
-            for function, left, right, expected in self.steps:
-                if expected is None:
-                    values.append(function(values[left], values[right]))
-                elif function(values[left], values[right]) != expected:
-                    return None
-        except (ArithmeticError, ValueError):  # The call's own check then says what is wrong.
-            return None
-        return self.outputs_of(values)
+    source.add("try:")
+    for index, (function, left, right, node) in enumerate(reversed(steps)):
+        if function in _INFIX:
+            result = f"({name_of(left)} {_INFIX[function]} {name_of(right)})"
+        else:
+            result = f"{source.name_of(function)}({name_of(left)}, {name_of(right)})"
+        if node in known:
+            source.add(f"    if {result} != {name_of(node)}: return None")
+        else:
+            source.add(f"    {names.setdefault(node, f'v{index}')} = {result}")
+    # If the arithmetic fails, the call's own check says what is wrong.
+    source.add(f"    return {tuple_of(map(name_of, outputs))}", "except (ArithmeticError, ValueError): return None")
+    return source.function()
 
 
 def _is_number(value: Any) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from infernel.runtime.call import Call, tensors_in
 from infernel.runtime.constants import as_constant, check_nesting
 from infernel.runtime.plan import IN_ORDER, Launch, Reinterpreted, TmaDescriptor
-from infernel.runtime.symbols import Replay, Symbol, Tape
+from infernel.runtime.symbols import Symbol, Tape, replay_of
 from infernel.runtime.target import Feature, Target
 from infernel.runtime.variants import choose
 from infernel.runtime.view import Scratch, View, with_symbols
@@ -75,7 +75,7 @@ class Template:
         nodes = [tape.node_of(number) for number in slots.numbers]
         self.numbers = tuple(tape.values[node] for node in nodes)
         """Those of the call that was traced."""
-        self.numbers_for = Replay(tape, nodes)
+        self.numbers_for = replay_of(tape, nodes)
         """Takes another call's sizes, strides and integers."""
 
 

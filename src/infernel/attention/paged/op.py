@@ -9,6 +9,7 @@ from infernel.attention.paged.call import BlockSparsity, PagedCall, listed_spars
 from infernel.attention.paged.reference import attend
 from infernel.attention.schedule import AttentionSchedule, run_scheduled
 from infernel.cache.layout import cache_shape
+from infernel.runtime.allocate import new_empty
 from infernel.runtime.checks import FP8, require_tensor
 from infernel.runtime.mode import current_mode
 from infernel.runtime.op import define_op
@@ -90,7 +91,7 @@ def paged_attention(
         require_tensor("query", query)
         require_tensor("value_cache", value_cache)
         head_size = cache_shape(value_cache).head_size if value_cache.ndim in (4, 5) else 0
-        out = query.new_empty((*query.shape[:-1], head_size), dtype=torch.bfloat16 if query.dtype in FP8 else None)
+        out = new_empty(query, (*query.shape[:-1], head_size), torch.bfloat16 if query.dtype in FP8 else query.dtype)
     arguments = (
         query, key_cache, value_cache, block_table, seq_lens, query_starts, scale, window, softcap, alibi_slopes,
         sqrt_alibi, sinks, listed_sparsity(sparsity), key_scale, value_scale, out, lse, key_starts, lookahead,
