@@ -38,7 +38,8 @@ def define_op(name: str, kind: type[Call]) -> Callable[..., None]:
         if (form := fingerprint(arguments, is_integer, numbers, pointers)) is None:
             # NumPy numbers become plain ones here, and tensor subclasses such as fakes need the dispatcher.
             return registered(*to_dispatcher(is_split, tuple(vars(schema.bind(arguments)).values())))
-        cache.look_up((forced_backend.get(), form), tuple(numbers), arguments)(arguments, pointers)
+        key: Any = forced_backend.get(), form
+        cache.look_up(key, tuple(numbers), arguments)(arguments, pointers)
 
     def implement(*flat: Any) -> None:
         if not cache.shortcut(arguments := tuple(map(_plain, schema.from_dispatcher(flat)))):
