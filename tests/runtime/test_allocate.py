@@ -1,10 +1,13 @@
 """An allocation that skips the dispatcher must give the tensor that PyTorch would."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from infernel.runtime.allocate import empty_like, new_empty
+from infernel.runtime import allocate
+from infernel.runtime.allocate import allocator_for, new_empty
 
 pytestmark = pytest.mark.gpu
 SHAPES = [(), (0,), (5,), (3, 8), (1, 8), (3, 1), (2, 0, 4), (0, 3, 0), (2, 3, 4)]
@@ -26,15 +29,24 @@ def facts(x):
 @pytest.mark.parametrize("in_inference_mode", [False, True])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_the_result_is_pytorchs(shape, in_inference_mode):
-    dense = torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
-    flipped, spaced = dense.permute([*reversed(range(dense.ndim))]), torch.stack([dense, dense], -1)[..., 0]
+    on_gpu = torch.zeros(2, device="cuda")
     with torch.inference_mode(in_inference_mode):
-        for x in dense, flipped, spaced, dense.cpu(), torch.nn.Parameter(dense):
-            assert facts(empty_like(x)) == facts(torch.empty_like(x))
+        for x in on_gpu, on_gpu.cpu(), torch.nn.Parameter(on_gpu):
             assert facts(new_empty(x, shape, torch.int8)) == facts(x.new_empty(shape, dtype=torch.int8))
 
 
+@pytest.mark.parametrize("is_current", [False, True])
+def test_among_several_gpus_only_the_current_one_skips_the_dispatcher(is_current, monkeypatch):
+    x = torch.zeros(2, 3, device="cuda:0")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "device_count", lambda: 2)
+        patch.setattr(torch._C, "_cuda_getDevice", lambda: 0 if is_current else 1)
+        patch.setattr(allocate, "_on_current_gpu", quick := Mock(wraps=allocate._on_current_gpu))
+        results = allocator_for(x.device)((2, 3), (3, 1), x.dtype), new_empty(x, (2, 3), x.dtype)
+    assert quick.call_count == 2 * is_current
+    assert [*map(facts, results)] == [facts(x)] * 2
+
+
 def test_a_tracer_sees_the_allocation():
-    graph = make_fx(lambda x: (empty_like(x), new_empty(x, (2, 3), x.dtype)))(torch.zeros(4, device="cuda")).graph
-    calls = [node.target for node in graph.nodes if node.op == "call_function"]
-    assert calls == [torch.ops.aten.empty_like.default, torch.ops.aten.new_empty.default]
+    graph = make_fx(lambda x: new_empty(x, (2, 3), x.dtype))(torch.zeros(4, device="cuda")).graph
+    assert [node.target for node in graph.nodes if node.op == "call_function"] == [torch.ops.aten.new_empty.default]

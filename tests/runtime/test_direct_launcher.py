@@ -90,7 +90,7 @@ def test_each_launch_gets_its_own_addresses_numbers_scratch_and_stream(batch, ki
                 ceil_div(numbers[size] * dtype.itemsize, CACHE_LINE) * CACHE_LINE for size, dtype in template.scratch
             ]
             scratch = torch.empty(sum(sizes), dtype=torch.uint8)
-            runners[numbers]((), [tensor.data_ptr() for tensor in tensors])
+            runners[numbers]((), *(tensor.data_ptr() for tensor in tensors))
             started = as_text(launcher.started)
             launcher.started.clear()
             buffers = [
@@ -116,7 +116,7 @@ def test_a_launch_makes_its_own_gpu_the_current_one(streams, monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current[-1], raising=False)
     launcher = Recorded(template := Template(call, H100), torch.device("cpu", 0), tensors_in(vars(call).values()))
     launcher.started = SimpleNamespace(append=lambda values: seen.append(current[-1]))
-    launcher.runner(template.numbers)((), [16, 32, 48])
+    launcher.runner(template.numbers)((), 16, 32, 48)
     switch.assert_called_once_with(0)
     assert (seen, current) == ([0], [1])
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from infernel import rms_norm, use_backend
 from infernel.runtime.backend import Prepared, forced_backend
@@ -18,7 +19,7 @@ from infernel.runtime.call_cache import MAX_CALLS
 from infernel.runtime.fingerprint import fingerprint
 from infernel.runtime.mode import forget_calls
 from infernel.runtime.op import CACHES
-from infernel.runtime.shortcut import shortcut_for
+from infernel.runtime.shortcut import MISSED, no_shortcut, shortcut_for
 
 
 def expected_norm(x, weight):
@@ -77,22 +78,73 @@ def test_a_shortcut_passes_on_the_numbers_and_addresses_of_a_fingerprint(count, 
         fingerprint(arguments, is_integer, numbers := [], pointers := [])
         return tuple(numbers), tuple(pointers)
 
+    def runner_for(numbers, arguments):
+        return lambda _, *pointers: runs.append((numbers, pointers))
+
     is_integer, runs = [True] * len(first := call()), []
     own = numbers_and_addresses(first)[0]
     for free in (set(places) for size in range(4) for places in combinations(range(len(own)), size)):
-        shortcut = shortcut_for(first, is_integer, free, lambda numbers, _: lambda _, at: runs.append((numbers, at)))
-        for arguments in call(), call(integer=2), call(rows=5), call(rows=5), call(pitch=12), call():
+        shortcut = shortcut_for(first, is_integer, free, runner_for(own, first), runner_for)
+        for arguments in call(), call(integer=2), call(rows=5), call(rows=5), call(rows=0), call(pitch=12), call():
             expected = numbers_and_addresses(arguments)
             is_alike = all(number == own[place] for place, number in enumerate(expected[0]) if place not in free)
             runs.clear()
-            assert shortcut(arguments) == is_alike
+            assert shortcut(arguments) is (None if is_alike else MISSED)
             assert runs == [expected] * is_alike
 
 
 @pytest.mark.parametrize("free", [set(), {2}])
 def test_a_shortcut_tells_an_integer_from_an_equal_number(free):
-    shortcut = shortcut_for((x := torch.zeros(3), 1), [False, True], free, lambda *_: Mock())
-    assert [shortcut((x, value)) for value in (1, 1.0, True, np.int64(1), torch.ones(2))] == [True] + [False] * 4
+    shortcut = shortcut_for((x := torch.zeros(3), 1), [False, True], free, Mock(), Mock())
+    values = 1, 1.0, True, np.int64(1), torch.ones(2)
+    assert [shortcut((x, value)) for value in values] == [None] + [MISSED] * 4
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x, size: x[:size],
+        lambda x, size: x[:, :size].contiguous(),
+        lambda x, size: x[:size, :, :4],
+        lambda x, size: x[:size].transpose(0, 1),
+        lambda x, size: x[0, :size].expand(3, -1, -1),
+    ],
+)
+def test_a_result_that_a_shortcut_allocates_is_like_pytorchs(view, device):
+    whole = torch.randn(6, 6, 8, device=device)
+    for size in 1, 1, 1, 3, 3, 3, 5, 0, 2, 1:
+        out, like = rms_norm(x := view(whole, size), None), torch.empty_like(x)
+        assert (out.shape, out.stride(), out.dtype, out.device) == (like.shape, like.stride(), like.dtype, like.device)
+        torch.testing.assert_close(out, torch.nn.functional.rms_norm(x, x.shape[-1:], None, 1e-6))
+
+
+def test_the_dispatchers_op_allocates_no_result_whatever_came_before():
+    x, weight = torch.ones(2, 8), torch.ones(8)
+    # Here the dispatcher leaves a thread's keys as they are, so the shortcut's guards would hold.
+    with torch.inference_mode():
+        for _ in range(3):
+            rms_norm(x, weight)
+        with pytest.raises(TypeError, match=r"^out must"):
+            torch.ops.infernel.rms_norm(x, weight, None, None, 1e-6, 0.0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda work, *inputs: torch.jit.trace(work, inputs, check_trace=False),
+        lambda work, *inputs: make_fx(work)(*inputs),
+        lambda work, *inputs: make_fx(work, pre_dispatch=True)(*inputs),
+    ],
+)
+def test_a_tracer_records_a_call_that_has_a_shortcut(trace):
+    x, other, weight = torch.randn(3, 8), torch.randn(3, 8), torch.randn(8)
+    forget_calls()
+    for _ in range(3):
+        rms_norm(x, weight)
+    assert CACHES["rms_norm"].shortcut is not no_shortcut
+    traced = trace(lambda x, weight: rms_norm(x, weight), x, weight)
+    assert torch.equal(traced(other, weight), rms_norm(other, weight))
 
 
 def test_calls_that_no_one_shortcut_serves_do_not_each_make_one(monkeypatch):
@@ -219,7 +271,7 @@ class Sizes:
             return [(x.shape, x.stride(), x.dtype) if isinstance(x, torch.Tensor) else x for x in arguments]
 
         planned = layouts(vars(call).values())
-        return Prepared(lambda arguments, _: self.runs.append((planned, layouts(arguments))))
+        return Prepared(lambda arguments, *_: self.runs.append((planned, layouts(arguments))))
 
 
 def test_a_resized_call_gets_the_runner_of_its_own_layout():
@@ -231,7 +283,7 @@ def test_a_resized_call_gets_the_runner_of_its_own_layout():
             width, pitch = (16, 16) if step < 100 else draw.choice([(16, 16), (16, 32), (32, 32)])
             dtype = torch.float16 if step > 200 and draw.random() < 0.1 else torch.float32
             x = torch.empty(tokens, pitch, dtype=dtype)[:, :width]
-            rms_norm(x, torch.empty(width), 1e-5 if step % 50 else 1e-6, out=draw.choice([x, None]))
+            rms_norm(x, torch.empty(width), 1e-5 if step % 50 else 1e-6, out=x if step // 20 % 2 else None)
     assert len(backend.runs) == 600
     assert all(planned == given for planned, given in backend.runs)
     assert any(form.free for form in CACHES["rms_norm"].forms.values())

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from infernel.runtime.allocate import empty_like
 from infernel.runtime.call import Call
 from infernel.runtime.checks import FLOATS, check_tensor, require
 from infernel.runtime.op import define_op
@@ -35,10 +34,7 @@ def rms_norm(
         gate: Like `x`, for the norm after a gated delta rule. If absent, its factor is left out.
         out: Like `x`, and may be `x`. Allocated if absent.
     """
-    if out is None:
-        out = empty_like(x) if isinstance(x, Tensor) else x  # The op then refuses it by name.
-    _run(x, x if weight is None else weight, residual, out, eps, weight_offset, weight is not None, gate)
-    return out
+    return _run(x, x if weight is None else weight, residual, out, eps, weight_offset, weight is not None, gate)
 
 
 @dataclass
@@ -83,4 +79,4 @@ class RmsNorm(Call):
         return not self.x.numel()
 
 
-_run = define_op("rms_norm", RmsNorm)
+_run = define_op("rms_norm", RmsNorm, out_like="x")

@@ -14,38 +14,35 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 """Takes the shape and the strides as plain tuples, and the dtype."""
 
 # It is private, and allocates on the current device.
-_on_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_on_current_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
 def allocator_for(device: torch.device) -> Allocator:
-    """The device must be the current one whenever it is called."""
-    return _on_gpu if _on_gpu and device.type == "cuda" else partial(_empty_strided, device)
-
-
-def empty_like(x: Tensor) -> Tensor:
-    """`torch.empty_like(x)`."""
-    if _is_at_hand(x) and x.is_contiguous():
-        return _on_gpu(tuple(x.shape), x.stride(), x.dtype)
-    return torch.empty_like(x)
+    """No tracer sees what it allocates."""
+    plain = partial(_empty_strided, device)
+    if device.type != "cuda" or not _on_current_gpu:
+        return plain
+    if torch.cuda.device_count() == 1:
+        return _on_current_gpu
+    index = device.index
+    return lambda shape, strides, dtype: (_on_current_gpu if _is_current(index) else plain)(shape, strides, dtype)
 
 
 def new_empty(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """`x.new_empty(shape, dtype=dtype)`."""
-    if _is_at_hand(x) and shape:
-        return _on_gpu(shape, _strides_for(shape[1:]), dtype)
+    if not is_traced() and type(x) is Tensor and x.is_cuda and shape and _is_current(x.get_device()):
+        return _on_current_gpu(shape, contiguous_strides(shape[1:]), dtype)
     return x.new_empty(shape, dtype=dtype)
 
 
-def _is_at_hand(x: Tensor) -> bool:
-    """Whether it is on the current GPU, and neither a tracer nor a subclass expects to see the allocation."""
-    return (
-        not is_traced() and type(x) is Tensor and x.is_cuda and _on_gpu and x.get_device() == torch._C._cuda_getDevice()
-    )
-
-
 @lru_cache(256)
-def _strides_for(row_shape: tuple[int, ...]) -> tuple[int, ...]:
+def contiguous_strides(row_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Of a tensor with any number of such rows."""
     return tuple(math.prod(max(size, 1) for size in row_shape[axis:]) for axis in range(len(row_shape) + 1))
+
+
+def _is_current(index: int) -> bool:
+    return _on_current_gpu is not None and index == torch._C._cuda_getDevice()
 
 
 def _empty_strided(

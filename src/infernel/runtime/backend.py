@@ -23,7 +23,7 @@ class Prepared(NamedTuple):
     """Takes the numbers of a fingerprint that differs in nothing else. It gives None unless it serves that call too."""
 
 
-NOT_RUN = Prepared(lambda arguments, pointers: None)
+NOT_RUN = Prepared(lambda *_: None)
 
 
 class Backend(Protocol):
@@ -38,7 +38,7 @@ class TorchBackend:
     def prepare(self, call: Call) -> Prepared:
         kind, device_type = type(call), call.device().type
 
-        def run(arguments: tuple[Any, ...], pointers: Sequence[int]) -> None:
+        def run(arguments: tuple[Any, ...], *pointers: int) -> None:
             if are_plain(device_type):
                 return kind(*arguments).reference(self.precision)
             with plain_settings(device_type):

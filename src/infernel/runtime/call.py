@@ -1,7 +1,7 @@
 """The base class of ops."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,8 +11,8 @@ from torch import Tensor
 from infernel.runtime.bounds import Bounds
 from infernel.runtime.overlap import overlaps_itself
 
-Runner = Callable[[tuple[Any, ...], Sequence[int]], None]
-"""Takes a call's arguments, and the addresses of the tensors among them."""
+Runner = Callable[..., None]
+"""Takes a tuple of a call's arguments, and then the address of each tensor among them."""
 OPS: dict[str, type["Call"]] = {}
 
 

@@ -14,7 +14,7 @@ from infernel.runtime.explain import explain_call
 from infernel.runtime.log import log
 from infernel.runtime.mode import current_mode
 from infernel.runtime.schema import Schema
-from infernel.runtime.shortcut import Shortcut, no_shortcut, shortcut_for
+from infernel.runtime.shortcut import Result, Shortcut, no_shortcut, shortcut_for
 
 # These bound the memory that ever-changing shapes can take. Forgetting costs a new plan, not a new compilation.
 MAX_CALLS = 4096
@@ -26,6 +26,8 @@ class Form:
     """What is known of the calls on one backend whose fingerprints differ only in their numbers."""
 
     first_numbers: tuple[int, ...]
+    allocates: bool
+    """Whether they leave their `Result` to the op."""
     free: frozenset[int] = frozenset()
     """The places of the numbers that have been seen to change."""
     shortcut: Shortcut = no_shortcut
@@ -36,9 +38,9 @@ class Form:
 class CallCache:
     """Runners by fingerprint, and behind them templates by form. Threads may race: at worst a call is planned twice."""
 
-    def __init__(self, schema: Schema) -> None:
-        self.schema = schema
-        self.forms: dict[Hashable, Form] = {}
+    def __init__(self, schema: Schema, result: Result | None) -> None:
+        self.schema, self.result = schema, result
+        self.forms: dict[Any, Form] = {}
         self.calls: dict[tuple[Form, tuple[int, ...]], Runner] = {}
         self.templates: dict[Form, tuple[Adapter, ...]] = {}
         self.template_count = 0
@@ -53,26 +55,29 @@ class CallCache:
         self.templates.clear()
         self.template_count = 0
 
-    def look_up(self, key: Hashable, numbers: tuple[int, ...], arguments: tuple[Any, ...]) -> Runner:
-        """For a call that the shortcut did not recognise. `key` is its forced backend and its fingerprint's form."""
-        if (form := self.forms.get(key)) is None:
+    def look_up(
+        self, outline: Hashable, allocates: bool, numbers: tuple[int, ...], arguments: tuple[Any, ...]
+    ) -> Runner:
+        """For a call that the shortcut did not recognise. `outline` is its fingerprint without the numbers."""
+        if (form := self.forms.get(key := (forced_backend.get(), allocates, outline))) is None:
             if len(self.forms) >= MAX_CALLS:
                 self.clear()
-            form = self.forms[key] = Form(numbers)
+            form = self.forms[key] = Form(numbers, allocates)
         runner = self._runner_for(form, numbers, arguments)
         if form is self.latest:
             form.misses += 1
             # A shortcut takes many launches' time to make. And none may serve: its guards tell apart more than forms.
             if form.misses.bit_count() == 1:
-                self._renew_shortcut(form, numbers, arguments)
+                self._renew_shortcut(form, numbers, arguments, runner)
         self.latest, self.shortcut = form, form.shortcut
         return runner
 
-    def _renew_shortcut(self, form: Form, numbers: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
+    def _renew_shortcut(self, form: Form, numbers: tuple[int, ...], arguments: tuple[Any, ...], runner: Runner) -> None:
         free = form.free | {place for place, number in enumerate(numbers) if number != form.first_numbers[place]}
         if free != form.free:
             form.free, form.misses = free, 0
-        form.shortcut = shortcut_for(arguments, self.schema.is_integer, free, partial(self._runner_for, form))
+        runners = runner, partial(self._runner_for, form)
+        form.shortcut = shortcut_for(arguments, self.schema.is_integer, free, *runners, self.result, form.allocates)
 
     def _runner_for(self, form: Form, numbers: tuple[int, ...], arguments: tuple[Any, ...]) -> Runner:
         if runner := self.calls.get(key := (form, numbers)):
@@ -109,9 +114,9 @@ class CallCache:
             self.template_count += 1
         return runner
 
-    def _check_and_run(self, runner: Runner, arguments: tuple[Any, ...], pointers: Sequence[int]) -> None:
+    def _check_and_run(self, runner: Runner, arguments: tuple[Any, ...], *pointers: int) -> None:
         check_values(self.schema.bind(arguments))
-        runner(arguments, pointers)
+        runner(arguments, *pointers)
 
 
 def check_values(call: Call) -> None:

@@ -46,15 +46,15 @@ class _Writer(Source):
     """Of a function that allocates a template's scratch and launches its kernels, given the numbers and addresses."""
 
     def __init__(self, template: Template, device: torch.device, tensor_count: int) -> None:
-        super().__init__("launch", "numbers", "arguments", "pointers")
+        self.pointers = [f"p{index}" for index in range(tensor_count)]
+        super().__init__("launch", "numbers", "arguments", *self.pointers)
         index = self.name_of(device.index)
         if torch.cuda.device_count() > 1:
             self.add(
                 f"if {self.name_of(torch._C._cuda_getDevice)}() != {index}:",
-                f"    with {self.name_of(torch.cuda.device)}({index}): return launch(numbers, arguments, pointers)",
+                f"    with {self.name_of(torch.cuda.device)}({index}): return launch{tuple_of(self.parameters)}",
             )
         self.numbers = self.unpack("numbers", "n", len(template.numbers))
-        self.pointers = self.unpack("pointers", "p", tensor_count)
         if template.scratch:
             self._add_scratch(template, device)
         self.add(f"stream = {self.name_of(triton.runtime.driver.active.get_current_stream)}({index})")
@@ -122,13 +122,14 @@ class _Writer(Source):
 
 class _DescriptorMaker:
     def __init__(self, example: Any, encoding: Any) -> None:
-        self.fields, self.encoding = {**vars(example), "base": None}, encoding
+        self.fields = {name: value for name, value in vars(example).items() if name not in ("base", "shape", "strides")}
+        self.encoding = encoding
 
     def describe(self, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
         """A plain copy, which skips the validation."""
-        copy = SimpleNamespace(**self.fields)
-        copy.base, copy.shape, copy.strides = SimpleNamespace(data_ptr=address.__int__), [*shape], [*strides]
-        return copy
+        return SimpleNamespace(
+            base=SimpleNamespace(data_ptr=address.__int__), shape=shape, strides=strides, **self.fields
+        )
 
 
 # A model's steps pass the same addresses again and again: its weights stay, and the allocator reuses its blocks.

@@ -73,7 +73,7 @@ class Launcher:
             load_kernel(kernel, self.device)
         return kernels
 
-    def _run(self, numbers: Numbers, arguments: tuple[Any, ...], pointers: Sequence[int]) -> None:
+    def _run(self, numbers: Numbers, arguments: tuple[Any, ...], *pointers: int) -> None:
         with self._on_device():
             if self.template.has_descriptors:
                 make_context_current()

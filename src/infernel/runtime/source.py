@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from types import CodeType, FunctionType
 from typing import Any
 
 
@@ -11,13 +12,13 @@ class Source:
     def __init__(self, name: str, *parameters: str) -> None:
         self.name, self.parameters = name, parameters
         self.lines: list[str] = []
-        self.values: list[Any] = []
+        self.values: dict[str, Any] = {}
 
     def name_of(self, value: Any) -> str:
         if value is None:
             return "None"
-        self.values.append(value)
-        return f"c{len(self.values) - 1}"
+        self.values[name := f"c{len(self.values)}"] = value
+        return name
 
     def add(self, *lines: str) -> None:
         self.lines += lines
@@ -29,7 +30,10 @@ class Source:
         return names
 
     def function(self) -> Callable[..., Any]:
-        return _compile(self.name, self.parameters, tuple(self.lines), len(self.values))(*self.values)
+        """The values are its globals. It has a copy of the code, which Python specialises to them."""
+        code = _compile(self.name, self.parameters, tuple(self.lines)).replace()
+        function = self.values[self.name] = FunctionType(code, self.values)
+        return function
 
 
 def tuple_of(items: Iterable[str]) -> str:
@@ -37,13 +41,7 @@ def tuple_of(items: Iterable[str]) -> str:
 
 
 @lru_cache(1024)
-def _compile(name: str, parameters: tuple[str, ...], lines: tuple[str, ...], count: int) -> Callable[..., Any]:
-    """A function that takes the values, and returns their closure."""
-    text = [
-        f"def close({', '.join(f'c{index}' for index in range(count))}):",
-        f"    def {name}({', '.join(parameters)}):",
-        *(f"        {line}" for line in lines),
-        f"    return {name}",
-    ]
-    exec(compile("\n".join(text), f"<infernel's {name}>", "exec"), namespace := dict[str, Any]())
-    return namespace["close"]
+def _compile(name: str, parameters: tuple[str, ...], lines: tuple[str, ...]) -> CodeType:
+    text = "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines])
+    exec(compile(text, f"<infernel's {name}>", "exec"), namespace := dict[str, Any]())
+    return namespace[name].__code__
