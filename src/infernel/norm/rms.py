@@ -34,10 +34,7 @@ def rms_norm(
         gate: Like `x`, for the norm after a gated delta rule. If absent, its factor is left out.
         out: Like `x`, and may be `x`. Allocated if absent.
     """
-    if out is None:
-        out = torch.empty_like(x) if isinstance(x, Tensor) else x  # The op then refuses it by name.
-    _run(x, x if weight is None else weight, residual, out, eps, weight_offset, weight is not None, gate)
-    return out
+    return _run(x, x if weight is None else weight, residual, out, eps, weight_offset, weight is not None, gate)
 
 
 @dataclass
@@ -82,4 +79,4 @@ class RmsNorm(Call):
         return not self.x.numel()
 
 
-_run = define_op("rms_norm", RmsNorm)
+_run = define_op("rms_norm", RmsNorm, out_like="x")
