@@ -7,10 +7,18 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from infernel.runtime import allocate
-from infernel.runtime.allocate import allocator_for, new_empty
+from infernel.runtime.allocate import allocator_in, new_empty
+from infernel.runtime.source import Source
+from infernel.testing.compare import poisoned_allocations
 
 pytestmark = pytest.mark.gpu
 SHAPES = [(), (0,), (5,), (3, 8), (1, 8), (3, 1), (2, 0, 4), (0, 3, 0), (2, 3, 4)]
+
+
+def allocator_for(device):
+    source = Source("allocate", "shape", "strides", "dtype")
+    source.add(f"return {allocator_in(source, device)}(shape, strides, dtype)")
+    return source.function()
 
 
 def facts(x):
@@ -45,6 +53,16 @@ def test_among_several_gpus_only_the_current_one_skips_the_dispatcher(is_current
         results = allocator_for(x.device)((2, 3), (3, 1), x.dtype), new_empty(x, (2, 3), x.dtype)
     assert quick.call_count == 2 * is_current
     assert [*map(facts, results)] == [facts(x)] * 2
+
+
+def test_deterministic_mode_fills_it_with_nan():
+    """The tests of the kernels rely on that to see memory that was never written."""
+    x = torch.zeros(2, 3, device="cuda")
+    allocator = allocator_for(x.device)
+    for make in lambda: allocator((2, 3), (3, 1), x.dtype), lambda: new_empty(x, (2, 3), x.dtype):
+        make().zero_()  # The next one gets this memory.
+        with poisoned_allocations():
+            assert make().isnan().all()
 
 
 def test_a_tracer_sees_the_allocation():

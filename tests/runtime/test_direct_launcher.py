@@ -77,7 +77,7 @@ def test_each_launch_gets_its_own_addresses_numbers_scratch_and_stream(batch, ki
         assert (shape, strides, dtype) == (scratch.shape, (1,), torch.uint8)
         return scratch
 
-    monkeypatch.setattr("infernel.runtime.direct_launcher.allocator_for", lambda device: allocate)
+    monkeypatch.setattr("infernel.runtime.direct_launcher.allocator_in", lambda source, _: source.name_of(allocate))
     for alike in zip(*(calls_of(partial(batch.function, **batch.arguments("cpu", 5))) for _ in range(2)), strict=True):
         template = Template(alike[0], H100)
         launcher = kind(template, torch.device("cpu"), tensors_in(vars(alike[0]).values()))

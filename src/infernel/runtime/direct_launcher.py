@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from infernel.runtime.allocate import allocator_for
+from infernel.runtime.allocate import allocator_in
 from infernel.runtime.call import Runner
 from infernel.runtime.launcher import Launcher, Numbers, make_context_current
 from infernel.runtime.source import Source, tuple_of
@@ -66,7 +66,7 @@ class _Writer(Source):
             lines = f"-(-{self.numbers[size]} * {dtype.itemsize} // {CACHE_LINE})"
             self.add(f"end{place + 1} = end{place} + {lines} * {CACHE_LINE}")
         self.add(
-            f"scratch = {self.name_of(allocator_for(device))}((end{place + 1},), (1,), {self.name_of(torch.uint8)})",
+            f"scratch = {allocator_in(self, device)}((end{place + 1},), (1,), {self.name_of(torch.uint8)})",
             "base = scratch.data_ptr()",
         )
         for place in range(len(template.scratch)):

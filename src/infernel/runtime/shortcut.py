@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from infernel.runtime.allocate import allocator_for, contiguous_strides
+from infernel.runtime.allocate import allocator_in, contiguous_strides
 from infernel.runtime.backend import forced_backend
 from infernel.runtime.call import Runner, tensors_in
 from infernel.runtime.source import Source, tuple_of
@@ -98,7 +98,7 @@ class _Writer(Source):
         (tensor, sizes, strides), numbers = self.layouts[like], self.numbers_of[like]
         if None not in sizes[1:] and tuple(strides) == contiguous_strides(tuple(tensor.shape[1:])):
             layout = tuple_of(numbers[: tensor.ndim]), self.name_of(tuple(strides)), self.name_of(tensor.dtype)
-            allocation = f"{self.name_of(allocator_for(tensor.device))}({', '.join(layout)})"
+            allocation = f"{allocator_in(self, tensor.device)}({', '.join(layout)})"
         else:
             allocation = f"{self.name_of(torch.empty_like)}({like})"
             numbers = [f"{name}.{read}[{axis}]" for read in ("shape", "stride()") for axis in range(tensor.ndim)]
