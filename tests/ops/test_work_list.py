@@ -17,10 +17,15 @@ from infernel.testing.ops.attention import paged_batch
 from infernel.testing.ops.mla import mla_batch
 
 pytest.importorskip("triton")
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, globaltimer
+
 from infernel.attention import work_list_device as layout
 from infernel.attention.tile_device import Spec
 from infernel.attention.work_list_kernel import list_work
 from infernel.runtime.constants import as_constant
+from infernel.runtime.target import Feature, describe_gpu
 
 CONFIG, PROGRAMS, STEP = ListConfig(narrow_rows=64), 132, 128
 MIXED = [(512, 16384), *((1, 4000 + 500 * index) for index in range(20))]
@@ -35,7 +40,8 @@ BATCHES = {
 }
 
 
-def listed(batch, device, **options):
+def listing(batch, device, **options):
+    """The call, the list's buffer, its run, and a function that launches the kernel."""
     queries, lengths = zip(*batch, strict=True)
     tensor = partial(torch.tensor, dtype=torch.int32, device=device)
     call = SimpleNamespace(
@@ -45,11 +51,16 @@ def listed(batch, device, **options):
     spec = Spec(groups=8, group_size=4, block_m=128, block_n=STEP, **sizes, **options)
     buffer = tensor([-1]).repeat(2**17)
     (run,) = list_work(call, spec, CONFIG, PROGRAMS, 2**20, kept=(buffer, False))
-    (launch,), size = run.listing, run.shared["SIZE"]
+    (launch,) = run.listing
     arguments = {name: launch.arguments[name] for name in launch.kernel.arg_names if name != "PDL"}
     arguments |= {name: as_constant(value) for name, value in arguments.items() if name.isupper()}
-    launch.kernel[launch.grid](**arguments, PDL=False)
-    count, fields = int(buffer[layout.TILE_COUNT.value]), layout.FIELDS.value
+    return call, buffer, run, partial(launch.kernel[launch.grid], **arguments)
+
+
+def listed(batch, device, **options):
+    _, buffer, run, launch = listing(batch, device, **options)
+    launch(PDL=False)
+    count, fields, size = int(buffer[layout.TILE_COUNT.value]), layout.FIELDS.value, run.shared["SIZE"]
     records = buffer[fields + size.max_parts :].view(-1, fields)[: count + PROGRAMS, : len(layout.WorkTile._fields)]
     tiles = [*map(layout.WorkTile._make, records.tolist())]
     assert count <= run.most_work_tiles
@@ -114,6 +125,36 @@ def test_layers_that_share_a_schedule_get_the_results_that_they_get_alone(kernel
         for layer in layers:
             attend = partial(infernel.paged_attention, **batch | layer | {"out": None})
             assert_identical({"out": attend(schedule=schedule)}, {"out": attend()})
+
+
+@triton.jit
+def release_and_then_copy(source, target, count):
+    gdc_launch_dependents()
+    end = globaltimer() + 1_000_000
+    while globaltimer() < end:
+        pass
+    index = tl.arange(0, 256)
+    tl.store(target + index, tl.load(source + index, index < count), index < count)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("copies", [1, 7])
+@pytest.mark.parametrize("late", [None, "seq_lens", "query_starts"])
+def test_the_list_follows_what_the_kernel_before_it_wrote_last(late, copies):
+    if not describe_gpu(torch.device("cuda")).has(Feature.PDL):
+        pytest.skip("needs PDL")
+    call, buffer, _, launch = listing(MIXED * copies, "cuda")
+    launch(PDL=False)
+    expected, target = buffer.clone(), getattr(call, late or "seq_lens")
+    source = target.clone()
+    # The first round compiles, so its launches are too far apart to overlap.
+    for _ in range(2):
+        buffer.fill_(-1)
+        if late:
+            target.random_(-(2**31), 2**31 - 1)
+        release_and_then_copy[(1,)](source, target, len(source))
+        launch(PDL=True, launch_pdl=True)
+        assert torch.equal(buffer, expected)
 
 
 def test_only_the_first_layer_of_a_kind_lists_the_work():

@@ -33,7 +33,7 @@ from infernel.attention.work_list_device import (
     store_work_tiles,
     work_tile_at,
 )
-from infernel.device.pdl import await_inputs
+from infernel.device.pdl import await_inputs, peek
 from infernel.device.strided import Vector, load_at, vector_of
 from infernel.runtime.plan import Launch, ceil_div
 from infernel.runtime.view import Scratch
@@ -58,30 +58,35 @@ def _chunks(queries: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     return tl.minimum(tl.maximum(tl.cdiv(tiles, BLOCK), 1), tl.num_programs(1))
 
 
+class Order(NamedTuple):
+    """What a program needs to know of the whole batch."""
+
+    share: tl.tensor
+    is_mixed: tl.tensor
+    narrow_work: tl.tensor
+    wide_work: tl.tensor
+    narrow_count: tl.tensor
+    wide_count: tl.tensor
+    part_count: tl.tensor
+    splits: tl.tensor
+    """Of its own sequence's tiles."""
+    parts_before: tl.tensor
+    before: tl.tensor
+    """The work tiles of their kind that start before them."""
+
+
 @triton.jit
-def _list_own_tiles(
-    seq_lens: Vector,
-    query_starts: Vector,
-    key_starts: Vector,
-    work_list: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
+def _order(
+    lengths: tl.tensor,
+    queries: tl.tensor,
     capacity: tl.tensor,
     SPEC: tl.constexpr,
     SIZE: tl.constexpr,
     CONFIG: tl.constexpr,
-    LANES: tl.constexpr,
-) -> None:
-    lane, own, chunk = tl.arange(0, LANES), tl.program_id(0), tl.program_id(1)
-    lengths, _, all_queries = describe(seq_lens, query_starts, first + lane, lane < count)
-    length, first_row, queries = describe(seq_lens, query_starts, first + own, own >= 0)
-    origin = 0
-    if key_starts is not None:
-        origin = tl.maximum(load_at(key_starts, first + own, own >= 0).to(tl.int32), 0)
-    pairs = tl.maximum(queries, 0) * SPEC.group_size
-    tiles = tl.cdiv(pairs, SPEC.block_m)
-
-    demand = demand_of(lengths, all_queries, capacity, SPEC, CONFIG)
+) -> Order:
+    """It follows no pointer and has no loop, so any values will do."""
+    lane, own = tl.arange(0, lengths.shape[0]), tl.program_id(0)
+    demand = demand_of(lengths, queries, capacity, SPEC, CONFIG)
     work = demand.tiles * ((demand.longest + demand.shortest) / 2 + CONFIG.tile_cost)
     narrow_work, wide_work = tl.split(
         tl.sum(tl.join(tl.where(demand.is_narrow, work, 0.0), tl.where(demand.is_narrow, 0.0, work)), 0)
@@ -92,18 +97,46 @@ def _list_own_tiles(
         demand, longest_split(demand, share, is_mixed, SIZE, CONFIG), SPEC, SIZE, CONFIG
     )
     items, ranks = demand.tiles * all_splits, (demand.steps + all_splits - 1) // all_splits
-    rank_and_splits, parts_before, counts, part_count = four_sums(
-        tl.where(lane == own, (ranks.to(tl.int64) << 32) + all_splits, 0),
+    mine, parts_before, counts, part_count = four_sums(
+        tl.where(lane == own, (ranks.to(tl.int64) << 32) + 2 * all_splits + demand.is_narrow, 0),
         tl.where(lane == own, all_parts, 0),
         items.to(tl.int64) << tl.where(demand.is_narrow, 32, 0),
         tl.where(all_splits > 1, items, 0).to(tl.int64),
     )
-    rank, splits = (rank_and_splits >> 32).to(tl.int32), rank_and_splits.to(tl.int32)
+    rank, splits, is_narrow = (mine >> 32).to(tl.int32), mine.to(tl.int32) >> 1, mine & 1 == 1
     narrow_count, wide_count = (counts >> 32).to(tl.int32), counts.to(tl.int32)
-    is_narrow = pairs <= CONFIG.narrow_rows
     is_earlier = (demand.is_narrow == is_narrow) & ((ranks > rank) | ((ranks == rank) & (lane < own)))
     before = tl.sum(tl.where(is_earlier, items, 0))
+    return Order(
+        share, is_mixed, narrow_work, wide_work, narrow_count, wide_count, part_count, splits, parts_before, before
+    )
 
+
+@triton.jit
+def _peek_batch(seq_lens: Vector, query_starts: Vector, sequence: tl.tensor, is_sequence: tl.tensor) -> tl.tuple:
+    """Lengths and numbers of queries, as `describe` would give them now."""
+    lengths = peek(seq_lens.pointer + sequence.to(tl.int64) * seq_lens.stride, is_sequence).to(tl.int32)
+    if query_starts is None:
+        return lengths, is_sequence.to(tl.int32)
+    else:
+        starts = query_starts.pointer + sequence.to(tl.int64) * query_starts.stride
+        return lengths, (peek(starts + query_starts.stride, is_sequence) - peek(starts, is_sequence)).to(tl.int32)
+
+
+@triton.jit
+def _store_own_tiles(
+    order: Order,
+    own_sequence: tl.tuple,
+    work_list: tl.tensor,
+    capacity: tl.tensor,
+    SPEC: tl.constexpr,
+    SIZE: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> None:
+    share, is_mixed, narrow_work, wide_work, narrow_count, wide_count, part_count, splits, parts_before, before = order
+    sequence, length, first_row, queries, origin = own_sequence
+    pairs, chunk = tl.maximum(queries, 0) * SPEC.group_size, tl.program_id(1)
+    tiles, is_narrow = tl.cdiv(pairs, SPEC.block_m), pairs <= CONFIG.narrow_rows
     ratio = _last_start(wide_work, wide_count, share) / _last_start(narrow_work, narrow_count, share)
     ratio = tl.maximum((ratio * narrow_count / tl.maximum(wide_count, 1) * RATIO_UNIT).to(tl.int64), 1)
 
@@ -143,12 +176,12 @@ def _list_own_tiles(
             place += tl.minimum((place * RATIO_UNIT // (ratio * CONFIG.burst) + 1) * CONFIG.burst, wide_count)
         else:
             place += tl.minimum(tl.cdiv(place // CONFIG.burst * CONFIG.burst * ratio, RATIO_UNIT), narrow_count)
-        tile_fields = first + own, group, first_row, length - queries, first_pair, last_pair, start, end, origin
+        tile_fields = sequence, group, first_row, length - queries, first_pair, last_pair, start, end, origin
         store_work_tiles(work_tile_at(work_list, place, SIZE), WorkTile(*tile_fields, part, split, splits), exists)
         part_number = (parts_before >> 32).to(tl.int32) + first_part + split
         tl.store(work_list + FIELDS + part_number, place.to(tl.int32), exists & (splits > 1))
 
-    if (own == 0) & (chunk == 0):
+    if (tl.program_id(0) == 0) & (chunk == 0):
         tl.store(work_list + TILE_COUNTER, 0)
         tl.store(work_list + TILE_COUNT, narrow_count + wide_count)
         tl.store(work_list + PART_COUNT, part_count.to(tl.int32))
@@ -157,6 +190,40 @@ def _list_own_tiles(
             tl.store(
                 work_tile_at(work_list, narrow_count + wide_count + stop, SIZE) + LAST_PAIR, 0, stop < SIZE.programs
             )
+
+
+@triton.jit
+def _list_own_tiles(
+    seq_lens: Vector,
+    query_starts: Vector,
+    key_starts: Vector,
+    work_list: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    capacity: tl.tensor,
+    SPEC: tl.constexpr,
+    SIZE: tl.constexpr,
+    CONFIG: tl.constexpr,
+    LANES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The kernel before seldom writes the lengths, so the order is worked out while it runs, and again if it did."""
+    lane, own = tl.arange(0, LANES), first + tl.program_id(0)
+    seen_lengths, seen_queries = _peek_batch(seq_lens, query_starts, first + lane, lane < count)
+    is_stale = tl.full((), True, tl.int1)
+    # One copy of the arithmetic, so that programs which saw different values still end with the same roundings.
+    while is_stale:
+        order = _order(seen_lengths, seen_queries, capacity, SPEC, SIZE, CONFIG)
+        await_inputs(PDL)
+        lengths, _, all_queries = describe(seq_lens, query_starts, first + lane, lane < count)
+        length, first_row, queries = describe(seq_lens, query_starts, own, own >= 0)
+        origin = 0
+        if key_starts is not None:
+            origin = tl.maximum(load_at(key_starts, own, own >= 0).to(tl.int32), 0)
+        is_stale = tl.max(((lengths != seen_lengths) | (all_queries != seen_queries)).to(tl.int32)) > 0
+        seen_lengths, seen_queries = lengths, all_queries
+        if not is_stale:
+            _store_own_tiles(order, (own, length, first_row, queries, origin), work_list, capacity, SPEC, SIZE, CONFIG)
 
 
 @triton.jit(do_not_specialize=["first", "count", "capacity"])
@@ -174,19 +241,19 @@ def list_work_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """One program works out the whole batch's order, and writes some tiles of one sequence. Latency limits it."""
-    await_inputs(PDL)
     if tl.program_id(1) > 0:
+        await_inputs(PDL)
         queries = describe(seq_lens, query_starts, first + tl.program_id(0), count > 0)[2]
         if tl.program_id(1) >= _chunks(queries, SPEC):
             return
     if count <= BLOCK:
         _list_own_tiles(
-            seq_lens, query_starts, key_starts, work_list, first, count, capacity, SPEC, SIZE, CONFIG, BLOCK
+            seq_lens, query_starts, key_starts, work_list, first, count, capacity, SPEC, SIZE, CONFIG, BLOCK, PDL
         )
     else:
         LANES: tl.constexpr = CONFIG.max_sequences
         _list_own_tiles(
-            seq_lens, query_starts, key_starts, work_list, first, count, capacity, SPEC, SIZE, CONFIG, LANES
+            seq_lens, query_starts, key_starts, work_list, first, count, capacity, SPEC, SIZE, CONFIG, LANES, PDL
         )
 
 

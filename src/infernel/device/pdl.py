@@ -1,7 +1,7 @@
 """Programmatic dependent launch (PDL): a kernel starts while the one before it still runs.
 
-Every program waits for that kernel's results before it touches memory or returns. Until then it may only prefetch. The
-next kernel starts once every program has released it.
+Every program waits for that kernel's results before it touches memory or returns. Until then it may only prefetch and
+peek. The next kernel starts once every program has released it.
 """
 
 import triton
@@ -64,5 +64,5 @@ def line_columns(pointer: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def peek(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """A load before the wait. Its value may be stale, so it serves only to aim a prefetch, and stays out of L1."""
+    """A load before the wait. Its value may be stale, so it serves only as a guess, and stays out of L1."""
     return tl.load(pointer, mask, 0, volatile=True)
