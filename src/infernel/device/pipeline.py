@@ -108,8 +108,13 @@ def make_vectors(DTYPE: gl.constexpr, SHAPE: gl.constexpr) -> gl.shared_memory_d
 
 
 @gluon.jit
+def _allocate_barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.int64, (COUNT, 1), mbarrier.MBarrierLayout())
+
+
+@gluon.jit
 def _make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, (COUNT, 1), mbarrier.MBarrierLayout())
+    barriers = _allocate_barriers(COUNT)
     for index in gl.static_range(COUNT):
         mbarrier.init(barriers.index(index), ARRIVALS)
     return barriers
@@ -126,6 +131,18 @@ def make_pipeline(
     """
     full = _make_barriers(STAGES, PRODUCERS)
     return Pipeline(tiles, full, _make_barriers(STAGES, CONSUMERS) if CONSUMERS > 0 else full)
+
+
+@gluon.jit
+def make_pipeline_by_stage(
+    tiles: gl.shared_memory_descriptor, STAGES: gl.constexpr, PRODUCERS: gl.constexpr
+) -> Pipeline:
+    """`make_pipeline` for two consumers, in fewer instructions."""
+    pipeline = Pipeline(tiles, _allocate_barriers(STAGES), _allocate_barriers(STAGES))
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(pipeline.full.index(stage), PRODUCERS)
+        mbarrier.init(pipeline.empty.index(stage), 2)
+    return pipeline
 
 
 @gluon.jit

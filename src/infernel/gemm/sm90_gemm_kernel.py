@@ -17,7 +17,7 @@ from infernel.device.pipeline import (
     copy_async,
     expect_bytes,
     finish_copies,
-    make_pipeline,
+    make_pipeline_by_stage,
     make_tiles,
     make_vectors,
     mma_layout,
@@ -210,7 +210,8 @@ def sm90_gemm_kernel(
     weight_tiles = make_tiles(weight.dtype, (BLOCK_N // BOX_N * STAGES, BOX_N, LAYOUT.block_k))
     staging = make_tiles(out_descriptor.dtype, (2, WARPGROUP_M, HALF_N))
     x_scales, weight_scales = make_vectors(gl.float32, (STAGES, BLOCK_M)), make_vectors(gl.float32, (STAGES, 2))
-    pipeline = make_pipeline(Stages(x_tiles, weight_tiles, x_scales, weight_scales), STAGES, PRODUCERS)
+    # `make_pipeline` would move the first consumer's loop by 32 bytes, which costs up to 3% with block scales.
+    pipeline = make_pipeline_by_stage(Stages(x_tiles, weight_tiles, x_scales, weight_scales), STAGES, PRODUCERS)
     fence_async_shared()
     await_inputs(PDL)
     output = Output(out_descriptor, out)
