@@ -156,6 +156,8 @@ BY_KERNEL = {
         "fewer rows than a tile": ("scaled_matmul", BF16, partial(gemm.scaled_gemm, shape=(45, 1288, 8208), bias=True)),
         "one block": ("block_scaled_matmul", FP16, partial(gemm.block_scaled_gemm, shape=(1030, 8192, 128))),
         "blocks, 5 rows": ("block_scaled_matmul", BF16, partial(gemm.block_scaled_gemm, shape=(5, 7168, 640))),
+        "blocks, 5 rows, split": ("block_scaled_matmul", FP16, partial(gemm.block_scaled_gemm, shape=(5, 2112, 7168))),
+        "blocks, 29 rows, split": ("block_scaled_matmul", BF16, partial(gemm.block_scaled_gemm, shape=(29, 520, 4240))),
         "blocks, a short one": ("block_scaled_matmul", FP16, partial(gemm.block_scaled_gemm, shape=(1001, 2112, 400))),
     },
     "sm90_gemm_kernel": {

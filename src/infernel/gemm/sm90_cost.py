@@ -7,7 +7,7 @@ from itertools import chain, pairwise
 from operator import itemgetter
 
 from infernel.gemm.heuristics import Problem, WeightKind
-from infernel.gemm.tuning import SM90_TILED, Sm90Tiling, TileCosts
+from infernel.gemm.tuning import GEMM, SM90_TILED, Sm90Tiling, TileCosts
 from infernel.runtime.plan import ceil_div, clamp, next_power_of_2
 from infernel.runtime.target import Feature, Target
 
@@ -115,7 +115,8 @@ def microseconds(tiling: Sm90Tiling | None, problem: Problem, target: Target) ->
         if tiling.reduces_in_pair:
             epilogue += costs.pair_sum * block_m * block_n
         elif split_k > 1:
-            once = costs.reduction + costs.partial_sum * split_k * results
+            reduction = costs.small_m_reduction if problem.m <= GEMM[target].small_m else costs.reduction
+            once = reduction + costs.partial_sum * split_k * results
     sharers = 2 if tiling and tiling.multicasts_weight else 1
     units, steps = problem.tile_count(sharers * block_m, block_n) * split_k, ceil_div(_steps(problem), split_k)
     waves = ceil_div(units, target.sm_count // sharers)

@@ -376,11 +376,9 @@ def _configure(gemm: Gemm, target: Target) -> Sm90Tiling:
 
 
 def _defers(gemm: Gemm, target: Target) -> str | None:
-    """Streaming a weight, the portable kernel is as quick, but for block scales and a K that is not split."""
+    """Streaming a weight, the portable kernel is as quick, but for block scales."""
     small_m = GEMM[target].small_m
-    if gemm.m <= small_m and (gemm.block_scales is None or _configure(gemm, target).split_k > 1):
-        return f"x has at most {small_m} rows"
-    return None
+    return f"x has at most {small_m} rows" if gemm.block_scales is None and gemm.m <= small_m else None
 
 
 def _applicable(tiling: Sm90Tiling, gemm: Gemm, steps: int) -> Sm90Tiling:

@@ -9,7 +9,7 @@ from infernel.device.pdl import release_and_await
 from infernel.gemm.epilogue_device import Epilogue, apply_epilogue
 from infernel.gemm.lowering import Gemm
 from infernel.gemm.scheduler_device import program_windows
-from infernel.gemm.tuning import GEMM, SPLIT_K_REDUCE
+from infernel.gemm.tuning import SPLIT_K_REDUCE
 from infernel.runtime.plan import Launch, Plan
 from infernel.runtime.target import Target
 from infernel.runtime.view import Scratch
@@ -69,7 +69,6 @@ def plan_split_k(gemm: Gemm, split_k: int, target: Target) -> tuple[Scratch | No
         "BLOCK_M": config.block_m,
         "BLOCK_N": config.block_n,
     }
-    # An early release is known to pay only in a decode step.
-    is_early = target.planned_count(problem.m, 1) <= GEMM[target].small_m
+    is_early = target.planned_count(problem.m, 1) <= config.early_release_m
     grid = (problem.tile_count(config.block_m, config.block_n),)
     return partials, [Launch(split_k_reduce_kernel, grid, arguments, releases_early=is_early)]

@@ -120,9 +120,11 @@ GEMM = Table(
 class ReduceConfig:
     block_m: int
     block_n: int
+    early_release_m: int
+    """Up to this M, the next kernel gains by starting beside the reduction."""
 
 
-SPLIT_K_REDUCE = Table(sm_90=ReduceConfig(block_m=4, block_n=128))
+SPLIT_K_REDUCE = Table(sm_90=ReduceConfig(block_m=4, block_n=128, early_release_m=128))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +181,8 @@ class TileCosts:
     result: float
     """For each element of a tile."""
     reduction: float
+    small_m_reduction: float
+    """Less, where it is so short that the next kernel starts beside it."""
     partial_sum: float
     wide_step: float
     wide_epilogue: float
@@ -233,6 +237,7 @@ SM90_TILED = Table(
             epilogue=0.235,
             result=8.7e-5,
             reduction=1.5,
+            small_m_reduction=1.5,
             partial_sum=1.63e-6,
             wide_step=0.523,
             wide_epilogue=1.96,
@@ -253,6 +258,7 @@ SM90_TILED = Table(
             epilogue=0.22,
             result=5.9e-5,
             reduction=1.9,
+            small_m_reduction=0.5,
             partial_sum=2.1e-6,
             wide_step=0.67,
             wide_epilogue=2.4,
