@@ -34,7 +34,7 @@ def usual_grouped_tile(problem: Problem, is_gated: bool, target: Target) -> Tile
     if problem.mma_bits == 32:
         return tuning.fp32
     if is_small and problem.kind == WeightKind.DENSE:
-        return tuning.dense_small_m
+        return tuning.gated_dense_small_m if is_gated else tuning.dense_small_m
     if is_small and problem.kind == WeightKind.BLOCK_SCALED:
         tile = tuning.gated_block_scaled_small_m if is_gated else tuning.block_scaled_small_m
         is_few = target.planned_count(problem.batch, tuning.few_tiles + 1) <= tuning.few_tiles

@@ -15,6 +15,8 @@ class GroupedGemmTuning:
     weight."""
     dense_small_m: Tile
     """Such a tile only streams its weight. Two programs share an SM, and one reads while the other finds its rows."""
+    gated_dense_small_m: Tile
+    """It follows the sort, which leaves memory idle, so it prefetches."""
     block_scaled_small_m: Tile
     gated_block_scaled_small_m: Tile
     """The gate and `up` have scales of their own, so each needs a whole MMA's rows."""
@@ -30,10 +32,12 @@ class GroupedGemmTuning:
     """Up to so many, reading all the ids in every program takes less time than a launch that sorts them."""
 
 
+_DENSE_SMALL_M = Tile(max_block_m=32, block_n=64, block_k_bytes=256, num_warps=4, num_stages=4, swap_ab=True)
 GROUPED_GEMM = Table(
     sm_90=GroupedGemmTuning(
         headroom=1.5,
-        dense_small_m=Tile(max_block_m=32, block_n=64, block_k_bytes=256, num_warps=4, num_stages=4, swap_ab=True),
+        dense_small_m=_DENSE_SMALL_M,
+        gated_dense_small_m=replace(_DENSE_SMALL_M, prefetch_lines=4, prefetching_per_sm=2),
         block_scaled_small_m=Tile(
             max_block_m=32,
             block_n=64,
