@@ -79,7 +79,11 @@ class GatedDeltaRule(PooledCall):
     a_log: Tensor
     dt_bias: Tensor
 
-    variants = ("infernel.recurrent.delta_chunk_kernel:CHUNKED", "infernel.recurrent.delta_step_kernel:PORTABLE")
+    variants = (
+        "infernel.recurrent.delta_sm90_kernel:HOPPER",
+        "infernel.recurrent.delta_chunk_kernel:CHUNKED",
+        "infernel.recurrent.delta_step_kernel:PORTABLE",
+    )
 
     def max_drafts(self) -> int:
         return 1 if self.accepted is None else self.slots.shape[1]

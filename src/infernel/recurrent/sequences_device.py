@@ -25,7 +25,7 @@ def tile_count(call: PooledCall, tile: int) -> int:
 @triton.jit
 def entry(vector: Axes, sequence: tl.tensor, DEFAULT: tl.constexpr) -> tl.tensor:
     if vector is None:
-        return tl.full((), DEFAULT, tl.int32)
+        return tl.cast(DEFAULT, tl.int32)
     else:
         return tl.load(pointer_at(vector, (sequence,))).to(tl.int32)
 
@@ -54,7 +54,7 @@ def find_tile(query_starts: Axes, count: tl.tensor, tile: tl.tensor, TILE: tl.co
     if query_starts is None:
         return tile, tile, tl.full((), 1, tl.int32), tl.full((), 0, tl.int32)
     else:
-        sequence = tl.full((), 0, tl.int32)
+        sequence = tl.cast(0, tl.int32)
         while count > 1:
             middle = sequence + count // 2
             sequence = tl.where(first_tile(entry(query_starts, middle, 0), middle, TILE) <= tile, middle, sequence)

@@ -78,6 +78,29 @@ def delta_chunk_config(call: GatedDeltaRule, target: Target) -> DeltaChunkConfig
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaSm90Config:
+    consumers: int = 2
+    solvers: int = 1
+    num_stages: int = 3
+    overlaps: bool = False
+    persistent: bool = True
+    prefetch: bool = False
+    gram_norms: bool = False
+    tma: bool = True
+    solve_programs: int = 0
+    no_step: int = 0
+    skip: int = 0
+    lone: int = 4
+    consumer_registers: int = 184
+    solver_registers: int = 104
+    producer_registers: int = 40
+
+
+def delta_sm90_config(call: GatedDeltaRule, target: Target) -> DeltaSm90Config:
+    return DeltaSm90Config()
+
+
+@dataclass(frozen=True, kw_only=True)
 class ConvConfig:
     tokens: int
     """Of one sequence, to a program. With `query_starts` it is at least the widest convolution's history."""
