@@ -232,6 +232,13 @@ BATCHES = [
     Batch(infernel.lightning_attention, lambda inputs, count: lightning_step(inputs, (count, 2, 32, 48))),
     Batch(infernel.gated_delta_rule, _pooled(delta_batch, heads=(1, 2))),
     Batch(infernel.gated_delta_rule, _pooled(delta_batch, (9, 1, 3), heads=(1, 2)), by_row=False, variant="prefill"),
+    Batch(
+        infernel.gated_delta_rule,
+        _pooled(delta_batch, (9, 1, 3), heads=(1, 1), sizes=(128, 128)),
+        (torch.bfloat16,),
+        by_row=False,
+        variant="prefill of 128",
+    ),
     Batch(infernel.causal_conv1d, _pooled(conv_batch)),
     Batch(infernel.causal_conv1d, _pooled(conv_batch, (33, 1, 2)), by_row=False, variant="prefill"),
     Batch(infernel.mla_attention, partial(_attention, mla_batch, heads=6, sizes=(64, 32))),

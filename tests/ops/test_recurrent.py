@@ -7,12 +7,13 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
-from catalogue_cases import assert_identical
+from catalogue_cases import H100, assert_identical, assert_op_matches, launches_of
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import infernel
 from infernel import causal_conv1d, gated_delta_rule
 from infernel.runtime.backend import override
+from infernel.runtime.target import Feature, describe_gpu
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.recurrent import conv_batch, delta_batch
 
@@ -74,14 +75,17 @@ def test_qwens_heads_in_each_plan(config, kernel_device):
         assert_delta_rule_matches(arguments)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_repeated_key_with_no_decay(dtype, device):
+def with_a_repeated_key(arguments):
     """The worst case for a chunk's inverse: the terms of its Neumann series reach 1e17."""
-    arguments = delta_batch(Inputs(device, dtype), [70], heads=(1, 1))
     arguments["key"][:] = arguments["query"][:] = arguments["key"][0] + arguments["key"] / 16
     arguments["b"] += 5
     arguments["a_log"].fill_(-20)
-    assert_delta_rule_matches(arguments, RECURRENT)
+    return arguments
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_repeated_key_with_no_decay(dtype, device):
+    assert_delta_rule_matches(with_a_repeated_key(delta_batch(Inputs(device, dtype), [70], heads=(1, 1))), RECURRENT)
 
 
 def with_strong_decay(arguments):
@@ -94,11 +98,7 @@ def with_strong_decay(arguments):
     return arguments
 
 
-@pytest.mark.parametrize(
-    ("length", "size"),
-    [(192, 16), pytest.param(32768, 16, marks=pytest.mark.slow), pytest.param(32768, 128, marks=pytest.mark.gpu)],
-)
-def test_strong_decay_stays_accurate(length, size, device):
+def assert_strong_decay_stays_accurate(length, size, device):
     """Each head is judged alone, over 64 tokens at a time: a single token's output may all but cancel."""
     arguments = with_strong_decay(delta_batch(Inputs(device, torch.bfloat16), [length], (1, 4), (size, size)))
     state = arguments["states"][int(arguments["slots"])]
@@ -106,6 +106,97 @@ def test_strong_decay_stays_accurate(length, size, device):
     runs = (x.transpose(0, 1).reshape(-1, 64 * size) for x in (gated_delta_rule(**arguments), out))
     assert_near(*runs, ERRORS[torch.bfloat16])
     assert_near(state, last_state, ERRORS[torch.bfloat16])
+
+
+@pytest.mark.parametrize(
+    ("length", "size"),
+    [(192, 16), pytest.param(32768, 16, marks=pytest.mark.slow), pytest.param(32768, 128, marks=pytest.mark.gpu)],
+)
+def test_strong_decay_stays_accurate(length, size, device):
+    assert_strong_decay_stays_accurate(length, size, device)
+
+
+HOPPER_PLANS = {"whole states": (3, 1024), "half states": (2, 1024), "solved apart": (1, 4096)}
+"""The sequences, and their length, for which an H100 takes each at Qwen3.5's heads."""
+
+
+def qwens_batch(inputs, lengths, heads=(2, 4), **options):
+    return delta_batch(inputs, lengths, heads, (128, 128), **options)
+
+
+def h100_launches(sequences, length):
+    arguments = qwens_batch(Inputs("meta", torch.bfloat16), [length] * sequences, (16, 32))
+    return launches_of(partial(gated_delta_rule, **arguments), H100)
+
+
+@pytest.fixture(params=HOPPER_PLANS)
+def hopper_plan(request):
+    """Forces it on any batch."""
+    if not describe_gpu(torch.device("cuda", 0)).has(Feature.WGMMA):
+        pytest.skip("needs Hopper")
+    config = h100_launches(*HOPPER_PLANS[request.param])[-2].arguments["CONFIG"]
+    with override("gated_delta_rule", "hopper", **vars(config)):
+        yield
+
+
+def test_few_sequences_spread_over_an_h100():
+    pytest.importorskip("triton")
+    grids = [
+        [launch.grid for launch in h100_launches(*batch) if "sm90" in launch.kernel.fn.__name__]
+        for batch in HOPPER_PLANS.values()
+    ]
+    assert grids == [[(96, 1)], [(64, 2)], [(32, 2), (32, 2)]]
+
+
+def head_major(inputs):
+    arguments = qwens_batch(inputs, [200, 67], (2, 6))
+    heads = {name: arguments[name].transpose(0, 1).contiguous().transpose(0, 1) for name in (*BY_TOKEN[:5], "out")}
+    return arguments | heads | {"states": arguments["states"].mT.contiguous().mT, "a": heads["a"].float()}
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper_plan")
+class TestHopper:
+    @pytest.mark.parametrize(
+        "make",
+        [
+            partial(qwens_batch, lengths=[70, 90, 131, 1, 0, 64, 700, 2, 1, 5], hostile=True),
+            partial(qwens_batch, lengths=[4, 2, 300, 2, 65, 1, 1], accepted=[2, 1, 0, 4, 0, 0, 1], hostile=True),
+            head_major,
+        ],
+        ids=["mixed", "drafts and prompts", "head-major"],
+    )
+    def test_a_batch_matches_the_float64_reference(self, make):
+        assert_op_matches("gated_delta_rule", make, torch.bfloat16, torch.device("cuda", 0))
+
+    def test_a_repeated_key_with_no_decay_and_a_bf16_state(self):
+        arguments = qwens_batch(Inputs("cuda", torch.bfloat16), [70], (1, 1), state_dtype=None)
+        assert_delta_rule_matches(with_a_repeated_key(arguments), RECURRENT)
+
+    def test_strong_decay_stays_accurate(self):
+        assert_strong_decay_stays_accurate(8192, 128, "cuda")
+
+    def test_nan_stays_in_its_own_sequence(self):
+        clean, spoilt = (qwens_batch(Inputs("cuda", torch.bfloat16), [70, 100]) for _ in range(2))
+        for name in BY_TOKEN[:5]:
+            spoilt[name][70:] = torch.nan
+        assert torch.equal(gated_delta_rule(**spoilt)[:70], gated_delta_rule(**clean)[:70])
+        assert torch.equal(*(arguments["states"][clean["slots"][0]] for arguments in (spoilt, clean)))
+
+    def test_calls_in_a_row_each_see_the_last_ones_states(self):
+        """In a graph, where each kernel starts before the last has ended."""
+        queued, apart = (qwens_batch(Inputs("cuda", torch.bfloat16), [1, 1500, 1], (16, 32)) for _ in range(2))
+        for arguments in queued, apart:
+            gated_delta_rule(**arguments)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for _ in range(6):
+                gated_delta_rule(**queued | {"value": queued["out"], "out": queued["value"]})
+                gated_delta_rule(**queued)
+        graph.replay()
+        for arguments in [apart | {"value": apart["out"], "out": apart["value"]}, apart] * 6:
+            gated_delta_rule(**arguments)
+            torch.cuda.synchronize()
+        assert_identical(queued, {name: apart[name] for name in ("out", "states")})
 
 
 def in_pieces(op, arguments, cuts):

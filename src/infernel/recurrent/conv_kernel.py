@@ -15,6 +15,11 @@ from infernel.runtime.target import Target
 from infernel.runtime.variants import Variant
 
 
+@triton.jit
+def _row(x: Heads, first: tl.tensor, INDEX: tl.constexpr, channel: tl.tensor) -> tl.tensor:
+    return matrix_pointers(x, first, channel) + tl.cast(INDEX, tl.int64) * x.token_stride * x.unit
+
+
 @triton.jit(do_not_specialize=COUNTS)
 def causal_conv1d_kernel(
     x: Heads,
@@ -41,7 +46,8 @@ def causal_conv1d_kernel(
 ) -> None:
     """One program convolves COLUMNS channels of TOKENS tokens of one sequence. Memory bandwidth limits it.
 
-    Only a sequence's first tile reaches back into the state, so that one also writes the new state.
+    A thread takes its channels through all the tokens, so it loads each input and weight once. Only a sequence's first
+    tile reaches back into the state, so that one also writes the new state.
     """
     await_inputs(PDL)
     PAST: tl.constexpr = WIDTH - 1
@@ -49,8 +55,8 @@ def causal_conv1d_kernel(
     sequence, start, length, first = find_tile(query_starts, sequence_count, tl.program_id(0) // STRIPS, TOKENS)
     if first >= length:
         return
-    channel = (tl.program_id(0) % STRIPS * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    is_channel, position = channel < CHANNELS, first + tl.arange(0, TOKENS)[:, None]
+    channel = (tl.program_id(0) % STRIPS * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
+    is_channel = channel < CHANNELS
     slot, resumed = tl.load(pointer_at(slots, (sequence,))), entry(accepted, sequence, 0)
     is_live = is_slot(slot, slot_count, padding_slot)
     has_history = is_channel & is_live & (entry(has_state, sequence, 1) != 0)
@@ -58,34 +64,38 @@ def causal_conv1d_kernel(
     oldest, step = tl.maximum(resumed - 1, 0), stride_of(states, 1)
 
     # All the loads come first, so that their latencies overlap.
+    rows: tl.tuple = ()
+    for index in tl.static_range(-PAST, TOKENS):
+        is_token = first > 0 if index < 0 else index < length - first
+        rows += (tl.load(_row(x, start + first, index, channel), is_channel & is_token, 0.0),)
+    factors: tl.tuple = ()
+    for tap in tl.static_range(WIDTH):
+        factors += (tl.load(weight + channel * WEIGHT_STRIDES[0] + tap * WEIGHT_STRIDES[1], is_channel, 0.0),)
     terms: tl.tuple = ()
-    for tap in tl.static_range(WIDTH):
-        source = position + (tap - PAST)
-        mask = is_channel & (source >= 0) & (source < length)
-        terms += (tl.load(matrix_pointers(x, start + source, channel), mask, 0.0),)
-    total = tl.zeros((TOKENS, COLUMNS), tl.float32)
-    if bias is not None:
-        total += load_at(bias, channel, is_channel).to(tl.float32)
-    for tap in tl.static_range(WIDTH):
-        term = terms[tap].to(tl.float32)
-        if first == 0:
-            for back in tl.static_range(tap, min(PAST, tap + TOKENS)):
-                earlier = tl.load(state + (oldest + back) * step, has_history, 0.0)
-                term = tl.where(position == back - tap, earlier.to(tl.float32), term)
-        factor = tl.load(weight + channel * WEIGHT_STRIDES[0] + tap * WEIGHT_STRIDES[1], is_channel, 0.0)
-        total += term * factor.to(tl.float32)
-    result = tl.where(is_live, activate(total, "silu") if SILU else total, 0.0)
+    for index in tl.static_range(PAST + TOKENS):
+        term = rows[index].to(tl.float32)
+        if index < PAST:
+            earlier = tl.load(state + (oldest + index) * step, has_history & (first == 0), 0.0)
+            term = tl.where(first == 0, earlier.to(tl.float32), term)
+        terms += (term,)
+    offset = tl.zeros((COLUMNS,), tl.float32) if bias is None else load_at(bias, channel, is_channel).to(tl.float32)
 
     if first == 0:
         column = tl.arange(0, KEPT_BLOCK)[:, None]
         origin = column + tl.where(resumed > 0, 1, length) - PAST
-        is_kept = is_channel & is_live & (origin < length) & (column < KEPT)
-        old = tl.load(state + (oldest + PAST + origin) * step, has_history & (origin < 0), 0.0)
-        new = tl.load(matrix_pointers(x, start + origin, channel), is_kept & (origin >= 0), 0.0)
+        is_kept = (is_channel & is_live)[None, :] & (origin < length) & (column < KEPT)
+        old = tl.load(state[None, :] + (oldest + PAST + origin) * step, has_history[None, :] & (origin < 0), 0.0)
+        new = tl.load(matrix_pointers(x, start + origin, channel[None, :]), is_kept & (origin >= 0), 0.0)
         # Another thread may still have to read what this one overwrites.
         tl.debug_barrier()
-        tl.store(state + column * step, tl.where(origin < 0, old, new.to(old.dtype)), is_kept)
-    tl.store(matrix_pointers(out, start + position, channel), result, is_channel & (position < length))
+        tl.store(state[None, :] + column * step, tl.where(origin < 0, old, new.to(old.dtype)), is_kept)
+
+    for index in tl.static_range(TOKENS):
+        total = offset
+        for tap in tl.static_range(WIDTH):
+            total = tl.fma(terms[index + tap], factors[tap].to(tl.float32), total)
+        result = tl.where(is_live, activate(total, "silu") if SILU else total, 0.0)
+        tl.store(_row(out, start + first, index, channel), result, is_channel & (index < length - first))
 
 
 def _plan(call: CausalConv1d, target: Target, config: ConvConfig) -> Plan:

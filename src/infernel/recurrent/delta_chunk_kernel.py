@@ -142,9 +142,9 @@ def _plan(call: GatedDeltaRule, target: Target, config: DeltaChunkConfig) -> Pla
     scans = sequences * heads * ceil_div(value_size, config.rows), 2 if config.lead else 1
     limit = register_limit(target, config.solve_registers)
     return [
-        step_launch(call, target, DELTA_STEP[target], skip_chunked=True),
         Launch(delta_solve_kernel, (tiles * call.key.shape[1],), arguments, options=limit),
         Launch(delta_scan_kernel, scans, arguments, config.num_warps),
+        step_launch(call, target, DELTA_STEP[target], skip_chunked=True),
     ]
 
 

@@ -50,19 +50,39 @@ def register_limit(target: Target, registers: int) -> dict[str, int]:
 
 
 @triton.jit
-def load_gates(
-    a: Heads, b: Heads, a_log: Vector, dt_bias: Vector, token: tl.tensor, head: tl.tensor, is_token: tl.tensor
-) -> tl.tuple:
-    """The log2 of the decay, and beta. Both are 0 for an absent token, which then changes no state."""
-    x = tl.load(matrix_pointers(a, token, head), is_token, 0.0).to(tl.float32)
-    logit = tl.load(matrix_pointers(b, token, head), is_token, 0.0).to(tl.float32)
-    rate = tl.exp(load_at(a_log, head, head >= 0).to(tl.float32))
-    x += load_at(dt_bias, head, head >= 0).to(tl.float32)
+def load_gate(x: Heads, token: tl.tensor, head: tl.tensor, is_token: tl.tensor) -> tl.tensor:
+    return tl.load(matrix_pointers(x, token, head), is_token, 0.0)
+
+
+@triton.jit
+def load_rate(a_log: Vector, dt_bias: Vector, head: tl.tensor) -> tl.tuple:
+    """A head's rate of decay, and its bias."""
+    return tl.exp(load_at(a_log, head, head >= 0).to(tl.float32)), load_at(dt_bias, head, head >= 0).to(tl.float32)
+
+
+@triton.jit
+def beta_of(b: tl.tensor, is_token: tl.tensor) -> tl.tensor:
+    return tl.where(is_token, tl.sigmoid(b.to(tl.float32)), 0.0)
+
+
+@triton.jit
+def log_decay_of(a: tl.tensor, rate: tl.tensor, bias: tl.tensor, is_token: tl.tensor) -> tl.tensor:
+    x = a.to(tl.float32) + bias
     small = tl.exp(-tl.abs(x))
     # log(1 + small) would lose the slowest decays, whose error adds up over a long sequence.
     series = small * (1 - small * (0.5 - small * (1 / 3 - small * 0.25)))
     softplus = tl.maximum(x, 0.0, tl.PropagateNan.ALL) + tl.where(small < 0.03, series, tl.log(1 + small))
-    return tl.where(is_token, -LOG2_E * rate * softplus, 0.0), tl.where(is_token, tl.sigmoid(logit), 0.0)
+    return tl.where(is_token, -LOG2_E * rate * softplus, 0.0)
+
+
+@triton.jit
+def load_gates(
+    a: Heads, b: Heads, a_log: Vector, dt_bias: Vector, token: tl.tensor, head: tl.tensor, is_token: tl.tensor
+) -> tl.tuple:
+    """The log2 of the decay, and beta. Both are 0 for an absent token, which then changes no state."""
+    x, logit = load_gate(a, token, head, is_token), load_gate(b, token, head, is_token)
+    rate, bias = load_rate(a_log, dt_bias, head)
+    return log_decay_of(x, rate, bias, is_token), beta_of(logit, is_token)
 
 
 @triton.jit

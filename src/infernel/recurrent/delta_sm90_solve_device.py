@@ -1,7 +1,8 @@
-"""A warpgroup's solve of one chunk of the delta rule on Hopper, in Gluon: `delta_solve_kernel`'s matrices and gains.
+"""The two warpgroups that solve chunks of the delta rule on Hopper, in Gluon. Their results are `delta_solve_kernel`'s.
 
-The triangular inverse goes by blocks of 16 x 16 on warp-level MMAs, which skip the blocks that are 0. Each warp
-inverts one block of the diagonal, and substitution gives the rest, a column of blocks at a time.
+The triangular inverse goes by blocks of 16 x 16 on warp-level MMAs, which skip the blocks that are 0. Each warp inverts
+one block of the diagonal, and substitution gives the rest. Beta scales the triangle's rows, so that its diagonal is 1
+and fp16 holds the inverse. The decays factor out, and are applied to the results.
 """
 
 from typing import NamedTuple
@@ -9,16 +10,24 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from infernel.device.pipeline import make_tiles, make_vectors, mma_layout, synchronize
+from infernel.device.pipeline import (
+    Pipeline,
+    consumer_wait,
+    make_pipeline,
+    make_tiles,
+    make_vectors,
+    mma_layout,
+    producer_commit,
+    synchronize,
+)
 from infernel.device.strided import Heads, Vector
-from infernel.recurrent.delta_device import inverse_norm, load_gates
+from infernel.recurrent.delta_device import beta_of, inverse_norm, load_gate, load_rate, log_decay_of
+from infernel.recurrent.delta_sm90_device import BLOCK, CHUNK, Chunks, opaque
 from infernel.recurrent.delta_solve_kernel import LEAST_LOG2_DECAY
 
-CHUNK, BLOCK, BLOCKS = gl.constexpr(64), gl.constexpr(16), gl.constexpr(4)
-GATES = gl.constexpr(3)
-"""The vectors of `store_gates`."""
+BLOCKS = gl.constexpr(CHUNK.value // BLOCK.value)
 WARP_MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
 """Of a column of blocks, with one for each warp."""
 BY_ROW, BY_COLUMN = gl.constexpr(gl.SliceLayout(1, WARP_MMA.value)), gl.constexpr(gl.SliceLayout(0, WARP_MMA.value))
@@ -38,48 +47,47 @@ _BLOCK_PRODUCT = gl.constexpr(
 _BLOCK_OPERANDS = gl.constexpr(",".join(["=f"] * 8 + ["r"] * 8 + ["f"] * 8))
 
 
-class Workspace(NamedTuple):
-    """A solver's own shared memory."""
+class Exchange(NamedTuple):
+    """What the solvers tell each other half way through a chunk. Chunks use its two copies in turn."""
 
     blocks: gl.tuple
     """The triangle's first three columns of blocks, and the inverses of its diagonal's."""
     key_scale: gl.shared_memory_descriptor
-    query_scale: gl.shared_memory_descriptor
+    since_start: gl.shared_memory_descriptor
+    """The log2 of the decay."""
+    beta: gl.shared_memory_descriptor
+    kept: gl.shared_memory_descriptor
+    """Beta times the decay up to the chunk's end."""
 
 
 @gluon.jit
-def make_workspace() -> Workspace:
-    # Apart, since Triton puts a barrier between any two stores to one allocation.
+def make_exchange() -> Pipeline:
+    """Each buffer is apart, since Triton puts a barrier between any two stores to one allocation."""
     blocks: gl.tuple = ()
+    vectors: gl.tuple = ()
     for _ in gl.static_range(BLOCKS):
-        blocks += (make_tiles(gl.float16, (1, CHUNK, BLOCK)),)
-    return Workspace(blocks, make_vectors(gl.float32, (1, CHUNK)), make_vectors(gl.float32, (1, CHUNK)))
+        blocks += (make_tiles(gl.float16, (2, CHUNK, BLOCK)),)
+        vectors += (make_vectors(gl.float32, (2, CHUNK)),)
+    return make_pipeline(Exchange(blocks, vectors[0], vectors[1], vectors[2], vectors[3]), 1, PRODUCERS=2, CONSUMERS=0)
+
+
+@gluon.jit
+def _meet(halfway: Pipeline, count: gl.tensor) -> None:
+    synchronize()
+    producer_commit(halfway, 0)
+    consumer_wait(halfway, count)
+
+
+@gluon.jit
+def _publish(solved: Pipeline, stage: gl.tensor) -> None:
+    fence_async_shared()
+    synchronize()
+    producer_commit(solved, stage)
 
 
 @gluon.jit
 def _add(x: gl.tensor, y: gl.tensor) -> gl.tensor:
     return x + y
-
-
-@gluon.jit
-def chunk_gates(
-    a: Heads, b: Heads, a_log: Vector, dt_bias: Vector, first: gl.tensor, count: gl.tensor, head: gl.tensor
-) -> gl.tuple:
-    """For `count` tokens from `first`: the log2 of the decay since the chunk's start, beta, and the whole decay's."""
-    index = gl.arange(0, CHUNK, IN_EVERY_WARP)
-    log_decay, beta = load_gates(a, b, a_log, dt_bias, first + index, head, index < count)
-    since_start = gl.associative_scan(gl.where(log_decay < LEAST_LOG2_DECAY, LEAST_LOG2_DECAY, log_decay), 0, _add)
-    return since_start, beta, gl.sum(gl.where(index == CHUNK - 1, since_start, 0.0), 0)
-
-
-@gluon.jit
-def store_gates(vectors: gl.shared_memory_descriptor, first: gl.tensor, gates: gl.tuple) -> gl.tensor:
-    """Fills GATES vectors from `first`, and returns the whole chunk's decay as one more."""
-    since_start, beta, whole = gates
-    vectors.index(first).store(since_start)
-    vectors.index(first + 1).store(beta)
-    vectors.index(first + 2).store(beta * gl.exp2(whole - since_start))
-    return gl.zeros_like(beta) + gl.exp2(whole)
 
 
 @gluon.jit
@@ -137,17 +145,6 @@ def _is_join(LEVEL: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _inverse_norms(gram: gl.tuple) -> gl.tensor:
-    return inverse_norm(gl.sum(gl.where(_is_diagonal(), _on_diagonal(gram), 0.0), 1))
-
-
-@gluon.jit
-def anew(x: gl.tensor) -> gl.tensor:
-    """Keeps what follows from it inside the caller's loop, where it takes no registers for long."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=1)
-
-
-@gluon.jit
 def _invert_blocks(lower: gl.tensor) -> gl.tensor:
     """Each warp's inverse of `1 - lower`, of which it reads the part below the diagonal. Each level joins pairs."""
     inverse = gl.where(_is_diagonal(), 1.0, gl.where(_is_join(0), lower, 0.0))
@@ -163,75 +160,112 @@ def _as_left(column: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _block(work: Workspace, ROW: gl.constexpr, COLUMN: gl.constexpr) -> gl.tensor:
-    return work.blocks[COLUMN].index(0).slice(ROW * BLOCK, BLOCK).load(gl.DotOperandLayout(1, WARP_MMA, 2))
+def _substitute(column: gl.tensor, found: gl.tuple, blocks: gl.tuple, copy: gl.tensor) -> gl.tensor:
+    """A column of blocks of `X @ inverse`, from that of X and those of the result that lie to its right."""
+    COLUMN: gl.constexpr = BLOCKS - 1 - len(found)
+    RIGHT: gl.constexpr = gl.DotOperandLayout(1, WARP_MMA, 2)
+    for row in gl.static_range(BLOCKS - 1, COLUMN, -1):
+        below = blocks[COLUMN].index(copy).slice(row * BLOCK, BLOCK).load(RIGHT)
+        column = mma_v2(_as_left(found[row - COLUMN - 1]), below, column)
+    diagonal = blocks[BLOCKS - 1].index(copy).slice(COLUMN * BLOCK, BLOCK).load(RIGHT)
+    return mma_v2(_as_left(column), diagonal, gl.zeros_like(column))
 
 
 @gluon.jit
-def _across(vector: gl.shared_memory_descriptor, COLUMN: gl.constexpr) -> gl.tensor:
-    """Its part for a column of blocks."""
-    return vector.slice(COLUMN * BLOCK, BLOCK).load(BY_COLUMN)[None, :]
+def _across(vectors: gl.shared_memory_descriptor, copy: gl.tensor, COLUMN: gl.constexpr) -> gl.tensor:
+    """A vector's part for a column of blocks."""
+    return vectors.index(copy).slice(COLUMN * BLOCK, BLOCK).load(BY_COLUMN)[None, :]
 
 
 @gluon.jit
-def solve_chunk(
-    query: gl.shared_memory_descriptor,
-    key: gl.shared_memory_descriptor,
-    vectors: gl.shared_memory_descriptor,
-    first: gl.tensor,
-    work: Workspace,
-    CONFIG: gl.constexpr,
-) -> gl.tuple:
-    """`to_state`, `to_out`, and the gains of keys and queries. The gates are in `vectors` from `first`."""
+def _start_gram(left: gl.shared_memory_descriptor, key: gl.shared_memory_descriptor) -> gl.tensor:
     zeros = gl.zeros((CHUNK, CHUNK), gl.float32, mma_layout(CHUNK))
-    if CONFIG.gram_norms:
-        squares = warpgroup_mma(query, query.permute((1, 0)), zeros, use_acc=False, is_async=True)
-    gram = warpgroup_mma(key, key.permute((1, 0)), zeros, use_acc=False, is_async=True)
-    if CONFIG.gram_norms:
-        query_scale = _inverse_norms(_split(warpgroup_mma_wait(1, [squares])))
-    else:
-        q = query.load(mma_layout(query.shape[1])).to(gl.float32)
-        query_scale = inverse_norm(gl.convert_layout(gl.sum(q * q, 1), BY_ROW, assert_trivial=True))
-    # Stored, or the assembler would put it off and keep what it needs in registers.
-    work.query_scale.index(0).store(query_scale * query.shape[1] ** -0.5)
-    scores = warpgroup_mma(query, key.permute((1, 0)), zeros, use_acc=False, is_async=True)
-    gram = _split(warpgroup_mma_wait(1, [gram]))
-    key_scale = _inverse_norms(gram)
-    work.key_scale.index(0).store(key_scale)
-    synchronize()
+    return warpgroup_mma(left, key.permute((1, 0)), zeros, use_acc=False, is_async=True)
 
-    # Beta scales the rows, so that the diagonal is 1. It and the decays are applied to the inverse's columns.
-    row_gain = -key_scale * vectors.index(first + 1).load(BY_ROW)
-    lower = ()
-    for j in gl.static_range(BLOCKS):
-        lower += (gram[j] * row_gain[:, None] * _across(work.key_scale.index(0), j),)
-    for j in gl.static_range(BLOCKS - 1):
-        work.blocks[j].index(0).store(lower[j].to(gl.float16))
-    scores = _split(warpgroup_mma_wait(0, [scores]))
-    if CONFIG.skip & 4:
-        work.blocks[BLOCKS - 1].index(0).store(_on_diagonal(lower).to(gl.float16))
-    else:
-        work.blocks[BLOCKS - 1].index(0).store(_invert_blocks(_on_diagonal(lower)).to(gl.float16))
-    synchronize()
 
-    row, column = gl.arange(0, CHUNK, BY_ROW)[:, None], gl.arange(0, BLOCK, BY_COLUMN)[None, :]
-    query_scale, reach = work.query_scale.index(0).load(BY_ROW), anew(row - (column & 6))
-    # The inverse, and the scores times it, by the same substitution. Columns are listed from the one last found.
-    since_start = vectors.index(first).load(BY_ROW)
-    inverses, products, to_state, to_out = (), (), (), ()
-    for j in gl.static_range(BLOCKS - 1, -1, -1):
-        product = scores[j] * query_scale[:, None] * _across(work.key_scale.index(0), j)
-        inverse, product = gl.zeros_like(product), gl.where(reach >= (column & ~6) + j * BLOCK, product, 0.0)
-        for i in gl.static_range(BLOCKS - 1, j, -1):
-            below = _block(work, i, j)
-            inverse, product = mma_v2(inverses[i - j - 1], below, inverse), mma_v2(products[i - j - 1], below, product)
-        inverse = gl.where(_is_diagonal() & (row // BLOCK == j), 1.0, inverse)
-        diagonal = _block(work, j, BLOCKS - 1)
-        inverse = mma_v2(_as_left(inverse), diagonal, gl.zeros_like(inverse))
-        product = mma_v2(_as_left(product), diagonal, gl.zeros_like(product))
-        inverses, products = (_as_left(inverse),) + inverses, (_as_left(product),) + products
-        between = gl.exp2(gl.minimum(since_start[:, None] - _across(vectors.index(first), j), 0.0))
-        to_state = ((inverse * key_scale[:, None] * _across(vectors.index(first + 2), j)).to(key.dtype),) + to_state
-        to_out = ((product * between * _across(vectors.index(first + 1), j)).to(key.dtype),) + to_out
-    decay = gl.exp2(since_start)
-    return _joined(to_state), _joined(to_out), -decay * key_scale, decay * query_scale
+@gluon.jit
+def key_solver(loaded: Pipeline, halfway: Pipeline, solved: Pipeline, b: Heads, chunks: Chunks) -> None:
+    """Inverts the diagonal's blocks, and finds `to_state`. Its chain of small products limits it."""
+    tiles, shared, index = loaded.tiles, halfway.tiles, gl.arange(0, CHUNK, BY_ROW)
+    logit = load_gate(b, chunks.first + index, chunks.head, index < chunks.end - chunks.first)
+    for turn in range(chunks.count):
+        count, first = opaque(turn), chunks.first + turn * chunks.step
+        stage, copy = consumer_wait(loaded, count), count % 2
+        pending = _start_gram(tiles.key.index(stage), tiles.key.index(stage))
+        beta = beta_of(logit, index < chunks.end - first)
+        logit = load_gate(b, first + chunks.step + index, chunks.head, index < chunks.end - first - chunks.step)
+        gram = _split(warpgroup_mma_wait(0, [pending]))
+        key_scale = inverse_norm(gl.sum(gl.where(_is_diagonal(), _on_diagonal(gram), 0.0), 1))
+        shared.key_scale.index(copy).store(key_scale)
+        synchronize()
+        lower: gl.tuple = ()
+        for j in gl.static_range(BLOCKS):
+            lower += (gram[j] * (-beta * key_scale)[:, None] * _across(shared.key_scale, copy, j),)
+        for j in gl.static_range(BLOCKS - 1):
+            shared.blocks[j].index(copy).store(lower[j].to(gl.float16))
+        shared.blocks[BLOCKS - 1].index(copy).store(_invert_blocks(_on_diagonal(lower)).to(gl.float16))
+        _meet(halfway, count)
+
+        inverse: gl.tuple = ()
+        to_state: gl.tuple = ()
+        warp = opaque(index // BLOCK)[:, None]
+        for j in gl.static_range(BLOCKS - 1, -1, -1):
+            identity = gl.where(warp == j, _is_diagonal().to(gl.float32), 0.0)
+            inverse = (_substitute(identity, inverse, shared.blocks, copy),) + inverse
+            to_state = ((inverse[0] * key_scale[:, None] * _across(shared.kept, copy, j)).to(gl.bfloat16),) + to_state
+        tiles.to_state.index(stage).store(_joined(to_state))
+        _publish(solved, stage)
+
+
+@gluon.jit
+def _gate_inputs(a: Heads, b: Heads, chunks: Chunks, first: gl.tensor) -> gl.tuple:
+    index = gl.arange(0, CHUNK, IN_EVERY_WARP)
+    token, is_token = first + index, index < chunks.end - first
+    return load_gate(a, token, chunks.head, is_token), load_gate(b, token, chunks.head, is_token)
+
+
+@gluon.jit
+def query_solver(
+    loaded: Pipeline, halfway: Pipeline, solved: Pipeline, a: Heads, b: Heads, a_log: Vector, dt_bias: Vector, chunks: Chunks
+) -> None:
+    """Finds the gates, `to_out` and the gains. The gates' inputs are loaded a chunk ahead."""
+    tiles, shared, index = loaded.tiles, halfway.tiles, gl.arange(0, CHUNK, IN_EVERY_WARP)
+    SIZE: gl.constexpr = tiles.query.shape[2]
+    x, logit = _gate_inputs(a, b, chunks, chunks.first)
+    rate, bias = load_rate(a_log, dt_bias, chunks.head)
+    for turn in range(chunks.count):
+        count, first = opaque(turn), chunks.first + turn * chunks.step
+        copy, is_token = count % 2, index < chunks.end - first
+        log_decay, beta = log_decay_of(x, rate, bias, is_token), beta_of(logit, is_token)
+        x, logit = _gate_inputs(a, b, chunks, first + chunks.step)
+        sums = gl.associative_scan(gl.where(log_decay < LEAST_LOG2_DECAY, LEAST_LOG2_DECAY, log_decay), 0, _add)
+        whole = gl.sum(gl.where(index == CHUNK - 1, sums, 0.0), 0)
+        shared.since_start.index(copy).store(sums)
+        shared.beta.index(copy).store(beta)
+        shared.kept.index(copy).store(beta * gl.exp2(whole - sums))
+
+        stage = consumer_wait(loaded, count)
+        pending = _start_gram(tiles.query.index(stage), tiles.key.index(stage))
+        q = tiles.query.index(stage).load(mma_layout(SIZE)).to(gl.float32)
+        squares = gl.convert_layout(gl.sum(q * q, 1), BY_ROW, assert_trivial=True)
+        query_scale = opaque(inverse_norm(squares) * SIZE**-0.5)
+        scores = _split(warpgroup_mma_wait(0, [pending]))
+        _meet(halfway, count)
+
+        since_start = shared.since_start.index(copy).load(BY_ROW)
+        tiles.gains[0].index(stage).store(-gl.exp2(since_start) * shared.key_scale.index(copy).load(BY_ROW))
+        tiles.gains[1].index(stage).store(gl.exp2(since_start) * query_scale)
+        tiles.gains[2].index(stage).store(gl.zeros_like(sums) + gl.exp2(whole))
+        # Only bits 1 and 2 of a column depend on the thread. The rest are then constants, and take no registers.
+        column = gl.arange(0, BLOCK, BY_COLUMN)[None, :]
+        reach = opaque(gl.arange(0, CHUNK, BY_ROW)[:, None] - (column & 6))
+        product: gl.tuple = ()
+        to_out: gl.tuple = ()
+        for j in gl.static_range(BLOCKS - 1, -1, -1):
+            weights = scores[j] * query_scale[:, None] * _across(shared.key_scale, copy, j)
+            weights = gl.where(reach >= (column & ~6) + j * BLOCK, weights, 0.0)
+            product = (_substitute(weights, product, shared.blocks, copy),) + product
+            between = gl.exp2(gl.minimum(since_start[:, None] - _across(shared.since_start, copy, j), 0.0))
+            to_out = ((product[0] * between * _across(shared.beta, copy, j)).to(gl.bfloat16),) + to_out
+        tiles.to_out.index(stage).store(_joined(to_out))
+        _publish(solved, stage)

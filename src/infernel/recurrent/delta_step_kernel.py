@@ -25,7 +25,7 @@ from infernel.runtime.variants import Variant
 
 @triton.jit
 def is_chunked(length: tl.tensor, accepted: tl.tensor, is_live: tl.tensor) -> tl.tensor:
-    """Whether the chunked variant takes a sequence itself. It leaves the others to `delta_step_kernel`."""
+    """Whether a chunked variant takes a sequence itself. It leaves the others to `delta_step_kernel`."""
     return (length > 1) & (accepted <= 0) & is_live
 
 
@@ -52,8 +52,16 @@ def delta_step_kernel(
     SKIP_CHUNKED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program takes ROWS of one head's state through a sequence. Reading and writing the state limits it."""
-    await_inputs(PDL)
+    """One program takes ROWS of one head's state through a sequence. Reading and writing the state limits it.
+
+    With SKIP_CHUNKED it runs beside the kernel before it, which takes the other sequences, and which starts it only
+    once the inputs are there. One further program waits for that kernel, so that the next one does too.
+    """
+    if not SKIP_CHUNKED:
+        await_inputs(PDL)
+    elif tl.program_id(0) == tl.num_programs(0) - 1:
+        await_inputs(PDL)
+        return
     STRIPS: tl.constexpr = (sizes.value + ROWS - 1) // ROWS
     sequence, head = tl.program_id(0) // (STRIPS * sizes.heads), tl.program_id(0) // STRIPS % sizes.heads
     row, column = tl.program_id(0) % STRIPS * ROWS + tl.arange(0, ROWS), tl.arange(0, sizes.key_block)
@@ -90,7 +98,7 @@ def step_launch(call: GatedDeltaRule, target: Target, config: DeltaStepConfig, *
     _, heads, value_size, key_size = call.states.shape
     rows = min(next_power_of_2(value_size), config.tile // next_power_of_2(key_size))
     arguments = delta_arguments(call) | {"DRAFTS": call.max_drafts(), "ROWS": rows, "SKIP_CHUNKED": skip_chunked}
-    programs = call.slots.shape[0] * heads * ceil_div(value_size, rows)
+    programs = call.slots.shape[0] * heads * ceil_div(value_size, rows) + (1 if skip_chunked else 0)
     return Launch(
         delta_step_kernel, (programs,), arguments, config.num_warps, options=register_limit(target, config.registers)
     )

@@ -79,25 +79,32 @@ def delta_chunk_config(call: GatedDeltaRule, target: Target) -> DeltaChunkConfig
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaSm90Config:
-    consumers: int = 2
-    solvers: int = 1
-    num_stages: int = 3
-    overlaps: bool = False
-    persistent: bool = True
-    prefetch: bool = False
-    gram_norms: bool = False
-    tma: bool = True
-    solve_programs: int = 0
-    no_step: int = 0
-    skip: int = 0
-    lone: int = 4
-    consumer_registers: int = 184
-    solver_registers: int = 104
-    producer_registers: int = 40
+    rows: int
+    """Of a head's state, to a program: 64 for each consumer warpgroup."""
+    solve_programs: int
+    """For each head of a sequence, if the solve is a launch of its own. Otherwise 0."""
+    num_stages: int
+    key_registers: int
+    order: int
+    query_registers: int
+    """For each thread of the two solvers. The consumers get the rest."""
+
+
+_WHOLE_STATES = DeltaSm90Config(rows=128, solve_programs=0, num_stages=3, order=2, key_registers=80, query_registers=80)
+_HALF_STATES = replace(_WHOLE_STATES, rows=64, order=0, key_registers=128, query_registers=144)
+MAX_SOLVE_PROGRAMS = 4
+MIN_SOLVED_APART = 1024
+"""With fewer tokens, two more launches cost more than they save."""
 
 
 def delta_sm90_config(call: GatedDeltaRule, target: Target) -> DeltaSm90Config:
-    return DeltaSm90Config()
+    """The chain of a sequence's chunks gets shorter as more SMs share a state, while there are SMs to spare."""
+    sms_each = target.sm_count // (next_power_of_2(call.slots.shape[0]) * call.states.shape[1])
+    if sms_each < 2:
+        return _WHOLE_STATES
+    if sms_each < 4 or next_power_of_2(call.out.shape[0]) < MIN_SOLVED_APART:
+        return _HALF_STATES
+    return replace(_HALF_STATES, solve_programs=min(sms_each - 2, MAX_SOLVE_PROGRAMS))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,9 +115,9 @@ class ConvConfig:
     num_warps: int
 
 
-CONV_DECODE = Table(sm_90=ConvConfig(tokens=1, max_columns=256, num_warps=4))
+CONV_DECODE = Table(sm_90=ConvConfig(tokens=1, max_columns=256, num_warps=2))
 CONV_DRAFT = Table(sm_90=ConvConfig(tokens=8, max_columns=256, num_warps=4))
-CONV_PREFILL = Table(sm_90=ConvConfig(tokens=32, max_columns=128, num_warps=4))
+CONV_PREFILL = Table(sm_90=ConvConfig(tokens=16, max_columns=512, num_warps=4))
 
 
 def conv_config(call: CausalConv1d, target: Target) -> ConvConfig:
