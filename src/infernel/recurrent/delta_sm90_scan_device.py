@@ -72,7 +72,9 @@ def _store(result: gl.tensor, tile: gl.shared_memory_descriptor, out: Heads, chu
 
 
 @gluon.jit
-def scan_chunk(state: gl.tensor, solved: Pipeline, out: Heads, chunks: Chunks, turn: gl.tensor, ORDER: gl.constexpr) -> gl.tensor:
+def scan_chunk(
+    state: gl.tensor, solved: Pipeline, out: Heads, chunks: Chunks, turn: gl.tensor, ORDER: gl.constexpr
+) -> gl.tensor:
     """Takes the state through a chunk and writes the outputs. All warps are then done with the stage.
 
     Every product is the transpose of the formula's, so that its left operand is an earlier result, still in registers.
@@ -107,6 +109,8 @@ def scan_chunk(state: gl.tensor, solved: Pipeline, out: Heads, chunks: Chunks, t
         added = _as_left(warpgroup_mma_wait(0, [added]), state.shape[1])
         state = warpgroup_mma_wait(0, [warpgroup_mma(added, key, state, is_async=True), added])[0]
         queried = warpgroup_mma_wait(0, [_start_product(rounded, query), rounded])[0]
-        _store(warpgroup_mma_wait(0, [_start_outputs(queried, errors, tiles, stage), errors])[0], value, out, chunks, turn)
+        _store(
+            warpgroup_mma_wait(0, [_start_outputs(queried, errors, tiles, stage), errors])[0], value, out, chunks, turn
+        )
     synchronize()
     return state

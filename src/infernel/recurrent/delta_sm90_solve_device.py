@@ -226,7 +226,14 @@ def _gate_inputs(a: Heads, b: Heads, chunks: Chunks, first: gl.tensor) -> gl.tup
 
 @gluon.jit
 def query_solver(
-    loaded: Pipeline, halfway: Pipeline, solved: Pipeline, a: Heads, b: Heads, a_log: Vector, dt_bias: Vector, chunks: Chunks
+    loaded: Pipeline,
+    halfway: Pipeline,
+    solved: Pipeline,
+    a: Heads,
+    b: Heads,
+    a_log: Vector,
+    dt_bias: Vector,
+    chunks: Chunks,
 ) -> None:
     """Finds the gates, `to_out` and the gains. The gates' inputs are loaded a chunk ahead."""
     tiles, shared, index = loaded.tiles, halfway.tiles, gl.arange(0, CHUNK, IN_EVERY_WARP)
