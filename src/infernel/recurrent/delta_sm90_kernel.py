@@ -69,7 +69,6 @@ def _consumer(
     out: Heads,
     chunks: Chunks,
     sizes: Sizes,
-    ORDER: gl.constexpr,
 ) -> None:
     """It refills each stage itself, since no registers are left for a producer."""
     STAGES: gl.constexpr = loaded.full.shape[0]
@@ -78,7 +77,7 @@ def _consumer(
             _fetch(loaded, query, key, value, chunks, turn, sizes)
         state = load_state(states, has_state, chunks, loaded.tiles)
         for turn in range(chunks.count):
-            state = scan_chunk(state, solved, out, chunks, turn, ORDER)
+            state = scan_chunk(state, solved, out, chunks, turn)
             _fetch(loaded, query, key, value, chunks, turn + STAGES, sizes)
         gl.store(state_pointers(states, chunks, loaded.tiles), state)
         finish_copies()
@@ -152,7 +151,7 @@ def delta_sm90_kernel(
     if flags is None:
         gl.warp_specialize(
             [
-                (_consumer, (loaded, solved, query, key, value, states, has_state, out, chunks, sizes, CONFIG.order)),
+                (_consumer, (loaded, solved, query, key, value, states, has_state, out, chunks, sizes)),
                 (key_solver, (loaded, halfway, solved, b, chunks)),
                 (query_solver, (loaded, halfway, solved, a, b, a_log, dt_bias, chunks)),
             ],

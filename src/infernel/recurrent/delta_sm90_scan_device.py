@@ -72,28 +72,23 @@ def _store(result: gl.tensor, tile: gl.shared_memory_descriptor, out: Heads, chu
 
 
 @gluon.jit
-def scan_chunk(
-    state: gl.tensor, solved: Pipeline, out: Heads, chunks: Chunks, turn: gl.tensor, ORDER: gl.constexpr
-) -> gl.tensor:
+def scan_chunk(state: gl.tensor, solved: Pipeline, out: Heads, chunks: Chunks, turn: gl.tensor) -> gl.tensor:
     """Takes the state through a chunk and writes the outputs. All warps are then done with the stage.
 
     Every product is the transpose of the formula's, so that its left operand is an earlier result, still in registers.
+    A lone warpgroup overlaps its products. Two overlap each other's, and lack the registers for more.
     """
-    tiles, count = solved.tiles, opaque(turn)
-    stage = consumer_wait(solved, count)
+    IS_ALONE: gl.constexpr = state.shape[0] == 64
+    tiles, stage = solved.tiles, consumer_wait(solved, opaque(turn))
     query, key, value = tiles.query.index(stage), tiles.key.index(stage), tiles.value.index(stage)
     rounded = _as_left(state, CHUNK)
     recalled = _start_product(rounded, key)
-    if ORDER == 0:
+    if IS_ALONE:
         queried = _start_product(rounded, query)
     values = value.permute((1, 0)).load(_accumulator(state.shape[0], CHUNK))
-    recalled = warpgroup_mma_wait(1 if ORDER == 0 else 0, [recalled])
+    recalled = warpgroup_mma_wait(1 if IS_ALONE else 0, [recalled])
     errors = _as_left(_by_token(recalled, tiles.gains[0], stage) + values.to(gl.float32), CHUNK)
-    if ORDER == 1:
-        errors = warpgroup_mma_wait(0, [errors])
-        consumer_wait(solved, count)
-        queried = _start_product(rounded, query)
-    if ORDER < 2:
+    if IS_ALONE:
         queried = warpgroup_mma_wait(0, [queried, rounded])[0]
         added = _start_product(errors, tiles.to_state.index(stage))
         result = _start_outputs(queried, errors, tiles, stage)
@@ -109,8 +104,7 @@ def scan_chunk(
         added = _as_left(warpgroup_mma_wait(0, [added]), state.shape[1])
         state = warpgroup_mma_wait(0, [warpgroup_mma(added, key, state, is_async=True), added])[0]
         queried = warpgroup_mma_wait(0, [_start_product(rounded, query), rounded])[0]
-        _store(
-            warpgroup_mma_wait(0, [_start_outputs(queried, errors, tiles, stage), errors])[0], value, out, chunks, turn
-        )
+        result = _start_outputs(queried, errors, tiles, stage)
+        _store(warpgroup_mma_wait(0, [result, errors])[0], value, out, chunks, turn)
     synchronize()
     return state

@@ -87,7 +87,7 @@ def _consumer(pipeline: Pipeline, states: Axes, has_state: Axes, out: Heads, chu
     if chunks.count > 0:
         state = load_state(states, has_state, chunks, pipeline.tiles)
         for turn in range(chunks.count):
-            state = scan_chunk(state, pipeline, out, chunks, turn, 0)
+            state = scan_chunk(state, pipeline, out, chunks, turn)
             consumer_release(pipeline, opaque(turn) % pipeline.full.shape[0])
         gl.store(state_pointers(states, chunks, pipeline.tiles), state)
 

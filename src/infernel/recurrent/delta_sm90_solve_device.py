@@ -96,7 +96,8 @@ def _split(matrix: gl.tensor) -> gl.tuple:
     even, odd = gl.split(matrix.reshape(CHUNK, 2, 2, BLOCK).permute(0, 3, 1, 2))
     first, third = gl.split(even)
     second, fourth = gl.split(odd)
-    parts, columns = (first, second, third, fourth), ()
+    parts = first, second, third, fourth
+    columns: gl.tuple = ()
     for j in gl.static_range(BLOCKS):
         columns += (gl.convert_layout(parts[j], WARP_MMA, assert_trivial=True),)
     return columns

@@ -85,20 +85,19 @@ class DeltaSm90Config:
     """For each head of a sequence, if the solve is a launch of its own. Otherwise 0."""
     num_stages: int
     key_registers: int
-    order: int
     query_registers: int
     """For each thread of the two solvers. The consumers get the rest."""
 
 
-_WHOLE_STATES = DeltaSm90Config(rows=128, solve_programs=0, num_stages=3, order=2, key_registers=80, query_registers=80)
-_HALF_STATES = replace(_WHOLE_STATES, rows=64, order=0, key_registers=128, query_registers=144)
+_WHOLE_STATES = DeltaSm90Config(rows=128, solve_programs=0, num_stages=3, key_registers=80, query_registers=80)
+_HALF_STATES = replace(_WHOLE_STATES, rows=64, key_registers=96, query_registers=112)
 MAX_SOLVE_PROGRAMS = 4
-MIN_SOLVED_APART = 1024
-"""With fewer tokens, two more launches cost more than they save."""
+MIN_SOLVED_APART = 256
+"""A size class of tokens. Below it, two more launches cost an H100 more than they save."""
 
 
 def delta_sm90_config(call: GatedDeltaRule, target: Target) -> DeltaSm90Config:
-    """The chain of a sequence's chunks gets shorter as more SMs share a state, while there are SMs to spare."""
+    """SMs to spare go to the other half of each state, and then to the solve. Both shorten the chain of chunks."""
     sms_each = target.sm_count // (next_power_of_2(call.slots.shape[0]) * call.states.shape[1])
     if sms_each < 2:
         return _WHOLE_STATES
@@ -115,7 +114,7 @@ class ConvConfig:
     num_warps: int
 
 
-CONV_DECODE = Table(sm_90=ConvConfig(tokens=1, max_columns=256, num_warps=2))
+CONV_DECODE = Table(sm_90=ConvConfig(tokens=1, max_columns=256, num_warps=4))
 CONV_DRAFT = Table(sm_90=ConvConfig(tokens=8, max_columns=256, num_warps=4))
 CONV_PREFILL = Table(sm_90=ConvConfig(tokens=16, max_columns=512, num_warps=4))
 

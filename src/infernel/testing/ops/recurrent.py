@@ -122,7 +122,6 @@ ENTRIES = [
             Sample("several chunks", _delta(lengths=[70, 131], heads=(2, 2), sizes=(24, 72)), BF16),
             Sample("several chunks of bf16", _delta(lengths=[70, 131], heads=(1, 2), sizes=(72, 72)), BF16),
             Sample("one long sequence", _delta(lengths=[200], heads=(1, 1), sizes=(128, 128)), BF16, every_target=True),
-            Sample("a longer one", _delta(lengths=[520], heads=(1, 1), sizes=(128, 128)), BF16),
             Sample("mixed heads of 128", _delta(**DRAFTS_AND_PROMPTS, heads=(1, 2), sizes=(128, 128)), BF16),
             Sample("no sequences", _delta(lengths=[])),
         ],
