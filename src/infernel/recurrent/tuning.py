@@ -92,16 +92,15 @@ class DeltaSm90Config:
 _WHOLE_STATES = DeltaSm90Config(rows=128, solve_programs=0, num_stages=3, key_registers=80, query_registers=80)
 _HALF_STATES = replace(_WHOLE_STATES, rows=64, key_registers=96, query_registers=112)
 MAX_SOLVE_PROGRAMS = 4
-MIN_SOLVED_APART = 256
-"""A size class of tokens. Below it, two more launches cost an H100 more than they save."""
 
 
 def delta_sm90_config(call: GatedDeltaRule, target: Target) -> DeltaSm90Config:
     """SMs to spare go to the other half of each state, and then to the solve. Both shorten the chain of chunks."""
+    # By the sequences' size class alone, so that a warm-up need not pair it with each of the tokens'.
     sms_each = target.sm_count // (next_power_of_2(call.slots.shape[0]) * call.states.shape[1])
     if sms_each < 2:
         return _WHOLE_STATES
-    if sms_each < 4 or next_power_of_2(call.out.shape[0]) < MIN_SOLVED_APART:
+    if sms_each < 4:
         return _HALF_STATES
     return replace(_HALF_STATES, solve_programs=min(sms_each - 2, MAX_SOLVE_PROGRAMS))
 

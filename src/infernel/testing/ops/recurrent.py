@@ -105,6 +105,7 @@ def _conv_with_bias(inputs: Inputs) -> Arguments:
 MIXED = {"lengths": [1, 2, 5, 0, 2, 1, 1], "hostile": True}
 DRAFTS = {"lengths": [4, 1, 3, 1, 2, 2], "accepted": [4, 1, 1, 3, 2, 1], "hostile": True}
 DRAFTS_AND_PROMPTS = {"lengths": [4, 2, 17, 2, 3, 1, 1], "accepted": [2, 1, 0, 4, 0, 0, 1], "hostile": True}
+MOSTLY_EMPTY = {"lengths": [66, 1] + [0] * 31}
 _delta: Any = partial(partial, delta_batch)
 _conv: Any = partial(partial, conv_batch)
 
@@ -122,7 +123,7 @@ ENTRIES = [
             Sample("several chunks", _delta(lengths=[70, 131], heads=(2, 2), sizes=(24, 72)), BF16),
             Sample("several chunks of bf16", _delta(lengths=[70, 131], heads=(1, 2), sizes=(72, 72)), BF16),
             Sample("one long sequence", _delta(lengths=[200], heads=(1, 1), sizes=(128, 128)), BF16, every_target=True),
-            Sample("mixed heads of 128", _delta(**DRAFTS_AND_PROMPTS, heads=(1, 2), sizes=(128, 128)), BF16),
+            Sample("many sequences", _delta(**MOSTLY_EMPTY, heads=(1, 2), sizes=(128, 128)), BF16, every_target=True),
             Sample("no sequences", _delta(lengths=[])),
         ],
     ),
