@@ -78,6 +78,34 @@ def delta_chunk_config(call: GatedDeltaRule, target: Target) -> DeltaChunkConfig
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaSm90Config:
+    rows: int
+    """Of a head's state, to a program: 64 for each consumer warpgroup."""
+    solve_programs: int
+    """For each head of a sequence, if the solve is a launch of its own. Otherwise 0."""
+    num_stages: int
+    key_registers: int
+    query_registers: int
+    """For each thread of the two solvers. The consumers get the rest."""
+
+
+_WHOLE_STATES = DeltaSm90Config(rows=128, solve_programs=0, num_stages=3, key_registers=80, query_registers=80)
+_HALF_STATES = replace(_WHOLE_STATES, rows=64, key_registers=96, query_registers=112)
+MAX_SOLVE_PROGRAMS = 4
+
+
+def delta_sm90_config(call: GatedDeltaRule, target: Target) -> DeltaSm90Config:
+    """SMs to spare go to the other half of each state, and then to the solve. Both shorten the chain of chunks."""
+    # By the sequences' size class alone, so that a warm-up need not pair it with each of the tokens'.
+    sms_each = target.sm_count // (next_power_of_2(call.slots.shape[0]) * call.states.shape[1])
+    if sms_each < 2:
+        return _WHOLE_STATES
+    if sms_each < 4:
+        return _HALF_STATES
+    return replace(_HALF_STATES, solve_programs=min(sms_each - 2, MAX_SOLVE_PROGRAMS))
+
+
+@dataclass(frozen=True, kw_only=True)
 class ConvConfig:
     tokens: int
     """Of one sequence, to a program. With `query_starts` it is at least the widest convolution's history."""
@@ -87,7 +115,7 @@ class ConvConfig:
 
 CONV_DECODE = Table(sm_90=ConvConfig(tokens=1, max_columns=256, num_warps=4))
 CONV_DRAFT = Table(sm_90=ConvConfig(tokens=8, max_columns=256, num_warps=4))
-CONV_PREFILL = Table(sm_90=ConvConfig(tokens=32, max_columns=128, num_warps=4))
+CONV_PREFILL = Table(sm_90=ConvConfig(tokens=16, max_columns=512, num_warps=4))
 
 
 def conv_config(call: CausalConv1d, target: Target) -> ConvConfig:
