@@ -10,7 +10,7 @@ from infernel.gemm.scaled import BLOCK
 from infernel.testing.benchmarks import gemm
 from infernel.testing.entry import DRAWN, Benchmark
 
-SEED, COUNT = 20261231, 40
+SEED, COUNT = 20270103, 40
 
 
 class Model(NamedTuple):
