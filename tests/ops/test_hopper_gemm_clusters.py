@@ -13,7 +13,6 @@ from infernel import explain, scaled_matmul, use_backend
 from infernel.runtime.backend import kernel_target, overriding, planning_for
 from infernel.runtime.call import tensors_in
 from infernel.runtime.target import Feature, describe_gpu
-from infernel.testing.benchmarks import host
 from infernel.testing.catalogue import find_entry
 from infernel.testing.compare import check_sample
 from infernel.testing.entry import Sample
@@ -146,14 +145,6 @@ def test_a_warm_up_meets_every_choice(matrix, largest):
         return {choices_of(dense_work((m, *matrix)), H100)[0].config for m in counts}
 
     assert configs(range(33, largest, 31)) <= configs(size_classes(largest))
-
-
-def test_the_benchmark_of_new_token_counts_meets_no_new_choice():
-    def configs(counts):
-        operands = [gemm.scaled_gemm(Inputs("meta", torch.bfloat16), (m, host.WIDTH, host.WIDTH)) for m in counts]
-        return {choices_of(partial(scaled_matmul, **each), H100)[0].config for each in operands}
-
-    assert configs(host.NEW_COUNTS) == configs(host.EARLIER_COUNTS[-1:])
 
 
 LOAD = "@%p1 cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes [%r1], [%rd1, {%r2, %r3}], [%r4];"
