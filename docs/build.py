@@ -13,6 +13,7 @@ from infernel.testing.entry import HOST, SERVING
 DOCS = Path(__file__).parent
 RESULTS = DOCS.parent / "benchmarks/results/h100.json"
 ALL_REDUCE_RESULTS = RESULTS.with_name("all_reduce_h100.json")
+VLLM_RESULTS = RESULTS.with_name("vllm_h100.json")
 LEADING_FAMILIES = "attention", "gemm", "moe", "mla"
 GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.DOTALL)
 
@@ -133,6 +134,16 @@ def all_reduce_table(results: dict) -> str:
     return text
 
 
+def engine_table(results: dict) -> str:
+    """Only stock with its own choice of back ends gives a ratio."""
+    text = "| Model | Measure | Stock, ms | infernel, ms | Stock / infernel |\n|---|---|--:|--:|--:|\n"
+    for row in results["rows"]:
+        times = ["" if us is None else f"{us / 1e3:#.3g}".rstrip(".") for us in (row["peer_us"], row["us"])]
+        gain = f"{ratio(row):.2f}" if row["peer"] == "stock vLLM" else ""
+        text += f"| {' | '.join([row['op'], row['case'], *times, gain])} |\n"
+    return text
+
+
 def plot(results: dict, path: Path) -> None:
     from matplotlib import pyplot, rcParams
 
@@ -167,6 +178,7 @@ def generated_pages() -> dict[Path, str]:
         DOCS / "api.md": api_reference(),
         DOCS / "benchmarks.md": benchmark_tables(results),
         DOCS.parent / "README.md": family_table(results),
+        DOCS / "vllm.md": engine_table(json.loads(VLLM_RESULTS.read_text())),
         DOCS / "all-reduce.md": all_reduce_table(json.loads(ALL_REDUCE_RESULTS.read_text())),
     }
     return {page: GENERATED.sub(lambda _, part=part: part, page.read_text()) for page, part in parts.items()}
