@@ -26,6 +26,7 @@ from typing import Any
 
 STARTED = time.perf_counter()
 
+import torch  # noqa: E402
 from vllm_models import QUIET, SHAPES, engine_options  # noqa: E402
 
 BATCHES, MIXED_REQUESTS = (1, 32, 128), 256
@@ -133,6 +134,7 @@ def run_side(arguments: argparse.Namespace, model: str, has_plugin: bool) -> dic
 
 def results_of(engines: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """In the format of `infernel bench --json`. `engines` has what `run_side` found, by model and side."""
+    # Not at the top, where stock's start would pay for it.
     from infernel.testing.results import Row, describe_machine
 
     rows = [
@@ -144,8 +146,6 @@ def results_of(engines: dict[str, dict[str, Any]]) -> dict[str, Any]:
         key: {model: {side: found[key] for side, found in sides.items()} for model, sides in engines.items()}
         for key in ("kv_cache_tokens", "compiled")
     }
-    import torch
-
     return describe_machine(torch.device("cuda")) | {"rows": [row.as_json() for row in rows], "failed_rows": []} | notes
 
 

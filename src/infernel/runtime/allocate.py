@@ -28,8 +28,8 @@ def allocator_in(source: Source, device: torch.device) -> str:
 
 def new_empty(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """`x.new_empty(shape, dtype=dtype)`."""
-    is_plain = not is_traced() and type(x) is Tensor and x.is_cuda and shape and not _is_deterministic()
-    if is_plain and _on_current_gpu and x.get_device() == torch._C._cuda_getDevice():
+    may_skip = not is_traced() and type(x) is Tensor and x.is_cuda and shape and not _is_deterministic()
+    if may_skip and _on_current_gpu and x.get_device() == torch._C._cuda_getDevice():
         return _on_current_gpu(shape, contiguous_strides(shape[1:]), dtype)
     return x.new_empty(shape, dtype=dtype)
 
