@@ -1,6 +1,7 @@
 """The work list, with an H100's tiles: it covers a batch once, in an order that keeps the GPU busy."""
 
 import heapq
+import weakref
 from collections import defaultdict
 from functools import partial
 from itertools import accumulate, pairwise
@@ -125,6 +126,20 @@ def test_layers_that_share_a_schedule_get_the_results_that_they_get_alone(kernel
         for layer in layers:
             attend = partial(infernel.paged_attention, **batch | layer | {"out": None})
             assert_identical({"out": attend(schedule=schedule)}, {"out": attend()})
+
+
+def test_a_schedule_does_not_take_new_lengths_for_dropped_ones_at_the_same_address(kernel_device):
+    batch = paged_batch(Inputs(kernel_device, torch.float16), [400, 40], [45, 1], heads=(2, 1), size=16, hostile=False)
+    attend = partial(infernel.paged_attention, **batch | {"out": None})
+    schedule, memory = infernel.AttentionSchedule(), batch["seq_lens"] - 20
+    first = memory[:]
+    owner = weakref.ref(first)
+    with infernel.use_backend("triton"):
+        attend(seq_lens=first, schedule=schedule)
+        del first
+        # As a caching allocator would, if nothing holds the memory.
+        second = batch["seq_lens"] if owner() is not None else memory.copy_(batch["seq_lens"])
+        assert_identical({"out": attend(seq_lens=second, schedule=schedule)}, {"out": attend()})
 
 
 @triton.jit

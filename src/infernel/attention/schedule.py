@@ -25,6 +25,8 @@ class AttentionSchedule:
 
     def __init__(self) -> None:
         self._lists: dict[Any, Tensor] = {}
+        # A key has only their addresses, which must not pass to other lengths.
+        self._lengths: list[Tensor | None] = []
 
     def _run(self, run: Any, arguments: tuple[Any, ...], lengths: tuple[Tensor | None, ...]) -> None:
         """`lengths` are `seq_lens`, `query_starts` and `key_starts`."""
@@ -40,6 +42,7 @@ class AttentionSchedule:
         tiles = (query.shape[0] // 32 + seq_lens.numel()) * query.shape[1] + _SPARE_TILES
         run(*arguments, work_list := query.new_empty(tiles * _FIELDS, dtype=torch.int32), False)
         self._lists[key] = work_list
+        self._lengths += lengths
 
 
 def run_scheduled(
