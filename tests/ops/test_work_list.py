@@ -45,13 +45,18 @@ def listing(batch, device, **options):
     """The call, the list's buffer, its run, and a function that launches the kernel."""
     queries, lengths = zip(*batch, strict=True)
     tensor = partial(torch.tensor, dtype=torch.int32, device=device)
+    buffer = tensor([-1]).repeat(2**17)
     call = SimpleNamespace(
-        query=torch.empty(sum(queries)), seq_lens=tensor(lengths), query_starts=tensor([0, *accumulate(queries)])
+        query=torch.empty(sum(queries)),
+        seq_lens=tensor(lengths),
+        query_starts=tensor([0, *accumulate(queries)]),
+        capacity=2**20,
+        work_list=buffer,
+        is_listed=False,
     )
     sizes = {"key_columns": 128, "value_columns": 128, "value_size": 128, "table_stride": 1, "lookahead": 0}
     spec = Spec(groups=8, group_size=4, block_m=128, block_n=STEP, **sizes, **options)
-    buffer = tensor([-1]).repeat(2**17)
-    (run,) = list_work(call, spec, CONFIG, PROGRAMS, 2**20, kept=(buffer, False))
+    (run,) = list_work(call, spec, CONFIG, PROGRAMS)
     (launch,) = run.listing
     arguments = {name: launch.arguments[name] for name in launch.kernel.arg_names if name != "PDL"}
     arguments |= {name: as_constant(value) for name, value in arguments.items() if name.isupper()}

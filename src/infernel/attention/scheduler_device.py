@@ -35,6 +35,13 @@ class Batch(Protocol):
     query_starts: Tensor | None
     out: Tensor
     lse: Tensor | None
+    work_list: Tensor | None
+    """A buffer that outlives the call."""
+    is_listed: bool
+    """Whether a call like this one has left its list there."""
+
+    @property
+    def capacity(self) -> int: ...
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from infernel.attention.limits import MAX_KEYS
 from infernel.attention.scheduler_device import Batch, describe, even_runs, key_range, keys_of_split, most_tiles
 from infernel.attention.split_cost_device import allot_splits, demand_of, four_sums, longest_split
 from infernel.attention.tile_device import Spec
@@ -268,15 +269,8 @@ class Run(NamedTuple):
 
 
 def list_work(
-    call: Batch,
-    spec: Spec,
-    config: ListConfig,
-    programs: int,
-    capacity: int,
-    key_starts: Tensor | None = None,
-    kept: tuple[Tensor | None, bool] = (None, False),
+    call: Batch, spec: Spec, config: ListConfig, programs: int, key_starts: Tensor | None = None
 ) -> Iterator[Run]:
-    """`kept` is a buffer that outlives the call, and whether a call like this one has left its list there."""
     size = ListSize(
         programs=programs,
         max_parts=FIELDS.value * ceil_div(programs * config.parts_per_program, FIELDS.value),
@@ -288,7 +282,7 @@ def list_work(
     # Without what the list does not depend on, which would only compile it again.
     unused: dict[str, Any] = dict.fromkeys(("key_columns", "value_columns", "value_size", "table_stride", "softcap"))
     tiling = Spec(**{field.name: getattr(spec, field.name) for field in fields(Spec)} | unused)
-    runs, (buffer, is_listed) = even_runs(call.seq_lens.shape[0], config.max_sequences), kept
+    runs, buffer = even_runs(call.seq_lens.shape[0], config.max_sequences), call.work_list
     for first, count in runs:
         tiles = most_tiles(call, spec, count) * spec.groups
         numel = (tiles + size.max_parts + programs + 1) * FIELDS.value + size.max_parts
@@ -301,11 +295,11 @@ def list_work(
             "key_starts": vector_of(key_starts),
             "first": first,
             "count": count,
-            "capacity": capacity,
+            "capacity": min(call.capacity, MAX_KEYS),
             "SPEC": tiling,
             "CONFIG": config,
         }
         # Among many sequences, programs that only find nothing to do would cost more than they save.
         chunks = MAX_CHUNKS if count <= 32 else MAX_CHUNKS // 4
-        listing = [] if is_kept and is_listed else [Launch(list_work_kernel, (count, chunks), arguments)]
+        listing = [] if is_kept and call.is_listed else [Launch(list_work_kernel, (count, chunks), arguments)]
         yield Run(listing, shared, tiles + size.max_parts)

@@ -12,7 +12,6 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from infernel.attention import hopper_device as hopper
 from infernel.attention.hopper_device import WARPGROUP_M, Outputs, Sight, misaligned, row_strides, rows_of
-from infernel.attention.limits import MAX_KEYS
 from infernel.attention.mla.cache_device import pages_of
 from infernel.attention.mla.op import MlaAttention
 from infernel.attention.mla.spec import spec_of
@@ -395,8 +394,7 @@ def _plan(call: MlaAttention, target: Target, config: HopperConfig) -> Plan:
     }
     spec = spec_of(call, WARPGROUP_M.value, config.block_n, target)
     launches = []
-    kept = call.work_list, call.is_listed
-    for run in list_work(call, spec, config.schedule, target.sm_count, min(call.capacity, MAX_KEYS), kept=kept):
+    for run in list_work(call, spec, config.schedule, target.sm_count):
         attend = Launch(hopper_mla_kernel, (target.sm_count,), run.shared | inputs)
         launches += [*run.listing, attend, merge_listed(call, run.shared, config.schedule, target)]
     return launches

@@ -103,10 +103,6 @@ class PagedCall(Call):
         is_by_query_head = self.pattern is not None and self.pattern.head_step > 0
         return self.query.shape[1] if is_by_query_head else cache_shape(self.key_cache).heads
 
-    @property
-    def kept_list(self) -> tuple[Tensor | None, bool]:
-        return self.work_list, self.is_listed
-
     def is_empty(self) -> bool:
         return not self.query.shape[0] or not self.seq_lens.shape[0]
 

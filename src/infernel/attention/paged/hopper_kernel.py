@@ -11,7 +11,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from infernel.attention.hopper_device import WARPGROUP_M, Outputs, misaligned, rows_of, slot_matrix
-from infernel.attention.limits import MAX_KEYS
 from infernel.attention.paged.call import PagedCall
 from infernel.attention.paged.hopper_consumer_device import Scale, consumer
 from infernel.attention.paged.hopper_producer_device import WORK_COPIES, SharedStorage, Source, producer
@@ -311,8 +310,8 @@ def _plan(call: PagedCall, target: Target, config: PagedHopperConfig) -> Plan:
         query_to_fp16=is_fp8 and call.query.dtype == torch.bfloat16,
         box_rows=box_rows,
     )
-    capacity, launches = min(call.capacity, MAX_KEYS), []
-    for run in list_work(call, common, config.schedule, target.sm_count, capacity, call.key_starts, call.kept_list):
+    launches = []
+    for run in list_work(call, common, config.schedule, target.sm_count, call.key_starts):
         attend = Launch(hopper_attention_kernel, (target.sm_count,), run.shared | inputs)
         launches += [*run.listing, attend, merge_listed(call, run.shared, config.schedule, target, call.sinks)]
     return launches

@@ -286,7 +286,7 @@ def _plan(call: PagedCall, target: Target, config: PagedConfig) -> Plan:
         narrow = replace(spec, block_m=min(spec.block_m, config.schedule.narrow_rows))
     inputs |= {"out": heads_of(call.out), "lse": heads_of(call.lse), "NARROW": narrow}
     programs, launches = target.sm_count * config.programs_per_sm, []
-    for run in list_work(call, spec, config.schedule, programs, inputs["capacity"], call.key_starts, call.kept_list):
+    for run in list_work(call, spec, config.schedule, programs, call.key_starts):
         grid, options = (run.most_work_tiles,), (config.num_warps, config.num_stages, config.options)
         attend_tiles = Launch(paged_attention_kernel, grid, run.shared | inputs, *options)
         launches += [*run.listing, attend_tiles, merge_listed(call, run.shared, config.schedule, target, call.sinks)]
