@@ -28,7 +28,6 @@ class PagedSpec(Spec):
     groups_per_kv_head: int
     negative_scale: bool
     peel_edges: bool
-    edge_stages: int
     alibi: bool
     sqrt_alibi: bool
     pattern: Pattern | None
@@ -66,7 +65,6 @@ def spec_of(call: PagedCall, config: PagedConfig) -> PagedSpec:
         value_size=values.head_size,
         # Peeling keeps the tree's mask out of the main loop.
         peel_edges=config.peel_edges or call.tree_mask is not None,
-        edge_stages=config.edge_stages,
         table_stride=None if call.block_table is None else call.block_table.stride(1),
         lookahead=call.reach,
         shifted=call.key_starts is not None,
@@ -232,7 +230,7 @@ def _mainloop(
     PAGE_SIZE: tl.constexpr = key_cache.geometry.page_size
     # Fetched a step ahead by hand: left to the pipeliner, these would take half of its stages and shared memory.
     next_ids = _load_block_ids(keys, first_step, PAGE_SIZE, SPEC)
-    for step in tl.range(first_step, last_step, num_stages=SPEC.edge_stages if MASKED and SPEC.peel_edges else None):
+    for step in tl.range(first_step, last_step, num_stages=1 if MASKED and SPEC.peel_edges else None):
         index, key, _page, slot = _locate_keys(keys, step, PAGE_SIZE, SPEC)
         used = (index >= start) & (index < end) if MASKED else tl.full((SPEC.block_n,), True, tl.int1)
         where = next_ids, slot, kv_head

@@ -14,7 +14,6 @@ _PORTABLE_LIST = ListConfig(narrow_rows=16, narrow_step=0.8, tile_cost=3.0, min_
 class PagedConfig(PortableConfig):
     peel_edges: bool = False
     """Give partly masked steps loops of their own, so that the main loop's loads need no mask."""
-    edge_stages: int = 1
     schedule: ListConfig = _PORTABLE_LIST
     segment: int = SEGMENT
 
