@@ -91,8 +91,7 @@ class DryRun:
     """The base of backends that look at calls and run none, in place of the one that was in force."""
 
     def __init__(self) -> None:
-        usual = forced_backend.get()
-        self.usual: Backend | None = usual.usual if isinstance(usual, DryRun) else usual
+        self.usual: Backend | None = chosen_backend()
 
     def prepare(self, call: Call) -> Prepared:
         return NOT_RUN
@@ -107,11 +106,15 @@ BACKENDS: dict[str, Backend] = {
 forced_backend: ContextVar[Backend | None] = ContextVar("forced_backend", default=None)
 
 
+def chosen_backend() -> Backend | None:
+    """What `use_backend` has put in force, apart from dry runs."""
+    forced = forced_backend.get()
+    return forced.usual if isinstance(forced, DryRun) else forced
+
+
 def backend_for(device: torch.device) -> Backend:
     """What runs ops on this device now, or would but for a dry run."""
-    forced = forced_backend.get()
-    forced = forced.usual if isinstance(forced, DryRun) else forced
-    return forced or BACKENDS["triton" if device.type == "cuda" else "torch"]
+    return chosen_backend() or BACKENDS["triton" if device.type == "cuda" else "torch"]
 
 
 def kernel_target(device: torch.device) -> Target | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from infernel.runtime.backend import DryRun, Prepared, forced_backend, kernel_target, use_backend
+from infernel.runtime.backend import DryRun, Prepared, chosen_backend, kernel_target, use_backend
 from infernel.runtime.call import Call
 from infernel.runtime.target import Feature
 from infernel.runtime.variants import Choice, choose
@@ -73,9 +73,7 @@ def explain_call(call: Call) -> Explanation:
             note = "without EDITABLE_PTX: this Triton's release is unknown, or TRITON_STORE_BINARY_ONLY is set"
             return replace(explanation, _notes=(note,))
         return explanation
-    forced = forced_backend.get()
-    is_forced = forced.usual if isinstance(forced, DryRun) else forced
-    reason = "use_backend chose PyTorch" if is_forced else f"the tensors are on {device}"
+    reason = "use_backend chose PyTorch" if chosen_backend() else f"the tensors are on {device}"
     return Explanation(call.op, "torch", declined={"triton": reason}, _arguments=_summary(call))
 
 
