@@ -9,7 +9,7 @@ from infernel.attention.merge import MergeAttention
 from infernel.attention.tuning import MERGE, MergeConfig
 from infernel.device.axes import Axes, axes_of, loose_axes_of, pointer_at, rows_at
 from infernel.device.pdl import await_inputs
-from infernel.device.softmax import LOWEST
+from infernel.device.softmax import LOWEST, inverse
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
 from infernel.runtime.target import Target
 from infernel.runtime.variants import Variant
@@ -54,9 +54,9 @@ def merge_attention_kernel(
     row_max = tl.maximum(tl.maximum(a_log, b_log), LOWEST)
     a_weight, b_weight = tl.exp2((a_log - row_max) * LOG2_BASE), tl.exp2((b_log - row_max) * LOG2_BASE)
     row_sum = a_weight + b_weight
-    inverse = 1 / tl.where(row_sum == 0, 1.0, row_sum)
+    factor = inverse(row_sum)
     tl.store(
-        rows_at(out, where, column), _share(a_values, a_weight * inverse) + _share(b_values, b_weight * inverse), mask
+        rows_at(out, where, column), _share(a_values, a_weight * factor) + _share(b_values, b_weight * factor), mask
     )
     # Several warps read each log, and `lse` may be one of the inputs.
     tl.debug_barrier()

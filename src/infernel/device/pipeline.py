@@ -33,7 +33,7 @@ def tma_descriptor(
     buffer: Tensor | Scratch, shape: Sequence[int], row_stride: int, box: Sequence[int]
 ) -> TmaDescriptor:
     """A matrix from which TMA moves boxes to or from `make_tiles`. Outside it, it reads zeros."""
-    layout = gl.NVMMASharedLayout(min(128, int(box[1]) * buffer.dtype.itemsize), 8 * buffer.dtype.itemsize, 2)
+    layout = _swizzled(int(box[1]), 8 * buffer.dtype.itemsize)
     describe = partial(TensorDescriptor, block_shape=[*map(int, box)], layout=layout)
     return TmaDescriptor(buffer, tuple(shape), (row_stride, 1), describe)
 
@@ -49,7 +49,7 @@ def lines(bits: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, 128 // bits], [4, 8], [4, 1], [1, 0])
 
 
-LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+LINES = gl.constexpr(lines(16))
 """That of a 16-bit tile."""
 # Triton numbers its own barriers from 0, and needs one for each warpgroup and one more.
 PING_PONG_BARRIER = gl.constexpr(8)
@@ -137,7 +137,7 @@ def make_pipeline(
 def make_pipeline_by_stage(
     tiles: gl.shared_memory_descriptor, STAGES: gl.constexpr, PRODUCERS: gl.constexpr
 ) -> Pipeline:
-    """`make_pipeline` for two consumers, in fewer instructions."""
+    """`make_pipeline` for two consumers, in another order. It is for a kernel whose loop that order aligns better."""
     pipeline = Pipeline(tiles, _allocate_barriers(STAGES), _allocate_barriers(STAGES))
     for stage in gl.static_range(STAGES):
         mbarrier.init(pipeline.full.index(stage), PRODUCERS)
