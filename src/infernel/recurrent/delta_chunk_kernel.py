@@ -7,16 +7,26 @@ import triton.language as tl
 from infernel.device.axes import Axes, axes_of, pointer_at
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Heads
-from infernel.recurrent.delta_device import Sizes, chunk_tile, delta_arguments, register_limit, state_strip
+from infernel.recurrent.delta_device import (
+    Sizes,
+    chunk_tile,
+    delta_arguments,
+    gains_at,
+    is_chunked,
+    matrix_tile,
+    record_scratch,
+    register_limit,
+    state_strip,
+)
 from infernel.recurrent.delta_rule import GatedDeltaRule
-from infernel.recurrent.delta_solve_kernel import GAINS, MATRICES, delta_solve_kernel, matrix_tile
-from infernel.recurrent.delta_step_kernel import is_chunked, step_launch
+from infernel.recurrent.delta_solve_kernel import delta_solve_kernel
+from infernel.recurrent.delta_step_kernel import step_launch
 from infernel.recurrent.sequences_device import COUNTS, entry, first_tile, is_slot, span_of, tile_count
 from infernel.recurrent.tuning import DELTA_STEP, DeltaChunkConfig, delta_chunk_config, delta_operand
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Feature, Target
 from infernel.runtime.variants import Variant
-from infernel.runtime.view import Scratch, scratch_tensor
+from infernel.runtime.view import scratch_tensor
 
 
 @triton.jit
@@ -48,7 +58,7 @@ def _scan(
         token, record = start + chunk * CHUNK, origin + chunk * sizes.heads
         is_token = (index < length - chunk * CHUNK)[:, None]
         key_mask, value_mask = is_token & (column < sizes.key), is_token & (row < sizes.value)[None, :]
-        gain = gains + record * (GAINS * CHUNK)
+        gain = gains_at(gains, record, CHUNK)
         pointers, in_triangle = matrix_tile(matrices, record, CHUNK)
         k = tl.load(chunk_tile(key, token, head // sizes.group, column, CHUNK), key_mask, 0.0).to(OPERAND)
         v = tl.load(chunk_tile(value, token, head, row[None, :], CHUNK), value_mask, 0.0).to(OPERAND)
@@ -130,8 +140,7 @@ def _plan(call: GatedDeltaRule, target: Target, config: DeltaChunkConfig) -> Pla
     is_exact = dtype == torch.float32 or (dtype == torch.float16 and not target.has(Feature.PTX))
     first_states = scratch_tensor((sequences, heads, value_size, key_size), call.states.dtype)
     arguments = delta_arguments(call) | {
-        "matrices": Scratch(tiles * heads * MATRICES.value * config.chunk**2, delta_operand(call)),
-        "gains": Scratch(tiles * heads * GAINS.value * config.chunk),
+        **record_scratch(tiles * heads, config.chunk, delta_operand(call)),
         "first_states": axes_of(first_states) if config.lead else None,
         "CHUNK": config.chunk,
         "ROWS": config.rows,

@@ -1,7 +1,8 @@
-"""What the delta rule's kernels share: the gates, the l2 norm and the pool's addresses."""
+"""What the delta rule's kernels share: the gates, the l2 norm, and the addresses in the pool and in scratch."""
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,8 +14,13 @@ from infernel.recurrent import delta_rule
 from infernel.recurrent.sequences_device import sequence_arguments
 from infernel.runtime.plan import next_power_of_2
 from infernel.runtime.target import Feature, Target
+from infernel.runtime.view import Scratch
 
 NORM_EPS = tl.constexpr(delta_rule.NORM_EPS)
+# This decay is 0 in fp32, and a stronger one would only cost the running sums their precision.
+LEAST_LOG2_DECAY = tl.constexpr(-160.0)
+MATRICES, GAINS = tl.constexpr(2), tl.constexpr(3)
+"""Of a *record*, which the solve leaves in scratch for one chunk of one head: see `delta_solve_kernel`."""
 
 
 class Sizes(NamedTuple):
@@ -45,8 +51,21 @@ def delta_arguments(call: delta_rule.GatedDeltaRule) -> dict[str, Any]:
     }
 
 
+def record_scratch(records: int, chunk: int, dtype: torch.dtype) -> dict[str, Scratch]:
+    return {
+        "matrices": Scratch(records * MATRICES.value * chunk**2, dtype),
+        "gains": Scratch(records * GAINS.value * chunk),
+    }
+
+
 def register_limit(target: Target, registers: int) -> dict[str, int]:
     return {"maxnreg": registers} if target.has(Feature.PTX) else {}
+
+
+@triton.jit
+def is_chunked(length: tl.tensor, accepted: tl.tensor, is_live: tl.tensor) -> tl.tensor:
+    """Whether a chunked variant takes a sequence itself. It leaves the others to `delta_step_kernel`."""
+    return (length > 1) & (accepted <= 0) & is_live
 
 
 @triton.jit
@@ -101,6 +120,27 @@ def chunk_tile(x: Heads, first: tl.tensor, head: tl.tensor, column: tl.tensor, C
     """Those of CHUNK tokens. The offsets within a chunk come last, as they are the same for every one."""
     rows = tl.arange(0, CHUNK).to(tl.int64)[:, None] * (x.token_stride * x.unit)
     return matrix_pointers(x, first, head) + (rows + offsets_along(column, x.column_stride, x.unit))
+
+
+@triton.jit
+def matrix_at(
+    matrices: tl.tensor, record: tl.tensor, row: tl.tensor, column: tl.tensor, CHUNK: tl.constexpr
+) -> tl.tensor:
+    """Pointers into a record's `to_state`, which `to_out` follows."""
+    return matrices + record * (MATRICES * CHUNK * CHUNK) + (row * CHUNK + column)
+
+
+@triton.jit
+def matrix_tile(matrices: tl.tensor, record: tl.tensor, CHUNK: tl.constexpr) -> tl.tuple:
+    """All of those, and a mask without the blocks that are all 0."""
+    row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    return matrix_at(matrices, record, row, column, CHUNK), column // 16 <= row // 16
+
+
+@triton.jit
+def gains_at(gains: tl.tensor, record: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    """A pointer to a record's CHUNK gains of the keys. Those of the queries follow, and then the decay."""
+    return gains + record * (GAINS * CHUNK)
 
 
 @triton.jit

@@ -6,11 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from infernel.device.axes import Axes, pointer_at
-from infernel.device.pipeline import copy_rows, make_tiles, make_vectors
+from infernel.device.pipeline import LINES, copy_rows, make_tiles, make_vectors
 from infernel.device.strided import Heads, matrix_pointers
-from infernel.recurrent.delta_device import Sizes
-from infernel.recurrent.delta_solve_kernel import GAINS, MATRICES
-from infernel.recurrent.delta_step_kernel import is_chunked
+from infernel.recurrent.delta_device import GAINS, Sizes, gains_at, is_chunked, matrix_at
 from infernel.recurrent.sequences_device import entry, first_tile, is_slot, span_of
 
 CHUNK, BLOCK = gl.constexpr(64), gl.constexpr(16)
@@ -126,9 +124,9 @@ def record_of(chunks: Chunks, turn: gl.tensor, sizes: Sizes) -> gl.tensor:
 
 @gluon.jit
 def record_pointers(matrices: gl.tensor, gains: gl.tensor, record: gl.tensor) -> gl.tuple:
-    """To a record's first matrix, with a mask without the blocks that are all 0, and to its first gain."""
-    row = gl.arange(0, CHUNK, gl.SliceLayout(1, lines_for(4)))[:, None]
-    column = gl.arange(0, CHUNK, gl.SliceLayout(0, lines_for(4)))[None, :]
-    matrix = matrices + record * (MATRICES * CHUNK * CHUNK) + (row * CHUNK + column)
-    gain = gains + record * (GAINS * CHUNK) + gl.arange(0, CHUNK, gl.BlockedLayout([4], [32], [4], [0]))
+    """`matrix_tile`, and pointers to the record's first gains, as one warpgroup holds them."""
+    row = gl.arange(0, CHUNK, gl.SliceLayout(1, LINES))[:, None]
+    column = gl.arange(0, CHUNK, gl.SliceLayout(0, LINES))[None, :]
+    matrix = matrix_at(matrices, record, row, column, CHUNK)
+    gain = gains_at(gains, record, CHUNK) + gl.arange(0, CHUNK, gl.BlockedLayout([4], [32], [4], [0]))
     return matrix, column < (row // BLOCK + 1) * BLOCK, gain

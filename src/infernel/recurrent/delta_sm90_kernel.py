@@ -19,7 +19,7 @@ from infernel.device.pipeline import (
 )
 from infernel.device.strided import Heads, Vector
 from infernel.recurrent.delta_chunk_kernel import CHUNKED
-from infernel.recurrent.delta_device import Sizes, delta_arguments
+from infernel.recurrent.delta_device import GAINS, Sizes, delta_arguments, record_scratch
 from infernel.recurrent.delta_rule import GatedDeltaRule
 from infernel.recurrent.delta_sm90_device import (
     CHUNK,
@@ -34,7 +34,6 @@ from infernel.recurrent.delta_sm90_device import (
 from infernel.recurrent.delta_sm90_scan_device import load_state, scan_chunk, state_pointers
 from infernel.recurrent.delta_sm90_scan_kernel import CLEARED, delta_clear_kernel, delta_sm90_scan_kernel
 from infernel.recurrent.delta_sm90_solve_device import key_solver, make_exchange, query_solver
-from infernel.recurrent.delta_solve_kernel import GAINS, MATRICES
 from infernel.recurrent.delta_step_kernel import step_launch
 from infernel.recurrent.sequences_device import COUNTS, tile_count
 from infernel.recurrent.tuning import DELTA_STEP, DeltaSm90Config, delta_sm90_config
@@ -148,26 +147,17 @@ def delta_sm90_kernel(
     halfway = make_exchange()
     await_inputs(PDL)
     chunks = find_chunks(slots, query_starts, accepted, slot_count, padding_slot, sizes, flags is not None)
-    if flags is None:
-        gl.warp_specialize(
-            [
-                (_consumer, (loaded, solved, query, key, value, states, has_state, out, chunks, sizes)),
-                (key_solver, (loaded, halfway, solved, b, chunks)),
-                (query_solver, (loaded, halfway, solved, a, b, a_log, dt_bias, chunks)),
-            ],
-            [4, 4],
-            [CONFIG.key_registers, CONFIG.query_registers],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_exporter, (loaded, solved, query, key, matrices, gains, flags, chunks, sizes)),
-                (key_solver, (loaded, halfway, solved, b, chunks)),
-                (query_solver, (loaded, halfway, solved, a, b, a_log, dt_bias, chunks)),
-            ],
-            [4, 4],
-            [CONFIG.key_registers, CONFIG.query_registers],
-        )
+    gl.warp_specialize(
+        [
+            (_consumer, (loaded, solved, query, key, value, states, has_state, out, chunks, sizes))
+            if flags is None
+            else (_exporter, (loaded, solved, query, key, matrices, gains, flags, chunks, sizes)),
+            (key_solver, (loaded, halfway, solved, b, chunks)),
+            (query_solver, (loaded, halfway, solved, a, b, a_log, dt_bias, chunks)),
+        ],
+        [4, 4],
+        [CONFIG.key_registers, CONFIG.query_registers],
+    )
 
 
 def _plan(call: GatedDeltaRule, target: Target, config: DeltaSm90Config) -> Plan:
@@ -180,8 +170,7 @@ def _plan(call: GatedDeltaRule, target: Target, config: DeltaSm90Config) -> Plan
         return [Launch(delta_sm90_kernel, (states, strips), arguments, warps), step]
     records = tile_count(call, CHUNK.value) * heads
     arguments |= {
-        "matrices": Scratch(records * MATRICES.value * CHUNK.value**2, torch.bfloat16),
-        "gains": Scratch(records * GAINS.value * CHUNK.value),
+        **record_scratch(records, CHUNK.value, torch.bfloat16),
         "flags": Scratch(records, torch.int32),
         "records": records,
     }

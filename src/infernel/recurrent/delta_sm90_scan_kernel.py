@@ -18,7 +18,7 @@ from infernel.device.pipeline import (
     producer_commit_copies,
 )
 from infernel.device.strided import Heads
-from infernel.recurrent.delta_device import Sizes
+from infernel.recurrent.delta_device import GAINS, Sizes
 from infernel.recurrent.delta_sm90_device import (
     CHUNK,
     Chunks,
@@ -30,7 +30,6 @@ from infernel.recurrent.delta_sm90_device import (
     record_pointers,
 )
 from infernel.recurrent.delta_sm90_scan_device import load_state, scan_chunk, state_pointers
-from infernel.recurrent.delta_solve_kernel import GAINS
 from infernel.recurrent.sequences_device import COUNTS
 
 CLEARED = tl.constexpr(1024)

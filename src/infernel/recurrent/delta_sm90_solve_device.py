@@ -23,9 +23,8 @@ from infernel.device.pipeline import (
     synchronize,
 )
 from infernel.device.strided import Heads, Vector
-from infernel.recurrent.delta_device import beta_of, inverse_norm, load_gate, load_rate, log_decay_of
+from infernel.recurrent.delta_device import LEAST_LOG2_DECAY, beta_of, inverse_norm, load_gate, load_rate, log_decay_of
 from infernel.recurrent.delta_sm90_device import BLOCK, CHUNK, Chunks, opaque
-from infernel.recurrent.delta_solve_kernel import LEAST_LOG2_DECAY
 
 BLOCKS = gl.constexpr(CHUNK.value // BLOCK.value)
 WARP_MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))

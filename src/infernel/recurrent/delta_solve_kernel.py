@@ -14,20 +14,18 @@ import triton.language as tl
 from infernel.device.axes import Axes, pointer_at
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Heads, Vector
-from infernel.recurrent.delta_device import Sizes, chunk_tile, inverse_norm, load_gates, state_strip
-from infernel.recurrent.delta_step_kernel import is_chunked
+from infernel.recurrent.delta_device import (
+    LEAST_LOG2_DECAY,
+    Sizes,
+    chunk_tile,
+    gains_at,
+    inverse_norm,
+    is_chunked,
+    load_gates,
+    matrix_tile,
+    state_strip,
+)
 from infernel.recurrent.sequences_device import COUNTS, entry, find_tile, is_slot
-
-# This decay is 0 in fp32, and a stronger one would only cost the running sums their precision.
-LEAST_LOG2_DECAY = tl.constexpr(-160.0)
-MATRICES, GAINS = tl.constexpr(2), tl.constexpr(3)
-
-
-@triton.jit
-def matrix_tile(matrices: tl.tensor, record: tl.tensor, CHUNK: tl.constexpr) -> tl.tuple:
-    """Pointers to a chunk's `to_state`, which `to_out` follows, and a mask without the blocks that are all 0."""
-    row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    return matrices + record * (MATRICES * CHUNK * CHUNK) + (row * CHUNK + column), column // 16 <= row // 16
 
 
 @triton.jit
@@ -110,7 +108,7 @@ def delta_solve_kernel(
         log_decay, beta = load_gates(a, b, a_log, dt_bias, token, head, is_token)
         since_start = tl.cumsum(tl.maximum(log_decay, LEAST_LOG2_DECAY, tl.PropagateNan.ALL), 0)
         whole = tl.sum(tl.where(index == CHUNK - 1, since_start, 0.0), 0)
-        gain = gains + record * (GAINS * CHUNK)
+        gain = gains_at(gains, record, CHUNK)
         tl.store(gain + index, -tl.exp2(since_start) * key_scale)
         tl.store(gain + CHUNK + index, tl.exp2(since_start) * query_scale)
         # Repeated, since Triton prefetches no scalar.

@@ -11,6 +11,7 @@ from infernel.recurrent.delta_device import (
     delta_arguments,
     head_row,
     inverse_norm,
+    is_chunked,
     load_gates,
     register_limit,
     state_strip,
@@ -21,12 +22,6 @@ from infernel.recurrent.tuning import DELTA_STEP, DeltaStepConfig
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
 from infernel.runtime.target import Target
 from infernel.runtime.variants import Variant
-
-
-@triton.jit
-def is_chunked(length: tl.tensor, accepted: tl.tensor, is_live: tl.tensor) -> tl.tensor:
-    """Whether a chunked variant takes a sequence itself. It leaves the others to `delta_step_kernel`."""
-    return (length > 1) & (accepted <= 0) & is_live
 
 
 @triton.jit(do_not_specialize=COUNTS)
