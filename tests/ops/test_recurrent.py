@@ -13,7 +13,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 import infernel
 from infernel import causal_conv1d, gated_delta_rule
 from infernel.runtime.backend import override
-from infernel.runtime.target import Feature, describe_gpu
+from infernel.runtime.target import Feature, describe_gpu, target_for
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.recurrent import conv_batch, delta_batch
 
@@ -127,6 +127,14 @@ def qwens_batch(inputs, lengths, heads=(2, 4), **options):
 def h100_launches(sequences, length):
     arguments = qwens_batch(Inputs("meta", torch.bfloat16), [length] * sequences, (16, 32))
     return launches_of(partial(gated_delta_rule, **arguments), H100)
+
+
+@pytest.mark.parametrize("arch", ["sm_100", "sm_103", "sm_110"])
+def test_a_gpu_with_tensor_memory_gets_tiles_that_fit_it(arch):
+    """With chunks of 64 and strips of 128 rows, the scan takes 544 of its 512 columns."""
+    arguments = qwens_batch(Inputs("meta", torch.bfloat16), [256] * 16, (16, 32))
+    scan = launches_of(partial(gated_delta_rule, **arguments), target_for(arch, 148, 227 * 1024))[1]
+    assert (scan.arguments["CHUNK"], scan.arguments["ROWS"]) == (32, 64)
 
 
 @pytest.fixture(params=HOPPER_PLANS)

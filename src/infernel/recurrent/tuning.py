@@ -52,8 +52,9 @@ _FEW_SEQUENCES = DeltaChunkConfig(chunk=64, rows=64, lead=74, stages=3, num_warp
 _MANY_SEQUENCES = replace(_FEW_SEQUENCES, rows=128, num_warps=8)
 _SMALL_TILES = replace(_FEW_SEQUENCES, chunk=32, stages=2)
 _FP32_TILES = replace(_FEW_SEQUENCES, chunk=16, rows=32, stages=1)
-# The large tiles overflow sm_100's tensor memory.
-DELTA_CHUNK = Table(sm_90=(_FEW_SEQUENCES, _MANY_SEQUENCES), sm_100=(_SMALL_TILES, _SMALL_TILES))
+_LARGE_TILES = _FEW_SEQUENCES, _MANY_SEQUENCES
+# The large tiles overflow tensor memory, which is where later GPUs with Hopper's shared memory keep accumulators.
+DELTA_CHUNK = Table(sm_90=_LARGE_TILES, interpreter=_LARGE_TILES, other=(_SMALL_TILES, _SMALL_TILES))
 
 
 def delta_operand(call: GatedDeltaRule) -> torch.dtype:
