@@ -18,11 +18,12 @@ from infernel.device.pipeline import (
     synchronize,
     tma_store,
 )
+from infernel.gemm import sm90_cost
 from infernel.gemm.epilogue_device import Epilogue, apply_epilogue
 from infernel.gemm.mainloop_device import SCALE_BLOCK
 
-BLOCK_M, BLOCK_N, BLOCK_K_BYTES = gl.constexpr(128), gl.constexpr(256), gl.constexpr(128)
-WARPGROUP_M = gl.constexpr(64)
+BLOCK_M, BLOCK_N = gl.constexpr(sm90_cost.WIDE_M), gl.constexpr(sm90_cost.WIDE_N)
+BLOCK_K_BYTES, WARPGROUP_M = gl.constexpr(sm90_cost.STEP_BYTES), gl.constexpr(sm90_cost.WARPGROUP_M)
 HALF_N = SCALE_BLOCK
 """A tile is scaled and stored in two halves along N."""
 
@@ -129,10 +130,10 @@ def dense_mainloop(
 
 @gluon.jit
 def halves_of(acc: gl.tensor, BITS: gl.constexpr) -> gl.tuple:
-    left, right = acc.reshape(WARPGROUP_M, 2, HALF_N).permute(0, 2, 1).split()
-    ACC_LAYOUT: gl.constexpr = mma_layout(HALF_N, BITS)
-    left = gl.convert_layout(left, ACC_LAYOUT, assert_trivial=True)
-    return left, gl.convert_layout(right, ACC_LAYOUT, assert_trivial=True)
+    """An accumulator's left and right columns. It moves nothing."""
+    LAYOUT: gl.constexpr = mma_layout(acc.shape[1] // 2, BITS)
+    left, right = acc.reshape(WARPGROUP_M, 2, acc.shape[1] // 2).permute(0, 2, 1).split()
+    return gl.convert_layout(left, LAYOUT, assert_trivial=True), gl.convert_layout(right, LAYOUT, assert_trivial=True)
 
 
 @gluon.jit

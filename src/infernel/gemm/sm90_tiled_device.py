@@ -17,7 +17,7 @@ from infernel.device.pipeline import (
     ping_pong_signal,
     ping_pong_wait,
 )
-from infernel.gemm.sm90_gemm_device import WARPGROUP_M
+from infernel.gemm.sm90_gemm_device import WARPGROUP_M, halves_of
 
 MAX_CONSUMERS = gl.constexpr(4)
 
@@ -77,19 +77,12 @@ def sum_parts(
 
 
 @gluon.jit
-def _halves(acc: gl.tensor, BITS: gl.constexpr) -> gl.tuple:
-    LAYOUT: gl.constexpr = mma_layout(acc.shape[1] // 2, BITS)
-    left, right = acc.reshape(WARPGROUP_M, 2, acc.shape[1] // 2).permute(0, 2, 1).split()
-    return gl.convert_layout(left, LAYOUT, assert_trivial=True), gl.convert_layout(right, LAYOUT, assert_trivial=True)
-
-
-@gluon.jit
 def parts_of(acc: gl.tensor, REST: gl.constexpr, BITS: gl.constexpr) -> gl.tuple:
     """Of a narrowed WGMMA's accumulator: its left half, and the REST columns after that."""
-    first, rest = _halves(acc, BITS)
+    first, rest = halves_of(acc, BITS)
     for _ in gl.static_range(3):
         if rest.shape[1] > REST:
-            rest = _halves(rest, BITS)[0]
+            rest = halves_of(rest, BITS)[0]
     gl.static_assert(rest.shape[1] == REST)
     return first, rest
 
@@ -100,7 +93,7 @@ def sum_in_pair(accs: gl.tuple, outbox: gl.tensor, BITS: gl.constexpr, CONSUMERS
     kept: gl.tuple = ()
     sent: gl.tuple = ()
     for part in gl.static_range(len(accs)):
-        left, right = _halves(accs[part], BITS)
+        left, right = halves_of(accs[part], BITS)
         kept += (gl.where(rank() == 0, left, right),)
         sent += (gl.where(rank() == 0, right, left),)
     received = exchange(sent, outbox, CONSUMERS)
@@ -108,12 +101,6 @@ def sum_in_pair(accs: gl.tuple, outbox: gl.tensor, BITS: gl.constexpr, CONSUMERS
     for part in gl.static_range(len(accs)):
         sums += (kept[part] + received[part],)
     return sums
-
-
-@gluon.jit
-def summing_mainloop(pipeline: Pipeline, count: gl.tensor, steps: gl.tensor, CONSUMER: gl.constexpr) -> gl.tensor:
-    """For a right operand in one part."""
-    return sum_parts(pipeline, (pipeline.tiles.weight,), count, steps, CONSUMER)[0]
 
 
 @gluon.jit

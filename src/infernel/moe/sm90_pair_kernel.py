@@ -46,7 +46,7 @@ from infernel.gemm.sm90_gemm_device import (
     halves_of,
 )
 from infernel.gemm.sm90_gemm_kernel import declines_operands, fewest_m_tiles, plain_scale_step
-from infernel.gemm.sm90_tiled_device import summing_mainloop
+from infernel.gemm.sm90_tiled_device import sum_parts
 from infernel.gemm.tuning import SM90_GEMM, Sm90GemmConfig
 from infernel.moe.heuristics import planned_rows
 from infernel.moe.lowering import lower_grouped
@@ -155,7 +155,7 @@ def _consumer(
         if IS_SCALED:
             left, right = block_scaled_mainloop(pipeline, count, CONSUMER, LAYOUT)
         else:
-            left, right = halves_of(summing_mainloop(pipeline, count, LAYOUT.steps, CONSUMER), 16)
+            left, right = halves_of(sum_parts(pipeline, (pipeline.tiles.weight,), count, LAYOUT.steps, CONSUMER)[0], 16)
         count += LAYOUT.steps
         block, first_n = tile // LAYOUT.n_tiles, tile % LAYOUT.n_tiles * LAYOUT.tile_stride
         slot = block * BLOCK_M + CONSUMER * WARPGROUP_M + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, LINES))
