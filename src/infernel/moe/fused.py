@@ -111,6 +111,10 @@ class FusedMoe(Call):
         first = ExpertWeights(self.gate_up, self.gate_up_scales, self.gate_up_zeros, self.group_size)
         return first, ExpertWeights(self.down, self.down_scales, self.down_zeros, self.group_size)
 
+    def finite_limit(self) -> float | None:
+        """None for one that clamps nothing in fp32."""
+        return None if self.limit is None or self.limit >= LARGEST_FLOAT else self.limit
+
     def check(self) -> None:
         gate_up, down = self.matrices()
         for name, matrices in ("gate_up", gate_up), ("down", down):
@@ -148,18 +152,18 @@ class FusedMoe(Call):
         yield SortByExpert(self.ids, *outputs, experts, block_size, self.first_expert, -1, False, False, 0, 0)
         # Either GEMM can pass fp16's range while the layer's result does not.
         x, dtype = self.x, torch.float32 if self.x.dtype == torch.float16 else self.x.dtype
-        limit = None if self.limit is None or self.limit >= LARGEST_FLOAT else self.limit
+        limit = self.finite_limit()
         gated: dict[str, Any] = {"bias": self.gate_up_bias, "limit": limit, "interleaved": self.interleaved}
         epilogues = (self.activation, gated), ("", {"bias": self.down_bias})
         for matrices, (activation, epilogue) in zip(self.matrices(), epilogues, strict=True):
             x_scales = None
             if matrices.is_eight_bit:
-                yield (quantizing := _quantizing(x, matrices, allocate))
+                quantizing = _quantizing(x, matrices, allocate)
+                yield quantizing
                 x, x_scales = quantizing.out, quantizing.scales
             elif x.dtype != self.x.dtype:
-                yield (
-                    narrowing := NarrowRows(x, allocate(x.shape, self.x.dtype), allocate((x.shape[0],), torch.float32))
-                )
+                narrowing = NarrowRows(x, allocate(x.shape, self.x.dtype), allocate((x.shape[0],), torch.float32))
+                yield narrowing
                 x, x_scales = narrowing.out, narrowing.scales
             result = allocate((*self.ids.shape, matrices.n // (2 if activation else 1)), dtype)
             operands = x, matrices.values, x_scales, matrices.scales, matrices.zeros

@@ -60,7 +60,7 @@ def _plan_unsorted(call: FusedMoe, target: Target, config: None) -> Plan:
             gemm = lower_grouped(step, target)
             # Another rank's expert gets no tile.
             gemm = replace(gemm, tiles=tiles, options=replace(gemm.options, may_lack_expert=False))
-            plan += plan_grouped(gemm, usual_config(gemm, target))
+            plan += plan_grouped(gemm, target, usual_config(gemm, target))
         else:
             plan.append(step)
     return plan

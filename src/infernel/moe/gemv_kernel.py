@@ -15,7 +15,6 @@ from infernel.moe.grouped_kernel import gate_and_up
 from infernel.moe.heuristics import planned_rows
 from infernel.moe.pairs_device import local_expert, pair_pointers
 from infernel.moe.tuning import GEMV_LAYER, GemvConfig
-from infernel.runtime.formats import LARGEST_FLOAT
 from infernel.runtime.plan import Launch, Plan, ceil_div, next_power_of_2
 from infernel.runtime.target import Target
 from infernel.runtime.variants import Variant
@@ -144,7 +143,7 @@ def _plan(call: FusedMoe, target: Target, config: GemvConfig) -> Plan:
         first_expert=int(call.first_expert or 0),
         expert_count=experts,
         activation=call.activation,
-        limit=None if call.limit is None or call.limit >= LARGEST_FLOAT else call.limit,
+        limit=call.finite_limit(),
     )
     shared = {"ids": heads_of(call.ids), "activated": Scratch(tokens * top_k * width, call.x.dtype), "LAYER": layer}
     gate_up = {

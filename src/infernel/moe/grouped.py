@@ -55,7 +55,6 @@ def grouped_matmul(
     if out is None:
         require_tensor("x", x)
         require_tensor("weight", weight)
-        dtype = x.dtype if dtype is None and x.dtype in FLOATS else dtype
         rows = weight.mT if weight.dtype == torch.int32 and weight.ndim == 3 else weight
         out = result_for(x, rows[..., :1].flatten(2) if rows.ndim == 4 else rows, dtype, None)
     else:

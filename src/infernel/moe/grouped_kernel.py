@@ -1,8 +1,6 @@
 """The grouped GEMM kernel, for any format and either way of finding rows, on any GPU."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -132,7 +130,7 @@ def grouped_gemm_kernel(
     _store(out, rows, columns, result)
 
 
-def plan_grouped(gemm: GroupedGemm, config: GemmConfig) -> Plan:
+def plan_grouped(gemm: GroupedGemm, target: Target, config: GemmConfig) -> Plan:
     tile_count = gemm.tiles.most(config.block_m)
     arguments = {
         "x": gemm.x.arguments,
@@ -162,34 +160,26 @@ def usual_config(gemm: GroupedGemm, target: Target) -> GemmConfig:
     return grouped_config(usual_grouped_tile(problem, gemm.options.activation is not None, target), problem, target)
 
 
-def grouped_variants(lower: Callable[[Any, Target], GroupedGemm]) -> tuple[Variant, Variant]:
-    """For the ops that `lower` takes: the kernel on the tiles that only Hopper and Blackwell hold, and on any GPU's."""
-
-    def declines_large(call: Any, target: Target) -> str | None:
-        problem = lower(call, target).problem(target)
-        if problem.kind == WeightKind.PER_ELEMENT:
-            return "group_size is not a multiple of 16"
-        return "x is fp32" if problem.mma_bits == 32 else None
-
-    def configure_large(call: Any, target: Target) -> GemmConfig:
-        problem = replace(lower(call, target).problem(target), m=MAX_BLOCK_M)
-        return grouped_config(large_tile(problem, target), problem, target)
-
-    def plan(call: Any, target: Target, config: GemmConfig) -> Plan:
-        return plan_grouped(lower(call, target), config)
-
-    large = Variant(
-        name="large_tiles",
-        batch_invariant=False,
-        declines=declines_large,
-        defers=lambda call, target: against_large_tiles(lower(call, target).problem(target), target),
-        configure=configure_large,
-        plan=plan,
-    )
-    usual = Variant(
-        name="portable", configure=lambda call, target: usual_config(lower(call, target), target), plan=plan
-    )
-    return large, usual
+def _declines_large(gemm: GroupedGemm, target: Target) -> str | None:
+    problem = gemm.problem(target)
+    if problem.kind == WeightKind.PER_ELEMENT:
+        return "group_size is not a multiple of 16"
+    return "x is fp32" if problem.mma_bits == 32 else None
 
 
-LARGE_TILES, PORTABLE = grouped_variants(lower_grouped)
+def _large_config(gemm: GroupedGemm, target: Target) -> GemmConfig:
+    problem = replace(gemm.problem(target), m=MAX_BLOCK_M)
+    return grouped_config(large_tile(problem, target), problem, target)
+
+
+LARGE_TILES = Variant(
+    name="large_tiles",
+    batch_invariant=False,
+    lower=lower_grouped,
+    declines=_declines_large,
+    defers=lambda gemm, target: against_large_tiles(gemm.problem(target), target),
+    configure=_large_config,
+    plan=plan_grouped,
+)
+"""On the tiles that only sm_90 and sm_100 hold."""
+PORTABLE = Variant(name="portable", lower=lower_grouped, configure=usual_config, plan=plan_grouped)

@@ -1,5 +1,6 @@
 """The kernels that write and read the experts' NVFP4 rows."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from infernel.device.nvfp4_operands import NVFP4_GAIN, Nvfp4, load_nvfp4_rows, n
 from infernel.device.operands import Dense, Window, dense_pointers, scratch_operand
 from infernel.device.pdl import await_inputs
 from infernel.device.strided import Rows, Vector, load_at, row_pointers, rows_of, vector_of
-from infernel.moe.grouped_kernel import grouped_variants
+from infernel.moe import grouped_kernel
 from infernel.moe.lowering import GroupedGemm, GroupedOptions, scales_of
 from infernel.moe.nvfp4 import GroupedNvfp4Matmul, GroupedQuantizeNvfp4
 from infernel.moe.scheduler_device import SCALE_ROWS, Segments, Tiles, locate, segment_tiles
@@ -160,4 +161,5 @@ def _lower(call: GroupedNvfp4Matmul, target: Target) -> GroupedGemm:
 
 
 QUANTIZE = Variant(name="portable", configure=NVFP4_ROWS, plan=_plan_quantize)
-LARGE_TILES, PORTABLE = grouped_variants(_lower)
+LARGE_TILES = replace(grouped_kernel.LARGE_TILES, lower=_lower)
+PORTABLE = replace(grouped_kernel.PORTABLE, lower=_lower)
