@@ -66,10 +66,13 @@ class Projection(Call):
         has_blocks = not is_packed and self.group_size is not None
         fits = not has_blocks or (dtype in FP8 and self.group_size == BLOCK)
         require(fits, "group_size", f"be None, or {BLOCK} for fp8 with block scales", self.group_size)
-        needed = (
-            {"weight_scale": True, "weight_zeros": True, "x_scale": False} if is_packed else {"weight_zeros": False}
-        )
-        for name, is_needed in (needed | {"x_scale": True, "weight_scale": True} if has_blocks else needed).items():
+        if is_packed:
+            needed = {"weight_scale": True, "weight_zeros": True, "x_scale": False}
+        elif has_blocks:
+            needed = {"weight_zeros": False, "x_scale": True, "weight_scale": True}
+        else:
+            needed = {"weight_zeros": False}
+        for name, is_needed in needed.items():
             check_presence(name, getattr(self, name), is_needed, dtype)
 
     def check_steps(self) -> None:
