@@ -182,7 +182,7 @@ class TileCosts:
     """For each element of a tile."""
     reduction: float
     small_m_reduction: float
-    """Less, where it is so short that the next kernel starts beside it."""
+    """In its place, up to `GemmTuning.small_m`."""
     partial_sum: float
     wide_step: float
     wide_epilogue: float
