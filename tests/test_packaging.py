@@ -10,6 +10,11 @@ import pytest
 from processes import without_interpreter
 
 ROOT = Path(__file__).parent.parent
+VLLM_ENTRY_POINTS = """
+from importlib.metadata import entry_points
+for group in "vllm.general_plugins", "vllm.platform_plugins":
+    print(entry_points(group=group)["infernel"].load().__code__.co_filename)
+"""
 
 
 def run(*command, **options):
@@ -28,6 +33,7 @@ def test_an_installed_copy_generates_text(source, tmp_path):
     if source == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, project)
         (requirement,) = tmp_path.glob("infernel-*-py3-none-any.whl")
+        assert requirement.stat().st_size < 1_000_000
     else:
         for command in "init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test":
             run("git", *command.split(), cwd=project)
@@ -41,6 +47,7 @@ def test_an_installed_copy_generates_text(source, tmp_path):
         sys.executable, "-c", "from importlib.util import find_spec; print(find_spec('infernel').origin)", **options
     )
     assert found.startswith(str(site))
+    assert run(sys.executable, "-c", VLLM_ENTRY_POINTS, **options).split() == [str(site / "_infernel_vllm.py")] * 2
     assert "Paris" in run(site / "bin" / "infernel", "generate", "What is the capital of France?", **options)
 
 
