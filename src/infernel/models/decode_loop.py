@@ -89,7 +89,7 @@ class DecodeLoop:
     ) -> None:
         """`logits` follow the `lengths` tokens that are already in the cache.
 
-        `bitmask` limits the next tokens. Overwrite it between steps to follow a grammar.
+        `bitmask` limits the next tokens. It stays for 0.1.0's json_schema.py, which overwrites it between steps.
         """
         self.decoder, self.cache, self.sampling, self.bitmask = decoder, cache, sampling, bitmask
         self.logits, self._penalty = logits, penalty

@@ -60,7 +60,10 @@ class KvCache:
         return Batch(tokens, positions, self.slots(sequences, positions), self.block_table, seq_lens, query_starts)
 
     def tree_batch(self, tokens: list[list[int]], cached: list[int], tree: DraftTree) -> Batch:
-        """Like `batch`, for the nodes of draft trees. They are stored in node order, until `keep_path`."""
+        """Like `batch`, for the nodes of draft trees. They are stored in node order, until `keep_path`.
+
+        It stays for 0.1.0's speculative_decoding.py. `CachedSequence.score_tree` has taken its place.
+        """
         return replace(self.batch(tokens, cached), positions=tree.positions, tree_mask=tree.mask)
 
     def keep_path(self, batch: Batch, path: Tensor) -> None:
