@@ -1,7 +1,5 @@
 """The kernels of partitioned attention."""
 
-from dataclasses import dataclass
-
 import triton
 import triton.language as tl
 
@@ -12,25 +10,16 @@ from infernel.attention.paged.tuning import PagedConfig
 from infernel.attention.split_kv_kernel import store_result
 from infernel.attention.tile_device import QueryRows
 from infernel.compat._ops.partitioned import PARTITION_SIZE, PartitionedAttention
+from infernel.compat._ops.tuning import MERGE
 from infernel.device.paged_cache import Cache
 from infernel.device.pdl import await_inputs
 from infernel.device.softmax import LN_2, LOG2_E, LOWEST, absorb_parts, empty_state, normalised
 from infernel.device.strided import Heads, Vector, heads_of, load_at, vector_of
 from infernel.runtime.plan import Launch, Plan, ceil_div
 from infernel.runtime.target import Target
-from infernel.runtime.variants import Table, Variant
+from infernel.runtime.variants import Variant
 
 PARTITION = tl.constexpr(PARTITION_SIZE)
-
-
-@dataclass(frozen=True, kw_only=True)
-class MergeConfig:
-    partitions: int
-    """Loaded at once."""
-    num_warps: int
-
-
-MERGE = Table(sm_90=MergeConfig(partitions=16, num_warps=2))
 
 
 @triton.jit(do_not_specialize=["partitions", "table_row_stride", "capacity"])

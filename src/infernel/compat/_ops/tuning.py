@@ -24,3 +24,15 @@ class CosSinConfig:
 
 
 COS_SIN = Table(sm_90=CosSinConfig(tile_elements=1024, max_rows=32, scan_tile=32, num_warps=4))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeConfig:
+    """Of partitioned attention's second kernel."""
+
+    partitions: int
+    """Loaded at once."""
+    num_warps: int
+
+
+MERGE = Table(sm_90=MergeConfig(partitions=16, num_warps=2))
