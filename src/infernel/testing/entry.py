@@ -24,6 +24,10 @@ HOST = "host:"
 """Begins the case of one that times a run of eager calls on the host."""
 
 
+# For a sample's `dtypes`. They can be added up.
+BF16, FP16, FP32 = (torch.bfloat16,), (torch.float16,), (torch.float32,)
+
+
 class Tolerance(NamedTuple):
     absolute: float
     relative: float

@@ -10,9 +10,10 @@ from infernel.activation.gated import ACTIVATIONS
 from infernel.testing import peers
 from infernel.testing.entry import Benchmark
 from infernel.testing.ops.activation import joined_gates
+from infernel.testing.timing import Work
 
 
-def _peer(ops: Callable[[], Any], x: Tensor, out: Tensor, activation: str) -> Callable[[], Any]:
+def _peer(ops: Callable[[], Any], x: Tensor, out: Tensor, activation: str) -> Work:
     return partial(getattr(ops(), f"{activation}_and_mul"), out, x)
 
 

@@ -12,7 +12,7 @@ from infernel.testing.benchmarks import attention_peers
 from infernel.testing.entry import Arguments, Benchmark, Peer
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import paged_batch, partitioned_batch
-from infernel.testing.ops.cache import E4M3, VLLM_LAYOUT
+from infernel.testing.ops.cache import E4M3, HND, VLLM_LAYOUT
 
 FA3: dict[str, Peer] = {
     "FA3": attention_peers.paged_fa3,
@@ -75,7 +75,6 @@ def _with_int64_table(inputs: Inputs, **options: Any) -> Arguments:
 DECODE_CASES = {
     f"{batch} x {n}": [n] * batch for batch, n in ((1, 1024), (1, 32768), (16, 4096), (64, 4096), (256, 1024))
 }
-HND = ("HND", "HND")
 # The forms that the compatibility modules call. FA3 has no ALiBi.
 VARIANTS: dict[str, dict[str, Any]] = {
     "fp8": {"fp8": E4M3},

@@ -178,8 +178,7 @@ def cudnn(query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Te
 
     def run() -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True).transpose(
-                1, 2
-            )
+            out = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
+        return out.transpose(1, 2)
 
     return run

@@ -1,8 +1,6 @@
 """Benchmarks of the ops on attention states: the merge, and lightning attention."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -10,13 +8,14 @@ from infernel.testing import peers
 from infernel.testing.agreement import close
 from infernel.testing.entry import Benchmark
 from infernel.testing.ops.attention_states import lightning_step, two_results
+from infernel.testing.timing import Work
 
 
-def _sglang_merge(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor, out: Tensor, lse: Tensor) -> Callable[[], Any]:
+def _sglang_merge(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor, out: Tensor, lse: Tensor) -> Work:
     return partial(peers.sglang_ops().merge_state_v2.default, a, a_lse, b, b_lse, out, lse)
 
 
-def _vllm_merge(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor, out: Tensor, lse: Tensor) -> Callable[[], Any]:
+def _vllm_merge(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor, out: Tensor, lse: Tensor) -> Work:
     """Its logs are head-major."""
     merge = peers.vllm()._C.merge_attn_states
     a_lse, b_lse, lse = (logs.T.contiguous() for logs in (a_lse, b_lse, lse))

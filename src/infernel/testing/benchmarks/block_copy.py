@@ -1,8 +1,6 @@
 """Benchmarks of the block copies, on the GPU and to and from host memory."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +9,7 @@ from infernel.testing import peers
 from infernel.testing.agreement import equal
 from infernel.testing.entry import Arguments, Benchmark, Peer
 from infernel.testing.inputs import Inputs
+from infernel.testing.timing import Work
 
 
 def _forked_blocks(inputs: Inputs) -> Arguments:
@@ -38,7 +37,7 @@ def _transfer(inputs: Inputs, count: int, layers: int, item: int, host_side: str
 
 def _sglang(
     sources: list[Tensor], destinations: list[Tensor], source_ids: Tensor, destination_ids: Tensor, *, quota: int
-) -> Callable[[], Any]:
+) -> Work:
     """Since 0.1.9 it counts bytes, and takes tables of the layers' addresses."""
     ops, (_, layers, item) = peers.sglang_ops(), sources[0].shape
     pools = sources[0], destinations[0], sources[1], destinations[1]
@@ -50,9 +49,7 @@ def _sglang(
     return partial(ops.transfer_kv_all_layer, *tables.unbind(), *rest, layers, quota, 32)
 
 
-def _vllm(
-    sources: list[Tensor], destinations: list[Tensor], source_ids: Tensor, destination_ids: Tensor
-) -> Callable[[], Any]:
+def _vllm(sources: list[Tensor], destinations: list[Tensor], source_ids: Tensor, destination_ids: Tensor) -> Work:
     """One copy for each block. A graph hides what the host spends on queueing them."""
     swap, mapping = peers.vllm()._C_cache_ops.swap_blocks, torch.stack([source_ids, destination_ids], 1).cpu()
     size = sources[0][0].nbytes

@@ -1,8 +1,6 @@
 """Benchmarks of the cache writes, and of advancing a decode step."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,13 +8,22 @@ from torch import Tensor
 from infernel.testing import peers
 from infernel.testing.agreement import equal
 from infernel.testing.entry import Benchmark
-from infernel.testing.ops.cache import COLOSSAL_LAYOUT, VLLM_LAYOUT, cache_write, decode_step, table_write, whole_pages
+from infernel.testing.ops.cache import (
+    COLOSSAL_LAYOUT,
+    HND,
+    VLLM_LAYOUT,
+    cache_write,
+    decode_step,
+    table_write,
+    whole_pages,
+)
+from infernel.testing.timing import Work
 
 # Lengths whose last tokens fall on every offset of a page.
 LAST_TOKENS = [*range(1, 17)] * 512
 
 
-def _vllm_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> Callable[[], Any]:
+def _vllm_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> Work:
     ops, one = peers.vllm()._C_cache_ops, torch.ones((), device=key.device)
     if key_cache.ndim == 5:
         value_cache = value_cache.permute(0, 2, 3, 1)
@@ -34,7 +41,7 @@ BENCHMARKS = {
                 peers={"vLLM": _vllm_write},
                 agreement=equal("key_cache", "value_cache"),
             )
-            for label, layouts in (("", ("NHD", "NHD")), (", vLLM layout", VLLM_LAYOUT), (", HND", ("HND", "HND")))
+            for label, layouts in (("", ("NHD", "NHD")), (", vLLM layout", VLLM_LAYOUT), (", HND", HND))
             for tokens in (16, 8192)
         ),
         Benchmark(

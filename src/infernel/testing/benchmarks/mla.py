@@ -1,7 +1,6 @@
 """Benchmarks of MLA and its cache."""
 
 import importlib
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +16,7 @@ from infernel.testing.entry import Arguments, Benchmark
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.cache import E4M3
 from infernel.testing.ops.mla import mla_batch, new_rows, rows_to_gather
+from infernel.testing.timing import Work
 
 
 def flash_mla(
@@ -28,7 +28,7 @@ def flash_mla(
     scale: float,
     cache_scale: Tensor | None = None,
     **_: Tensor,
-) -> Callable[[], Any]:
+) -> Work:
     """For sequences with equally many queries. Its schedule, and the query in the cache's dtype, are not timed."""
     module = importlib.import_module("sgl_kernel.flash_mla")
     joined = torch.cat([query, rope_query], 2).unflatten(0, (len(seq_lens), -1)).to(cache.dtype)
@@ -66,12 +66,12 @@ def _scheduled_ahead(benchmark: Benchmark) -> Benchmark:
     return replace(benchmark, make=lambda inputs: benchmark.make(inputs) | {"schedule": AttentionSchedule()})
 
 
-def vllm_write(latent: Tensor, rope_key: Tensor, cache: Tensor, slots: Tensor) -> Callable[[], Any]:
+def vllm_write(latent: Tensor, rope_key: Tensor, cache: Tensor, slots: Tensor) -> Work:
     one = torch.ones((), device=cache.device)
     return partial(peers.vllm()._C_cache_ops.concat_and_cache_mla, latent, rope_key, cache, slots, "auto", one)
 
 
-def vllm_gather(cache: Tensor, block_table: Tensor, row_starts: Tensor, out: Tensor, **_: Any) -> Callable[[], Any]:
+def vllm_gather(cache: Tensor, block_table: Tensor, row_starts: Tensor, out: Tensor, **_: Any) -> Work:
     gather = peers.vllm()._C_cache_ops.cp_gather_cache
     return partial(gather, cache, out, block_table, row_starts, len(block_table), None)
 

@@ -1,6 +1,5 @@
 """Other libraries' routers, sorts and GEMMs, called with the native ops' arguments."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,8 +7,7 @@ import torch
 from torch import Tensor
 
 from infernel.testing import peers
-
-Work = Callable[[], Any]
+from infernel.testing.timing import Work
 
 
 def sglang_softmax(logits: Tensor, weights: Tensor, ids: Tensor, **_: Any) -> Work:

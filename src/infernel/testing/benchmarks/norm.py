@@ -1,8 +1,6 @@
 """Benchmarks of the norms."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -10,15 +8,16 @@ from infernel.testing import peers
 from infernel.testing.agreement import close
 from infernel.testing.entry import Benchmark, EagerCalls, Peer
 from infernel.testing.ops.norm import norm_rows, rows_with_residual
+from infernel.testing.timing import Work
 
 
-def _vllm(x: Tensor, weight: Tensor, out: Tensor, residual: Tensor | None = None) -> Callable[[], Any]:
+def _vllm(x: Tensor, weight: Tensor, out: Tensor, residual: Tensor | None = None) -> Work:
     if residual is None:
         return partial(peers.vllm()._C.rms_norm, out, x, weight, 1e-6)
     return partial(peers.vllm()._C.fused_add_rms_norm, x, residual, weight, 1e-6)
 
 
-def _sglang(x: Tensor, weight: Tensor, out: Tensor, residual: Tensor | None = None, *, pdl: bool) -> Callable[[], Any]:
+def _sglang(x: Tensor, weight: Tensor, out: Tensor, residual: Tensor | None = None, *, pdl: bool) -> Work:
     if residual is None:
         return partial(peers.sglang_ops().rmsnorm.default, out, x, weight, 1e-6, pdl)
     return partial(peers.sglang_ops().fused_add_rmsnorm.default, x, residual, weight, 1e-6, pdl)

@@ -1,8 +1,6 @@
 """Benchmarks of the number formats."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +9,7 @@ from infernel.testing import peers
 from infernel.testing.agreement import E4M3_STEP, close
 from infernel.testing.entry import Arguments, Benchmark
 from infernel.testing.inputs import Inputs
+from infernel.testing.timing import Work
 
 
 def _whole_cache(inputs: Inputs) -> Arguments:
@@ -18,7 +17,7 @@ def _whole_cache(inputs: Inputs) -> Arguments:
     return {"x": inputs.normal(2048, 16384), "dtype": out.dtype, "scale": 0.05, "out": out}
 
 
-def _vllm(x: Tensor, dtype: torch.dtype, scale: float, out: Tensor) -> Callable[[], Any]:
+def _vllm(x: Tensor, dtype: torch.dtype, scale: float, out: Tensor) -> Work:
     return partial(peers.vllm()._C_cache_ops.convert_fp8, out.view(torch.uint8), x, scale, "fp8")
 
 

@@ -1,6 +1,5 @@
 """Benchmarks of the quantizers, alone and fused, and of AWQ's dequantization."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,11 +11,12 @@ from infernel.testing import peers
 from infernel.testing.agreement import E4M3_STEP, INT8_STEP, ROUNDINGS, Agreement, equal
 from infernel.testing.entry import Arguments, Benchmark, Peer
 from infernel.testing.ops.quantizers import awq_weight, dense_rows, gated_rows, normed_rows, nvfp4_rows, whole_tensor
+from infernel.testing.timing import Work
 
 
 def sglang_quantizer(
     x: Tensor, out: Tensor, scales: Tensor, group_size: int | None = None, *, v2: bool = False, **_: Any
-) -> Callable[[], Any]:
+) -> Work:
     ops = peers.sglang_ops()
     if group_size is None:
         return partial(ops.sgl_per_token_quant_fp8.default, x, out, scales)
@@ -27,9 +27,7 @@ def sglang_quantizer(
     return partial(ops.sgl_per_token_group_quant_8bit.default, *arguments)
 
 
-def vllm_quantizer(
-    x: Tensor, out: Tensor, scales: Tensor, group_size: int | None = None, **_: Any
-) -> Callable[[], Any]:
+def vllm_quantizer(x: Tensor, out: Tensor, scales: Tensor, group_size: int | None = None, **_: Any) -> Work:
     ops = peers.vllm()._C
     if group_size is not None:
         return partial(ops.per_token_group_fp8_quant, x, out, scales, group_size, 1e-10, -448, 448, False, False, False)
@@ -37,12 +35,12 @@ def vllm_quantizer(
     return partial(op, out, x, scales, None)
 
 
-def vllm_per_tensor(x: Tensor, scale: Tensor, update_scale: bool, out: Tensor) -> Callable[[], Any]:
+def vllm_per_tensor(x: Tensor, scale: Tensor, update_scale: bool, out: Tensor) -> Work:
     ops = peers.vllm()._C
     return partial(ops.dynamic_scaled_fp8_quant if update_scale else ops.static_scaled_fp8_quant, out, x, scale)
 
 
-def _norm_then_quantize(x: Tensor, weight: Tensor, residual: Tensor | None, **outputs: Any) -> Callable[[], Any]:
+def _norm_then_quantize(x: Tensor, weight: Tensor, residual: Tensor | None, **outputs: Any) -> Work:
     ops = peers.sglang_ops()
     if residual is None:
         normed = torch.empty_like(x)
@@ -53,24 +51,22 @@ def _norm_then_quantize(x: Tensor, weight: Tensor, residual: Tensor | None, **ou
     return peers.chain(first, second)
 
 
-def _activate_then_quantize(x: Tensor, **outputs: Any) -> Callable[[], Any]:
+def _activate_then_quantize(x: Tensor, **outputs: Any) -> Work:
     activated = x.new_empty(outputs["out"].shape)
     first = partial(peers.sglang_ops().silu_and_mul.default, activated, x)
     second = sglang_quantizer(activated, **outputs)
     return peers.chain(first, second)
 
 
-def _vllm_norm(
-    x: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor, scales: Tensor, **_: Any
-) -> Callable[[], Any]:
+def _vllm_norm(x: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor, scales: Tensor, **_: Any) -> Work:
     return partial(peers.vllm()._C.rms_norm_dynamic_per_token_quant, out, x, weight, scales, 1e-6, None, residual)
 
 
-def _vllm_activation(x: Tensor, out: Tensor, scales: Tensor, group_size: int, **_: Any) -> Callable[[], Any]:
+def _vllm_activation(x: Tensor, out: Tensor, scales: Tensor, group_size: int, **_: Any) -> Work:
     return partial(peers.vllm()._C.silu_and_mul_per_block_quant, out, x, scales, group_size, None, False)
 
 
-def _sglang_awq(weight: Tensor, scales: Tensor, zeros: Tensor) -> Callable[[], Any]:
+def _sglang_awq(weight: Tensor, scales: Tensor, zeros: Tensor) -> Work:
     return partial(peers.sglang().awq_dequantize, weight, scales, zeros)
 
 

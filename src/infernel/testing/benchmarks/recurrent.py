@@ -1,10 +1,8 @@
 """Benchmarks of a gated-delta layer's ops at Qwen3.5's shape: the delta rule, the convolution and the gated norm."""
 
 import importlib
-from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +14,8 @@ from infernel.testing.entry import Arguments, Benchmark
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.norm import gated_heads
 from infernel.testing.ops.recurrent import Lengths, conv_batch, delta_batch
+from infernel.testing.timing import Work
 
-Work = Callable[[], Any]
 KEY_HEADS, HEADS, SIZE = 16, 32, 128
 CHANNELS = (2 * KEY_HEADS + HEADS) * SIZE
 TOKEN_BYTES, STATE_BYTES = 2 * (CHANNELS + HEADS * SIZE), 8 * HEADS * SIZE**2

@@ -13,7 +13,7 @@ from infernel.testing.agreement import E4M3_STEP, ROUNDINGS, Agreement, close
 from infernel.testing.benchmarks.cache import LAST_TOKENS
 from infernel.testing.entry import Arguments, Benchmark
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops.cache import COLOSSAL_LAYOUT, E4M3
+from infernel.testing.ops.cache import COLOSSAL_LAYOUT, E4M3, HND
 from infernel.testing.ops.rope import (
     angles_to_gather,
     out_of_place,
@@ -28,24 +28,23 @@ from infernel.testing.ops.rope import (
     with_qk_norm,
     with_sections,
 )
+from infernel.testing.timing import Work
 
 
-def _vllm(query: Tensor, key: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool) -> Callable[[], Any]:
+def _vllm(query: Tensor, key: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool) -> Work:
     return partial(peers.vllm()._C.rotary_embedding, positions, query, key, query.shape[2], cos_sin, not interleaved)
 
 
-def _sglang(query: Tensor, key: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool) -> Callable[[], Any]:
+def _sglang(query: Tensor, key: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool) -> Work:
     return partial(peers.sglang().rotary_embedding, positions, query, key, query.shape[2], cos_sin, not interleaved)
 
 
-def _flashinfer(query: Tensor, key: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool) -> Callable[[], Any]:
+def _flashinfer(query: Tensor, key: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool) -> Work:
     rotate = peers.flashinfer().rope.apply_rope_with_cos_sin_cache_inplace
     return partial(rotate, positions, query, key, query.shape[2], cos_sin.float(), not interleaved)
 
 
-def _vllm_two_calls(
-    value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, **rope: Any
-) -> Callable[[], Any]:
+def _vllm_two_calls(value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, **rope: Any) -> Work:
     rotate, one = _vllm(**rope), torch.ones((), device=value.device)
     write = peers.vllm()._C_cache_ops.reshape_and_cache_flash
     return peers.chain(rotate, partial(write, rope["key"], value, key_cache, value_cache, slots, "auto", one, one))
@@ -59,7 +58,7 @@ def _vllm_mrope(
     interleaved: bool,
     sections: Sequence[int],
     interleave_sections: bool,
-) -> Callable[[], Any]:
+) -> Work:
     """Its layer gathers the table's rows for the kernel."""
     rotate = import_module("vllm.model_executor.layers.rotary_embedding.mrope").triton_mrope
     settings = sections, query.shape[2], cos_sin.shape[1], interleave_sections, not interleaved
@@ -87,7 +86,7 @@ def _vllm_write(call: Arguments) -> Callable[[Tensor], None]:
     return lambda key: write(key, call["value"], *caches, *rest)
 
 
-def _vllm_qk_norm(**call: Any) -> Callable[[], Any]:
+def _vllm_qk_norm(**call: Any) -> Work:
     (tokens, heads, size), kv_heads = call["query"].shape, call["key"].shape[1]
     qkv = call["query"].as_strided((tokens, (heads + 2 * kv_heads) * size), (call["query"].stride(0), 1))
     weights = [call[name] + call["weight_offset"] for name in ("query_weight", "key_weight")]
@@ -96,7 +95,7 @@ def _vllm_qk_norm(**call: Any) -> Callable[[], Any]:
     return peers.chain(rotate, partial(_vllm_write(call), call["key"]))
 
 
-def _vllm_qwen3_5(**call: Any) -> Callable[[], Any]:
+def _vllm_qwen3_5(**call: Any) -> Work:
     """Its kernel also copies each head's gate, which lies after the query."""
     rotate = import_module("vllm.model_executor.layers.fused_qk_norm_rope").fused_qk_rmsnorm_rope_gate
     query, key, table, write = call["query"], call["key"], call["cos_sin"], _vllm_write(call)
@@ -203,7 +202,7 @@ BENCHMARKS = {
             for count, label, layouts in (
                 (16, "ColossalAI layout", COLOSSAL_LAYOUT),
                 (8192, "ColossalAI layout", COLOSSAL_LAYOUT),
-                (8192, "HND", ("HND", "HND")),
+                (8192, "HND", HND),
             )
         ),
         *(_qk_norm_benchmark("", tokens, (32, 4, 128), _QWEN3_WRITE) for tokens in (16, 8192)),

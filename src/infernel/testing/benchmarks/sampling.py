@@ -11,31 +11,32 @@ from infernel.testing import peers
 from infernel.testing.agreement import Agreement, Outcome, equal
 from infernel.testing.entry import Arguments, Benchmark, Peer
 from infernel.testing.ops.sampling import logits_batch, masked_logits, probs_batch
+from infernel.testing.timing import Work
 
 VOCABULARY = 128256
 SPREADS = {"peaked": 3.0, "flat": 0.1}
 
 
-def _flashinfer_renormalize(probs: Tensor, top_k: int | None = None, top_p: float | None = None) -> Callable[[], Any]:
+def _flashinfer_renormalize(probs: Tensor, top_k: int | None = None, top_p: float | None = None) -> Work:
     sampling = peers.flashinfer().sampling
     if top_k is None:
         return partial(sampling.top_p_renorm_probs, probs, top_p)
     return partial(sampling.top_k_renorm_probs, probs, top_k)
 
 
-def _flashinfer_sample_probs(probs: Tensor, seed: int, joint: bool = False, **filters: float) -> Callable[[], Any]:
+def _flashinfer_sample_probs(probs: Tensor, seed: int, joint: bool = False, **filters: float) -> Work:
     function = getattr(peers.flashinfer().sampling, f"{'_'.join(filters)}_sampling_from_probs")
     order = {"filter_apply_order": "joint"} if joint else {}
     return partial(function, probs, *filters.values(), **order, seed=seed, offset=0)
 
 
-def _flashinfer_sample(logits: Tensor, top_k: int, top_p: float, seed: int) -> Callable[[], Any]:
+def _flashinfer_sample(logits: Tensor, top_k: int, top_p: float, seed: int) -> Work:
     return partial(
         peers.flashinfer().sampling.top_k_top_p_sampling_from_logits, logits, top_k, top_p, seed=seed, offset=0
     )
 
 
-def _sglang_bitmask(logits: Tensor, bitmask: Tensor) -> Callable[[], Any]:
+def _sglang_bitmask(logits: Tensor, bitmask: Tensor) -> Work:
     return partial(peers.sglang().apply_token_bitmask_inplace_cuda, logits, bitmask)
 
 

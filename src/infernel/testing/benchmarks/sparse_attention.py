@@ -1,9 +1,7 @@
 """Benchmarks of sparse attention and its index."""
 
 import importlib
-from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +14,7 @@ from infernel.testing.agreement import Agreement, Outcome, row_difference
 from infernel.testing.entry import Arguments, Benchmark
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.sparse_attention import lines
+from infernel.testing.timing import Work
 
 # The benchmarks' prompt and heads, and each head's verticals, scattered slashes and local slashes.
 LENGTH, HEADS, LINES = 32768, 8, (1000, 32, 256)
@@ -29,7 +28,7 @@ def _into_buffers(inputs: Inputs) -> Arguments:
 
 def _sglang_index(
     verticals: Tensor, slashes: Tensor, query_lens: Tensor, seq_lens: Tensor, max_queries: int, out: SparseIndex
-) -> Callable[[], Any]:
+) -> Work:
     convert = peers.sglang_ops().convert_vertical_slash_indexes.default
     return partial(convert, *out, query_lens, seq_lens, verticals, slashes, max_queries, BLOCK_SIZE, BLOCK_SIZE, True)
 
@@ -59,7 +58,7 @@ def _long_prompt(inputs: Inputs) -> Arguments:
     return tensors | {"index": _long_index(inputs.device)}
 
 
-def _sglang_attention(query: Tensor, key: Tensor, value: Tensor, index: SparseIndex, out: Tensor) -> Callable[[], Any]:
+def _sglang_attention(query: Tensor, key: Tensor, value: Tensor, index: SparseIndex, out: Tensor) -> Work:
     attend = importlib.import_module("sgl_kernel.sparse_flash_attn").sparse_attn_func
     return partial(attend, query, key, value, *index, causal=True, out=out)
 

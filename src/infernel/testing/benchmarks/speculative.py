@@ -12,9 +12,10 @@ from infernel.testing.agreement import Agreement, equal
 from infernel.testing.benchmarks.sampling import VOCABULARY
 from infernel.testing.entry import Arguments, Benchmark
 from infernel.testing.ops.speculative import LINKS, USUAL, WIDE, greedy_walk, sampled_walk, segments, tree_to_build
+from infernel.testing.timing import Work
 
 
-def sglang_build(parents: Tensor, selected: Tensor, seq_lens: Tensor, top_k: int, **out: Tensor) -> Callable[[], Any]:
+def sglang_build(parents: Tensor, selected: Tensor, seq_lens: Tensor, top_k: int, **out: Tensor) -> Work:
     sizes = top_k, (parents.shape[1] - 1) // top_k + 1, selected.shape[1] + 1
     outputs = [out[name] for name in ("mask", "positions", *LINKS)]
     full_mask = 0
@@ -25,16 +26,16 @@ def _sglang_walk(arguments: Arguments, *more: str) -> list[Tensor]:
     return [arguments[name] for name in ("tokens", "path", "accepted", "candidates", *LINKS, *more)]
 
 
-def sglang_greedy(**arguments: Any) -> Callable[[], Any]:
+def sglang_greedy(**arguments: Any) -> Work:
     return partial(peers.sglang().verify_tree_greedy, *_sglang_walk(arguments, "target_tokens"))
 
 
-def sglang_sampling(threshold_single: float = 1.0, threshold_sum: float = 1.0, **arguments: Any) -> Callable[[], Any]:
+def sglang_sampling(threshold_single: float = 1.0, threshold_sum: float = 1.0, **arguments: Any) -> Work:
     tensors = _sglang_walk(arguments, "uniforms", "final_uniforms", "target_probs", "rejected_probs")
     return partial(peers.sglang().tree_speculative_sampling_target_only, *tensors, threshold_single, threshold_sum)
 
 
-def sglang_pack(flags: Tensor, starts: Tensor, out_starts: Tensor, out: Tensor) -> Callable[[], Any]:
+def sglang_pack(flags: Tensor, starts: Tensor, out_starts: Tensor, out: Tensor) -> Work:
     ends = torch.cat([out_starts, out_starts.new_tensor([len(out)])])
     return partial(peers.sglang().segment_packbits, flags, starts, ends, out, len(out_starts))
 

@@ -1,1 +1,1 @@
-"""The catalogue's entries, one module for each family."""
+"""The catalogue's entries: each op's samples and tolerances."""

@@ -11,11 +11,11 @@ from torch import Tensor
 from infernel import BlockSparsity, paged_attention, varlen_attention
 from infernel.cache.layout import by_slot
 from infernel.compat._ops.partitioned import PARTITION_SIZE, partitioned_attention
-from infernel.runtime.checks import FLOATS, WORDS
+from infernel.runtime.checks import WORDS
 from infernel.runtime.plan import ceil_div
-from infernel.testing.entry import Arguments, Entry, Sample, Tolerance
+from infernel.testing.entry import BF16, FP16, Arguments, Entry, Sample, Tolerance
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops.cache import E4M3, E4M3_FNUZ, E5M2, VLLM_LAYOUT
+from infernel.testing.ops.cache import E4M3, E4M3_FNUZ, E5M2, HND, VLLM_LAYOUT
 
 # The softmax weights are rounded to the values' dtype, which costs about two roundings of the result.
 TOLERANCES = {
@@ -142,8 +142,6 @@ def _sample(name: str, *arguments: Any, every_target: bool = False, **options: A
     return Sample(name, lambda inputs: paged_batch(inputs, *arguments, **options), every_target=every_target)
 
 
-HND = ("HND", "HND")
-
 ENTRIES = [
     Entry(
         "attention",
@@ -152,7 +150,7 @@ ENTRIES = [
         samples=[
             _sample("decode, ragged", [5, 700, 0, 64, 131], size=128),
             _sample("decode, one long sequence", [1100], heads=(3, 1), page_size=1),
-            _sample("decode, 71:1 heads", [77, 200], heads=(71, 1), size=72, page_size=48, layouts=("HND", "HND")),
+            _sample("decode, 71:1 heads", [77, 200], heads=(71, 1), size=72, page_size=48, layouts=HND),
             _sample(
                 "decode, vLLM layout, ALiBi", [13, 333, 64], layouts=VLLM_LAYOUT, size=80, per_head=["alibi_slopes"]
             ),
@@ -182,7 +180,7 @@ ENTRIES = [
             Sample(
                 "prefill, fp8 queries",
                 partial(paged_batch, lengths=[200, 9], queries=[40, 1], fp8=E4M3, fp8_query=True),
-                FLOATS[:2],
+                BF16 + FP16,
             ),
             Sample("odd tensors", _odd_tensors),
             Sample("draft trees", _draft_trees),

@@ -10,9 +10,10 @@ import torch
 from infernel.cache.step import advance_step
 from infernel.compat._ops.extended import write_cache
 from infernel.runtime.plan import ceil_div
-from infernel.testing.entry import EXACT, Arguments, Entry, Sample
+from infernel.testing.entry import BF16, EXACT, FP16, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
 
+HND = ("HND", "HND")
 VLLM_LAYOUT = ("SPLIT", "TRANSPOSED")
 COLOSSAL_LAYOUT = ("SPLIT", "HND")
 E4M3, E5M2, E4M3_FNUZ = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
@@ -107,22 +108,22 @@ ENTRIES = [
         EXACT,
         samples=[
             Sample("NHD", cache_write),
-            Sample("HND, page size 1", partial(cache_write, shape=(50, 1, 3, 80), layouts=("HND", "HND"))),
+            Sample("HND, page size 1", partial(cache_write, shape=(50, 1, 3, 80), layouts=HND)),
             Sample("SPLIT and TRANSPOSED", partial(cache_write, shape=(7, 8, 3, 120), layouts=VLLM_LAYOUT)),
             Sample("e4m3", partial(cache_write, layouts=VLLM_LAYOUT, fp8=E4M3), every_target=True),
             Sample("e5m2", partial(cache_write, layouts=("SPLIT", "HND"), fp8=E5M2)),
-            Sample("fnuz", partial(cache_write, fp8=E4M3_FNUZ), [torch.bfloat16]),
+            Sample("fnuz", partial(cache_write, fp8=E4M3_FNUZ), BF16),
             Sample("spare rows, odd head sizes, interleaved caches", _padded_batch),
             Sample("no tokens", partial(cache_write, tokens=0)),
             Sample("last tokens by table", partial(table_write, layouts=COLOSSAL_LAYOUT)),
-            Sample("prompts by table", partial(table_write, prompts=True, layouts=VLLM_LAYOUT), [torch.float16]),
+            Sample("prompts by table", partial(table_write, prompts=True, layouts=VLLM_LAYOUT), FP16),
             Sample("prompts by table, e5m2", partial(table_write, prompts=True, layouts=COLOSSAL_LAYOUT, fp8=E5M2)),
             Sample("prompts cut at a maximum length", _capped_prompts),
-            Sample("heads of 512", partial(cache_write, shape=(3, 8, 2, 512), layouts=("HND", "HND"), fp8=E4M3)),
+            Sample("heads of 512", partial(cache_write, shape=(3, 8, 2, 512), layouts=HND, fp8=E4M3)),
             Sample(
                 "a prefill's slots",
                 partial(whole_pages, blocks=65, heads=1, size=16, layouts=VLLM_LAYOUT),
-                [torch.float16],
+                FP16,
             ),
         ],
     ),
@@ -131,9 +132,9 @@ ENTRIES = [
         advance_step,
         EXACT,
         samples=[
-            Sample("padded", partial(decode_step, sequences=150, live=141), [torch.bfloat16]),
-            Sample("page size 5", partial(decode_step, sequences=40, live=40, page_size=5), [torch.bfloat16]),
-            Sample("only padding", partial(decode_step, sequences=3, live=0), [torch.bfloat16]),
+            Sample("padded", partial(decode_step, sequences=150, live=141), BF16),
+            Sample("page size 5", partial(decode_step, sequences=40, live=40, page_size=5), BF16),
+            Sample("only padding", partial(decode_step, sequences=3, live=0), BF16),
         ],
     ),
 ]

@@ -8,11 +8,11 @@ import torch
 from infernel.fused.ops import matmul_and_activation, matmul_and_rms_norm, matmul_and_rope
 from infernel.quant.absmax import E4M3
 from infernel.runtime.plan import ceil_div
-from infernel.testing.entry import ONE_ROUNDING, Arguments, Entry, Sample
+from infernel.testing.entry import BF16, FP16, ONE_ROUNDING, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.cache import VLLM_LAYOUT, cache_write
 from infernel.testing.ops.gemm import Shape, random_codes
-from infernel.testing.ops.quantizers import BF16, FP16, ONE_STEP, random_bits
+from infernel.testing.ops.quantizers import ONE_STEP, random_bits
 
 HALVES = FP16 + BF16
 

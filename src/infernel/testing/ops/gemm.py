@@ -14,9 +14,9 @@ from infernel.gemm.weight_only import awq_matmul, gptq_matmul
 from infernel.quant.absmax import E4M3, E4M3_FNUZ
 from infernel.quant.packing import swizzle_scales, swizzled_shape
 from infernel.runtime.plan import ceil_div
-from infernel.testing.entry import Arguments, Entry, Sample, Tolerance
+from infernel.testing.entry import BF16, FP16, FP32, Arguments, Entry, Sample, Tolerance
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops.quantizers import BF16, FP16, FP32, awq_weight, random_bits
+from infernel.testing.ops.quantizers import awq_weight, random_bits
 
 Shape = tuple[int, int, int]
 """M, N and K."""

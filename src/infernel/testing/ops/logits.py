@@ -7,9 +7,9 @@ import torch
 from infernel.runtime.plan import ceil_div
 from infernel.sampling.logprobs import top_logprobs
 from infernel.sampling.process import LISTS, process_logits
-from infernel.testing.entry import Arguments, Entry, Sample
+from infernel.testing.entry import BF16, FP16, FP32, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops.sampling import BF16, FP16, FP32, LOGPROBS, random_bitmask
+from infernel.testing.ops.sampling import LOGPROBS, random_bitmask
 
 
 def token_list(inputs: Inputs, kind: str, lens: list[int], longest: int, width: int) -> Arguments:

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from infernel.attention.mla.cache import gather_mla_cache, write_mla_cache
 from infernel.compat._ops.extended import mla_attention
-from infernel.runtime.checks import FLOATS, FP8
-from infernel.testing.entry import EXACT, Arguments, Entry, Sample
+from infernel.runtime.checks import FP8
+from infernel.testing.entry import BF16, EXACT, FP16, FP32, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import TOLERANCES, paged_batch
 from infernel.testing.ops.cache import E4M3, E4M3_FNUZ, E5M2
 
 DEEPSEEK = 512, 64
-BF16, FP16, FP32 = ([dtype] for dtype in FLOATS)
 
 
 def int8_codes(inputs: Inputs, *shape: int) -> Tensor:
@@ -77,7 +76,7 @@ def _odd_tensors(inputs: Inputs, codes: torch.dtype | None = None) -> Arguments:
 
 
 def _sample(
-    name: str, dtypes: list[torch.dtype], *arguments: Any, every_target: bool = False, **options: Any
+    name: str, dtypes: Sequence[torch.dtype], *arguments: Any, every_target: bool = False, **options: Any
 ) -> Sample:
     """Few dtypes for each, because these kernels are slow to compile."""
     return Sample(name, lambda inputs: mla_batch(inputs, *arguments, **options), dtypes, every_target)

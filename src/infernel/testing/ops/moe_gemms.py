@@ -13,11 +13,11 @@ from infernel import fused_moe, grouped_matmul, grouped_nvfp4_matmul, grouped_qu
 from infernel.moe.nvfp4 import scales_shape
 from infernel.quant.absmax import E4M3, E4M3_FNUZ
 from infernel.runtime.plan import ceil_div
-from infernel.testing.entry import EXACT, Arguments, Entry, Sample, Tolerance
+from infernel.testing.entry import BF16, EXACT, FP16, FP32, Arguments, Entry, Sample, Tolerance
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.gemm import TOLERANCES, nvfp4_scales, random_codes
 from infernel.testing.ops.moe_routing import random_ids
-from infernel.testing.ops.quantizers import BF16, FP16, FP32, random_bits
+from infernel.testing.ops.quantizers import random_bits
 
 # The activation is rounded, and in bf16 each expert's result, so a last place may differ besides the sum's own.
 LAYER_TOLERANCES = {

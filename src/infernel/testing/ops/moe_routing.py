@@ -8,9 +8,8 @@ from torch import Tensor
 
 from infernel import combine_rows, gather_rows, route_tokens, sort_by_expert
 from infernel.quant.absmax import E4M3
-from infernel.testing.entry import EXACT, ONE_ROUNDING, Arguments, Entry, Sample
+from infernel.testing.entry import BF16, EXACT, FP32, ONE_ROUNDING, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops.quantizers import BF16, FP32
 
 DEEPSEEK: Arguments = {"scoring": "sigmoid", "renormalize": True, "groups": 8, "top_groups": 4}
 

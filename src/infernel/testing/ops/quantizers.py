@@ -13,10 +13,9 @@ from infernel.quant.fused import gated_activation_and_quantize, rms_norm_and_qua
 from infernel.quant.nvfp4 import quantize_nvfp4
 from infernel.quant.packing import swizzled_shape
 from infernel.quant.per_tensor import quantize_per_tensor
-from infernel.testing.entry import EXACT, ONE_ROUNDING, Arguments, Entry, Sample, Tolerance
+from infernel.testing.entry import BF16, EXACT, FP16, FP32, ONE_ROUNDING, Arguments, Entry, Sample, Tolerance
 from infernel.testing.inputs import Inputs
 
-BF16, FP16, FP32 = [torch.bfloat16], [torch.float16], [torch.float32]
 # What is quantized differs in its last bits, so a code on a boundary may fall to either side.
 ONE_STEP = {
     **ONE_ROUNDING,

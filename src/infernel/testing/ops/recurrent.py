@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from infernel import causal_conv1d, gated_delta_rule
-from infernel.testing.entry import ONE_ROUNDING, Arguments, Entry, Sample, Tolerance
+from infernel.testing.entry import BF16, ONE_ROUNDING, Arguments, Entry, Sample, Tolerance
 from infernel.testing.inputs import Inputs
 
 Lengths = int | Sequence[int]
 """The sequences' lengths, or the number of a decode step's."""
 
-BF16 = (torch.bfloat16,)
 # An fp32 state has the errors of the 16-bit products that made it. `tests/ops/test_recurrent.py` is stricter.
 DELTA_TOLERANCES = {
     torch.float16: Tolerance(5e-4, 2**-9),

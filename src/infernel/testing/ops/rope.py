@@ -8,9 +8,9 @@ import torch
 
 from infernel.compat._ops.cos_sin import gather_cos_sin
 from infernel.compat._ops.extended import apply_rope, rope_and_write_cache
-from infernel.testing.entry import EXACT, ONE_ROUNDING, Arguments, Entry, Sample, Tolerance
+from infernel.testing.entry import BF16, EXACT, ONE_ROUNDING, Arguments, Entry, Sample, Tolerance
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops.cache import COLOSSAL_LAYOUT, E4M3, E5M2, VLLM_LAYOUT, cache_write, table_write
+from infernel.testing.ops.cache import COLOSSAL_LAYOUT, E4M3, E5M2, HND, VLLM_LAYOUT, cache_write, table_write
 
 
 def rotation(
@@ -148,20 +148,18 @@ ENTRIES = [
             Sample("GPT-J on slices of wider heads", _latent_slices),
             Sample("no key", lambda inputs: rotation(inputs) | {"key": None}),
             Sample("no tokens", partial(rotation, tokens=0)),
-            Sample("offsets", partial(with_offsets, heads=(8, 4), interleaved=True), [torch.bfloat16]),
-            Sample("Phi, just short", partial(phi_rotation, size=96), [torch.bfloat16]),
-            Sample("Phi, just long", partial(phi_rotation, size=96, excess=1), [torch.bfloat16]),
-            Sample("Phi, switched on", partial(phi_rotation, size=96, long_offset=[True]), [torch.bfloat16]),
-            Sample(
-                "Phi, an offset for each token", partial(phi_rotation, size=96, long_offset=range(13)), [torch.bfloat16]
-            ),
+            Sample("offsets", partial(with_offsets, heads=(8, 4), interleaved=True), BF16),
+            Sample("Phi, just short", partial(phi_rotation, size=96), BF16),
+            Sample("Phi, just long", partial(phi_rotation, size=96, excess=1), BF16),
+            Sample("Phi, switched on", partial(phi_rotation, size=96, long_offset=[True]), BF16),
+            Sample("Phi, an offset for each token", partial(phi_rotation, size=96, long_offset=range(13)), BF16),
             Sample("per-token cos and sin", partial(per_token_angles, size=72)),
             Sample("layer norm", with_key_norm),
             Sample("layer norm, GPT-J, partial", partial(with_key_norm, size=80, rotary_size=22, interleaved=True)),
             Sample("layer norm, out of place", partial(out_of_place, make=with_key_norm, size=120, rotary_size=32)),
             Sample("out of place, partial", partial(out_of_place, size=80, rotary_size=36, interleaved=True)),
-            Sample("heads of 512", partial(rotation, heads=(4, 1), size=512), [torch.bfloat16]),
-            Sample("M-RoPE", partial(with_sections, sections=(16, 24, 24), size=128), [torch.bfloat16]),
+            Sample("heads of 512", partial(rotation, heads=(4, 1), size=512), BF16),
+            Sample("M-RoPE", partial(with_sections, sections=(16, 24, 24), size=128), BF16),
             Sample("M-RoPE, four axes, GPT-J", partial(with_sections, sections=(3, 0, 9, 6), interleaved=True)),
             Sample("QK norm, partial", partial(with_qk_norm, size=80, rotary_size=36)),
             Sample("QK norm, GPT-J", partial(with_qk_norm, size=72, interleaved=True, weight_offset=1.0)),
@@ -179,10 +177,10 @@ ENTRIES = [
             ),
             Sample(
                 "GPT-J, e4m3",
-                partial(rotated_write, rotary_size=32, interleaved=True, layouts=("HND", "HND"), fp8=E4M3),
+                partial(rotated_write, rotary_size=32, interleaved=True, layouts=HND, fp8=E4M3),
             ),
             Sample("per-token cos and sin, by table", partial(rotated_table_write, layouts=COLOSSAL_LAYOUT)),
-            Sample("heads of 512", partial(rotated_write, heads=4, shape=(3, 8, 2, 512)), [torch.bfloat16]),
+            Sample("heads of 512", partial(rotated_write, heads=4, shape=(3, 8, 2, 512)), BF16),
             Sample("QK norm", partial(with_qk_norm, make=rotated_write, shape=(7, 16, 3, 128))),
             Sample("QK norm, interleaved M-RoPE, e4m3", partial(qwen3_5_write, shape=(3, 8, 2, 256), fp8=E4M3)),
         ],

@@ -10,10 +10,9 @@ from infernel.runtime.plan import ceil_div
 from infernel.sampling.bitmask import apply_token_bitmask
 from infernel.sampling.renormalize import renormalize_probs
 from infernel.sampling.sample import sample, sample_probs
-from infernel.testing.entry import EXACT, ONE_ROUNDING, Arguments, Entry, Sample, Tolerance
+from infernel.testing.entry import BF16, EXACT, FP16, FP32, ONE_ROUNDING, Arguments, Entry, Sample, Tolerance
 from infernel.testing.inputs import Inputs
 
-FP32, BF16, FP16 = (torch.float32,), (torch.bfloat16,), (torch.float16,)
 # Most probabilities are below any useful absolute tolerance, and a wrongly kept token must not pass.
 RELATIVE = {dtype: Tolerance(1e-30, tolerance.relative) for dtype, tolerance in ONE_ROUNDING.items()}
 LOGPROBS = {torch.float32: Tolerance(1e-5, 1e-5)}

@@ -10,10 +10,9 @@ from infernel.attention.sparse.index import BLOCK_SIZE, SparseIndex
 from infernel.attention.sparse.op import sparse_attention
 from infernel.compat._ops.extended import vertical_slash_index
 from infernel.runtime.plan import ceil_div
-from infernel.testing.entry import EXACT, Arguments, Entry, Sample
+from infernel.testing.entry import BF16, EXACT, FP16, FP32, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import TOLERANCES
-from infernel.testing.ops.mla import BF16, FP16, FP32
 
 
 def lines(
@@ -89,7 +88,7 @@ def sparse_batch(
     return arguments | options
 
 
-def _sample(name: str, dtypes: list[torch.dtype], *arguments: Any, **options: Any) -> Sample:
+def _sample(name: str, dtypes: Sequence[torch.dtype], *arguments: Any, **options: Any) -> Sample:
     return Sample(name, lambda inputs: sparse_batch(inputs, *arguments, **options), dtypes)
 
 

@@ -11,9 +11,9 @@ from infernel.runtime.backend import use_backend
 from infernel.runtime.plan import ceil_div
 from infernel.speculative.tree import build_tree
 from infernel.speculative.verify import verify_tree_greedy, verify_tree_sampling
-from infernel.testing.entry import EXACT, Arguments, Entry, Sample
+from infernel.testing.entry import EXACT, FP32, Arguments, Entry, Sample
 from infernel.testing.inputs import Inputs
-from infernel.testing.ops.sampling import FP32, random_probs
+from infernel.testing.ops.sampling import random_probs
 
 Shape = tuple[int, int, int]
 """Depth, top-k and nodes."""
