@@ -182,6 +182,20 @@ def test_a_crash_costs_only_the_peer_or_the_row():
     assert not row.error
 
 
+def process_id(announce):
+    return os.getpid()
+
+
+@pytest.mark.skipif(not hasattr(os, "waitid"), reason="it waits for a forked worker's end")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_worker_that_dies_between_rows_is_replaced():
+    with closing(Worker(start_method="fork")) as worker:
+        first = worker.run(process_id)
+        os.kill(first, signal.SIGKILL)
+        os.waitid(os.P_PID, first, os.WEXITED | os.WNOWAIT)
+        assert worker.run(process_id) != first
+
+
 def test_a_window_lowers_the_floor():
     position = torch.arange(50)
     distance = position[:, None] - position

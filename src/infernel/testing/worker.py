@@ -26,7 +26,8 @@ class Worker:
         self._process: Any = None
 
     def run(self, task: Callable[[Announce], Result]) -> Result:
-        if self._process is None:
+        if self._process is None or not self._process.is_alive():
+            self.close()
             self._pipe, far_end = self._context.Pipe()
             self._process = self._context.Process(target=_serve, args=(far_end,), daemon=True)
             self._process.start()
