@@ -1,15 +1,14 @@
 import json
 import os
-import runpy
 import signal
 import sys
 import time
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
+from tables import benchmark_tables, family_table
 from typer.testing import CliRunner
 
 from infernel import route_tokens, sort_by_expert
@@ -26,7 +25,6 @@ from infernel.testing.timing import Ceilings
 from infernel.testing.worker import Worker
 
 CPU = torch.device("cpu")
-BUILD = runpy.run_path(Path(__file__).parent.parent / "docs/build.py")
 
 
 def infernel(*arguments):
@@ -226,11 +224,11 @@ def test_the_means_are_by_family_and_leave_out_stand_ins():
         Row("attention", "attend", "d", 1, peers={"two calls": 50}, stand_in=True),
         Row("attention", "attend", "e", 1, peers={"x": 50}, error="under the floor"),
     )
-    assert BUILD["family_table"](results).splitlines()[2:] == [
+    assert family_table(results).splitlines()[2:] == [
         "| attention | 2 | 1.00 | 0.25 | 1 | 0.25 | 0.25 | `attend`, serving: b |",
         "| sampling | 1 | 9.00 | 9.00 |  |  |  | `sample`, a |",
     ]
-    tables = BUILD["benchmark_tables"](results)
+    tables = benchmark_tables(results)
     assert all(text in tables for text in ("two calls (stand-in)", "y, `out differs`", "e: `under the floor`"))
 
 
