@@ -17,6 +17,7 @@ from infernel.testing.inputs import Inputs
 ARCHES = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
 # Benchmarks of this size reach the largest tiles and their Gluon kernels. The serving ones would only add shapes.
 LARGE_FLOPS = 5e10
+TENSOR_MEMORY_COLUMNS = 512
 # Their ops are not in the catalogue. `comm/test_all_reduce_kernel.py` and `compat/moe_layers.py` compile them.
 COMPILED_ELSEWHERE = {
     "infernel.comm.reduce_kernel.all_reduce_kernel",
@@ -92,6 +93,7 @@ def compile_catalogue(arch, names):
             print(entry.name, name, flush=True)
             for kernel in compile_for(gpu, work):
                 assert kernel.metadata.shared <= gpu.shared_memory, f"{kernel.metadata.shared} bytes of shared memory"
+                assert (getattr(kernel.metadata, "tmem_size", 0) or 0) <= TENSOR_MEMORY_COLUMNS
                 assert not unused_barriers(kernel.asm["ttgir"]), "see make_pipeline"
                 compiled += 1
         return compiled

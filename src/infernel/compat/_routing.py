@@ -16,7 +16,7 @@ def route_by_softmax(topk_weights: Tensor, ids: Tensor, places: Tensor, gating_o
     check_tensor("gating_output", logits, None, ["tokens", "experts"])
     top_k, experts = topk_weights.shape[1], logits.shape[1]
     require(0 < top_k <= experts, "topk_weights", f"have from 1 to {experts} columns", top_k)
-    run_route(logits, None, topk_weights, ids, places, top_k, "softmax", False, 1.0, 1, 1, 0, 1.0)
+    run_route(logits, None, topk_weights, ids, places, top_k, "softmax", False, 1.0, 1, 1, 0, 1.0, None)
 
 
 def align_blocks(

@@ -31,6 +31,7 @@ def route_tokens(
     groups: int = 1,
     top_groups: int = 1,
     shared_experts: int = 0,
+    padding: Tensor | None = None,
     weights: Tensor | None = None,
     ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -50,6 +51,7 @@ def route_tokens(
         bias: `[experts]`. It steers the choice, and never reaches a weight.
         groups: Splits the experts evenly, in order. A group of one expert ranks by that expert.
         shared_experts: Appends this many columns, with the ids `experts`, `experts + 1`, ... and the weight 1.
+        padding: bool `[tokens]`. Where it is True every id is -1, so that the token wakes no expert.
         weights: fp32 `[tokens, top_k + shared_experts]`. Allocated if absent.
         ids: Integers of that shape. Allocated as int32 if absent.
     """
@@ -60,7 +62,7 @@ def route_tokens(
         weights = logits.new_empty(shape, dtype=torch.float32) if weights is None else weights
         ids = logits.new_empty(shape, dtype=torch.int32) if ids is None else ids
     options = scoring, renormalize, scale, groups, top_groups, shared_experts
-    run_route(logits, bias, weights, ids, None, top_k, *options, 1.0)
+    run_route(logits, bias, weights, ids, None, top_k, *options, 1.0, padding)
     return weights, ids
 
 
@@ -103,6 +105,7 @@ class RouteTokens(Call):
     top_groups: int
     shared_experts: int
     shared_weight: float
+    padding: Tensor | None = None
 
     variants = ("infernel.moe.route_kernel:PORTABLE",)
     writes = ("weights", "ids", "places")
@@ -111,6 +114,7 @@ class RouteTokens(Call):
         check_tensor("logits", self.logits, FLOATS, ["tokens", "experts"])
         tokens, experts = self.logits.shape
         check_tensor("bias", self.bias, FLOATS, [experts])
+        check_tensor("padding", self.padding, torch.bool, [tokens])
         check_choice("scoring", self.scoring, ("softmax", "sigmoid"))
         check_counts(self.top_k, self.shared_experts)
         check_expert_count("logits", experts)
@@ -143,6 +147,8 @@ class RouteTokens(Call):
         self.weights[:, : self.top_k], self.ids[:, : self.top_k] = weights * self.scale, ids
         self.weights[:, self.top_k :] = self.shared_weight
         self.ids[:, self.top_k :] = experts + torch.arange(self.shared_experts, device=ids.device)
+        if self.padding is not None:
+            self.ids.masked_fill_(self.padding[:, None], -1)
         if self.places is not None:
             self.places.copy_(torch.arange(self.ids.numel(), device=ids.device).view(self.ids.shape[1], tokens).T)
 

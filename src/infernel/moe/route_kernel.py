@@ -86,6 +86,7 @@ def _keep_best_groups(keys: tl.tensor, ROUTER: tl.constexpr) -> tl.tensor:
 def route_kernel(
     logits: Rows,
     bias: Vector,
+    padding: Vector,
     weights: Rows,
     ids: Rows,
     places: Rows,
@@ -100,6 +101,8 @@ def route_kernel(
     release_and_await(PDL)
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     is_token = (token < token_count)[:, None]
+    if padding is not None:
+        is_padding = load_at(padding, token[:, None], is_token)
     lane = tl.arange(0, ROUTER.group_lanes * ROUTER.member_lanes)
     if ROUTER.group_lanes == 1 or ROUTER.group_size == ROUTER.member_lanes:
         expert = lane
@@ -155,6 +158,8 @@ def route_kernel(
     shares = tl.where(is_routed, shares * scale, shared_weight)
     mask = is_token & (choice < ROUTER.top_k + ROUTER.shared_experts)[None, :]
     tl.store(row_pointers(weights, token, choice), shares, mask)
+    if padding is not None:
+        chosen = tl.where(is_padding, -1, chosen)
     tl.store(row_pointers(ids, token, choice), chosen, mask)
     if places is not None:
         tl.store(row_pointers(places, token, choice), choice[None, :] * token_count + token[:, None], mask)
@@ -183,6 +188,7 @@ def _plan(call: RouteTokens, target: Target, config: RouteConfig) -> Plan:
     arguments = {
         **{name: rows_of(getattr(call, name)) for name in ("logits", "weights", "ids", "places")},
         "bias": vector_of(call.bias),
+        "padding": vector_of(call.padding),
         "token_count": tokens,
         "scale": call.scale,
         "shared_weight": call.shared_weight,

@@ -73,9 +73,8 @@ def moe_fused_gate(
     check_counts(routed, num_fused_shared_experts)
     weights, ids = _gate_outputs(input_tensor, bias, num_expert_group, topk_group, topk)
     shared = num_fused_shared_experts, 1 / routed_scaling_factor if routed_scaling_factor > 0 else 1.0
-    run_route(
-        input_tensor, bias, weights, ids, None, routed, "sigmoid", True, 1.0, num_expert_group, topk_group, *shared
-    )
+    options = "sigmoid", True, 1.0, num_expert_group, topk_group
+    run_route(input_tensor, bias, weights, ids, None, routed, *options, *shared, None)
     return [weights, ids]
 
 

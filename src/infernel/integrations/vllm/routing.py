@@ -65,10 +65,9 @@ class Router(FusedMoERouter):
     ) -> tuple[Tensor, Tensor]:
         if self.why_stock:
             return super()._compute_routing(hidden_states, router_logits, indices_type, **options)
-        weights, ids = infernel.route_tokens(router_logits, self.top_k, **_options(self))
         # The tokens that pad a batch to its graph's size would each wake more experts.
-        if ids.shape[0] > 1 and (is_padding := get_moe_padding_mask(ids.shape[0])) is not None:
-            ids.masked_fill_(is_padding[:, None], -1)
+        padding = get_moe_padding_mask(router_logits.shape[0])
+        weights, ids = infernel.route_tokens(router_logits, self.top_k, padding=padding, **_options(self))
         # In a rehearsal they hold garbage, which stock's experts would follow.
         return weights, ids.zero_() if is_rehearsing() else ids
 

@@ -33,6 +33,10 @@ def _degenerate_rows(inputs: Inputs, **options: Any) -> Arguments:
     return {"logits": logits, "top_k": 8, **options}
 
 
+def _padded_routing(inputs: Inputs) -> Arguments:
+    return routing(inputs, 37, 128, 8, shared_experts=1, padding=(inputs.normal(74) > 0.5)[::2])
+
+
 def _route_views(inputs: Inputs) -> Arguments:
     return {
         "logits": inputs.normal(7, 51).T,
@@ -99,6 +103,7 @@ ENTRIES = [
             Sample("groups", partial(biased_routing, tokens=3, experts=256, top_k=8, shared_experts=2, scale=2.5)),
             Sample("groups of 20", partial(biased_routing, tokens=4, experts=120, top_k=6, groups=6, top_groups=2)),
             Sample("groups of one, views", _route_views),
+            Sample("padding", _padded_routing, BF16),
             Sample("NaN and ties", _degenerate_rows, FP32),
             Sample("NaN and ties in groups", partial(_degenerate_rows, **DEEPSEEK), BF16),
             Sample("several warps", partial(routing, tokens=2, experts=1100, top_k=11), FP32),
