@@ -7,6 +7,7 @@ from processes import run_python
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+DOWNLOADS = re.compile("load_model|from_pretrained")
 
 
 def test_the_generated_pages_are_current():
@@ -17,7 +18,7 @@ def test_the_generated_pages_are_current():
 @pytest.mark.parametrize(
     "code",
     [
-        pytest.param(code, id=f"{page.stem}-{index}", marks=[pytest.mark.network] if "load_model" in code else [])
+        pytest.param(code, id=f"{page.stem}-{index}", marks=[pytest.mark.network] if DOWNLOADS.search(code) else [])
         for page in PAGES
         for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     ],
