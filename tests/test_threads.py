@@ -102,3 +102,31 @@ def test_a_kernel_that_is_being_loaded_is_waited_for(monkeypatch):
         function = kernel.function
         was_used.set()
     assert function == "loaded"
+
+
+def test_a_kernel_whose_load_failed_is_loaded_again(monkeypatch):
+    compiling = pytest.importorskip("infernel.runtime.compiling")
+    from triton.compiler import compiler
+
+    answers = iter([RuntimeError("out of memory"), ("module", "function", 32, 0, 1024)])
+
+    def load_binary(*arguments):
+        if isinstance(answer := next(answers), Exception):
+            raise answer
+        return answer
+
+    gpu = SimpleNamespace(get_current_device=int, launcher_cls=lambda *_: print, get_current_target=lambda: metadata)
+    gpu.utils, metadata = SimpleNamespace(load_binary=load_binary), SimpleNamespace(shared=0, num_warps=4, warp_size=32)
+    monkeypatch.setattr(compiler, "driver", SimpleNamespace(active=gpu))
+    monkeypatch.setattr(compiler, "max_shared_mem", lambda device: 1024)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    kernel = object.__new__(compiler.CompiledKernel)
+    vars(kernel).update(
+        dict.fromkeys(["src", "kernel", "name", "hash", "metadata_group", "module", "function", "_run"])
+    )
+    kernel.metadata = metadata
+    with pytest.raises(RuntimeError, match="out of memory"):
+        compiling.load_kernel(kernel, torch.device("cuda", 0))
+    compiling.load_kernel(kernel, torch.device("cuda", 0))
+    assert kernel.function == "function"
+    kernel.module = None  # Triton would unload it.

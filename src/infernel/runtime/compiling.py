@@ -59,3 +59,5 @@ def load_kernel(kernel: Any, device: torch.device) -> None:
     if device.type == "cuda":
         with _loading.setdefault(kernel.hash, Lock()), torch.cuda.device(device):
             _ = kernel.run
+            if kernel.function is None:  # An earlier load failed, as when memory is short, and Triton tries only once.
+                kernel._init_handles()
