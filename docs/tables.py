@@ -89,10 +89,14 @@ def all_reduce_table(results: dict) -> str:
     return text
 
 
+def milliseconds(us: float) -> str:
+    return f"{us / 1e3:#.3g}" if us < 1e5 else f"{us / 1e3:.0f}"
+
+
 def engine_table(results: dict) -> str:
     text = "| Model | Measure | Stock, ms | infernel, ms | Stock / infernel |\n|---|---|--:|--:|--:|\n"
     for row in results["rows"]:
-        times = ["" if us is None else f"{us / 1e3:#.3g}".rstrip(".") for us in (row["peer_us"], row["us"])]
+        times = map(milliseconds, (row["peer_us"], row["us"]))
         gain = f"{ratio(row):.2f}" if row["peer"] == STOCK else ""
         text += f"| {' | '.join([row['op'], row['case'], *times, gain])} |\n"
     return text
