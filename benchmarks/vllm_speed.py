@@ -7,8 +7,8 @@ own: with empty caches, and then with those that the first start left. The secon
 
 - A decode step, from the difference between a short and a long answer to prompts that are in the prefix cache.
 - The first token after a prompt of 8 times the context.
-- 256 requests at once, greedy, with prompts of up to 1.5 times the context and answers of up to half of it: the time
-  for an output token, and in a second run, which streams, the 99th percentile of the time between a request's tokens.
+- 256 requests at once, with prompts of up to 1.5 times the context and answers of up to half of it: the time for an
+  output token, greedy and with top-p, and while streaming the 99th percentile of the time between a request's tokens.
 """
 
 import argparse
@@ -45,13 +45,13 @@ class Traffic:
     def prompt(self, length: int) -> dict[str, Any]:
         return {"prompt_token_ids": self.draw.choices(self.vocabulary, k=length)}
 
-    def greedy(self, tokens: int, **options: Any) -> Any:
+    def settings(self, tokens: int, **options: Any) -> Any:
         from vllm import SamplingParams
 
-        return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options)
+        return SamplingParams(max_tokens=tokens, ignore_eos=True, detokenize=False, **{"temperature": 0} | options)
 
-    def generate(self, prompts: list[dict[str, Any]], lengths: list[int]) -> float:
-        settings, start = [*map(self.greedy, lengths)], time.perf_counter()
+    def generate(self, prompts: list[dict[str, Any]], lengths: list[int], **options: Any) -> float:
+        settings, start = [self.settings(length, **options) for length in lengths], time.perf_counter()
         outputs = self.llm.generate(prompts, settings, use_tqdm=False)
         seconds = time.perf_counter() - start
         if [len(item.outputs[0].token_ids) for item in outputs] != lengths:
@@ -74,21 +74,23 @@ class Traffic:
         prompts = [self.prompt(between(context // 16, 3 * context // 2)) for _ in requests]
         return prompts, [between(context // 32, context // 2) for _ in requests]
 
-    def mixed_token(self) -> float:
-        # Stock compiles some kernels on their first use, which is not to be timed. Triton tells multiples of 16 apart.
+    def meet_every_size(self) -> None:
+        """Stock compiles some kernels on first use, which is not to be timed. Triton tells multiples of 16 apart."""
         for length in sorted({n * 2**power // 4 for n in (4, 5, 6) for power in range(self.context.bit_length() + 2)}):
             self.generate([self.prompt(length)], [1])
             self.generate([self.prompt(length + 1)], [1])
-        self.generate([self.prompt(self.context // 16) for _ in range(64)], [1 + i // 4 for i in range(64)])
+
+    def mixed_token(self, **options: Any) -> float:
+        self.generate([self.prompt(self.context // 16) for _ in range(64)], [1 + i // 4 for i in range(64)], **options)
         prompts, lengths = self.mixed()
-        return self.generate(prompts, lengths) / sum(lengths)
+        return self.generate(prompts, lengths, **options) / sum(lengths)
 
     def slow_gap(self) -> float:
         from vllm.sampling_params import RequestOutputKind
 
         engine, latest, gaps = self.llm.llm_engine, {}, []
         for index, (prompt, length) in enumerate(zip(*self.mixed(), strict=True)):
-            engine.add_request(f"stream {index}", prompt, self.greedy(length, output_kind=RequestOutputKind.DELTA))
+            engine.add_request(f"stream {index}", prompt, self.settings(length, output_kind=RequestOutputKind.DELTA))
         while engine.has_unfinished_requests():
             requests, now = [item.request_id for item in engine.step()], time.perf_counter()
             gaps += [now - latest[request] for request in requests if request in latest]
@@ -99,7 +101,9 @@ class Traffic:
         for batch in BATCHES:
             yield f"step at batch {batch}", self.decode_step(batch)
         yield f"first token after {8 * self.context}", self.first_token()
+        self.meet_every_size()
         yield f"a token of {MIXED_REQUESTS} mixed requests", self.mixed_token()
+        yield f"a token of {MIXED_REQUESTS} mixed requests, top-p", self.mixed_token(temperature=0.8, top_p=0.95)
         yield "99th percentile between tokens", self.slow_gap()
 
 

@@ -47,6 +47,25 @@ def test_the_logits_that_are_drawn_from_are_stocks(requests, served_model, monke
     torch.testing.assert_close(*zip(*steps, strict=True))
 
 
+def test_a_pure_decodes_shortcut_gives_what_stocks_steps_would(served_model, monkeypatch):
+    from vllm.v1.worker.gpu.sample.sampler import Sampler
+
+    from infernel.integrations.vllm.sampler import InfernelSampler
+
+    ours, steps, is_shortcut = InfernelSampler.__call__, [], []
+
+    def comparing(self, logits, batch):
+        outputs = ours(self, logits, batch), Sampler.__call__(self, logits, batch)
+        steps.append([(item.sampled_token_ids, item.num_sampled, item.num_rejected) for item in outputs])
+        is_shortcut.append(outputs[0].num_sampled.data_ptr() == self.ones.data_ptr())
+        return outputs[0]
+
+    monkeypatch.setattr(InfernelSampler, "__call__", comparing)
+    generate(served_model[0], tokens=6, temperature=1.5, seed=5, logprobs=None, **PENALTIES)
+    assert set(is_shortcut) == {False, True}
+    torch.testing.assert_close(*zip(*steps, strict=True))
+
+
 def test_min_p_alone_is_applied_in_the_draw(served_model):
     llm, model = served_model
     probs = (model(torch.tensor(PROMPTS[:1])).logits[0, -1] / 2).softmax(0)

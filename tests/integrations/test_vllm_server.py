@@ -89,6 +89,18 @@ def test_without_the_variable_nothing_of_ours_is_imported():
     assert run.stdout.splitlines()[-1] == "{'_infernel_vllm'}"
 
 
+def test_a_front_end_gets_our_ops_without_importing_the_compiler():
+    """A graph from the compile cache needs the ops, and is loaded with no fusion."""
+    names = "linear_and_norm linear_and_activation norm_and_quantize activation_and_quantize rope_and_write"
+    program = f"""{LOAD}
+import sys, torch
+assert all(hasattr(torch.ops.vllm, "infernel_" + name) for name in {names.split()})
+assert "vllm.compilation.backends" not in sys.modules
+"""
+    run = python(program, INFERNEL_VLLM="1")
+    assert run.returncode == 0, run.stderr
+
+
 def test_an_unknown_family_is_an_error_that_lists_the_known_ones():
     run = python(LOAD, INFERNEL_VLLM="1", INFERNEL_VLLM_FAMILIES="norm,atention")
     assert run.returncode

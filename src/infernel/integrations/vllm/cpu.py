@@ -25,6 +25,7 @@ class InfernelCpuPlatform(InfernelPlatform, CpuPlatform):
 
     @classmethod
     def get_pass_manager_cls(cls) -> str:
+        super().get_pass_manager_cls()
         return f"{__package__}.passes.CpuPassManager"
 
     @classmethod

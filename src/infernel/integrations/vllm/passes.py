@@ -6,6 +6,7 @@ pattern, and says whether it matched. They run in the graph's order, so each see
 
 from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -174,6 +175,7 @@ def fuse(module: GraphModule, is_write_eager: bool) -> Counter[str]:
     return counts
 
 
+@cache
 def register() -> None:
     """vLLM has no hook for the whole graph."""
     stock = backends.split_graph

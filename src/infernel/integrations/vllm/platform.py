@@ -10,7 +10,7 @@ from typing import Any
 
 import infernel
 from infernel.integrations.vllm.families import chosen_families
-from infernel.integrations.vllm.start import logger
+from infernel.integrations.vllm.start import fitting, logger, register_in_worker
 
 IR_OPS = {"norm": ("rms_norm", "fused_add_rms_norm"), "rope": ("rotary_embedding", "rotary_embedding_query_only")}
 
@@ -75,6 +75,21 @@ class InfernelPlatform:
         if "mla" in chosen_families() and not MlaPrefill.validate_configuration(None, mla_selector_config):
             return MlaPrefill
         return cls._stock().get_mla_prefill_backend_cls(mla_selector_config)
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """vLLM calls it in every worker, before the model is built."""
+        register_in_worker()
+        cls._stock().register_triton_kernel_overrides()
+
+    @classmethod
+    def get_pass_manager_cls(cls) -> str:
+        """vLLM asks as it begins to compile. Its compiler imports FlashInfer, for seconds that a front end can save."""
+        with fitting():
+            from infernel.integrations.vllm import passes
+
+            passes.register()
+        return cls._stock().get_pass_manager_cls()
 
     @classmethod
     def get_moe_backends(cls) -> dict[str, Any]:

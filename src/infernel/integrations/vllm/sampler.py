@@ -10,6 +10,7 @@ from vllm.config.model import PROCESSED_LOGPROBS_MODES
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext
 from vllm.v1.worker.gpu.sample.min_p import apply_min_p
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 import infernel
@@ -30,6 +31,8 @@ class InfernelSampler(Sampler):
         """It takes over the other's state, which the runner has already handed round."""
         self.__dict__.update(vars(stock))
         self.hides_logprobs = False
+        self.ones = torch.ones(self.req_states.max_num_reqs, dtype=torch.int32, device=self.req_states.device)
+        self.zeros = torch.zeros_like(self.ones)
 
     def get_logprobs_dims(self, idx_mapping_np: Any) -> Any:
         return None if self.hides_logprobs else super().get_logprobs_dims(idx_mapping_np)
@@ -38,15 +41,25 @@ class InfernelSampler(Sampler):
         count, named_tokens = self.get_logprobs_dims(input_batch.idx_mapping_np) or (None, 0)
         if count is not None and (count > MAX_LOGPROBS or named_tokens or self.logprobs_mode != "raw_logprobs"):
             return super().__call__(logits, input_batch)
-        self.hides_logprobs = True
-        try:
-            output = super().__call__(logits, input_batch)
-        finally:
-            self.hides_logprobs = False
+        output = self._without_logprobs(logits, input_batch)
         if count is None:
             return output
         scores = infernel.top_logprobs(logits, output.sampled_token_ids.view(-1), count)
         return replace(output, logprobs_tensors=LogprobsTensors(*scores))
+
+    def _without_logprobs(self, logits: Tensor, batch: Any) -> SamplerOutput:
+        """In a pure decode each row yields a token, which saves stock's four launches. Small models wait for those."""
+        count, has_extras = batch.num_reqs, self.compute_nans or self.trace_replay_state is not None
+        if batch.num_tokens == count and not (batch.has_prefill or has_extras):
+            requests = batch.expanded_idx_mapping, batch.idx_mapping, batch.idx_mapping_np
+            tokens = batch.positions[:count], batch.input_ids[:count], batch.expanded_local_pos
+            sampled, _ = self.sample(logits, *requests, *tokens, batch.seq_lens_cpu_upper_bound.numpy())
+            return SamplerOutput(sampled.view(-1, 1), None, None, self.ones[:count], self.zeros[:count])
+        self.hides_logprobs = True
+        try:
+            return super().__call__(logits, batch)
+        finally:
+            self.hides_logprobs = False
 
     def sample(
         self,

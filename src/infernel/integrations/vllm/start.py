@@ -1,6 +1,8 @@
 """What each of vLLM's processes does first."""
 
 import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
 from multiprocessing import parent_process
@@ -10,9 +12,9 @@ import infernel
 from infernel.integrations.vllm.families import FAMILIES, chosen_families, hooks
 
 TESTED_RELEASES = ("0.35",)
+TESTED = f"infernel {infernel.__version__} was tested with vLLM {' and '.join(TESTED_RELEASES)}"
 # vLLM calls our overrides of these, so importing our modules would not notice that one has gone.
 HOOKS = (
-    "vllm.compilation.backends:split_graph",
     "vllm.platforms.interface:Platform.apply_config_platform_defaults",
     "vllm.platforms.interface:Platform.get_attn_backend_cls",
     "vllm.platforms.interface:Platform.get_default_ir_op_priority",
@@ -25,8 +27,11 @@ HOOKS = (
     "vllm.model_executor.layers.fused_moe.router.base_router:BaseRouter._compute_routing",
     "vllm.model_executor.layers.quantization.mxfp4:GptOssMxfp4Config._make_moe_method",
     "vllm.v1.attention.backend:MLAAttentionImpl.forward_mqa",
-    "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention._forward_core",
+    "vllm.platforms.interface:Platform.register_triton_kernel_overrides",
 )
+# Importing these asks the GPU driver, after which a front end could not fork its engine.
+WORKER_HOOKS = ("vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention._forward_core",)
+WORKER_FAMILIES = ("recurrent",)
 
 # vLLM's handler prints only its own loggers.
 logger = logging.getLogger("vllm.infernel")
@@ -41,28 +46,46 @@ def choose_platform() -> str | None:
     return None if found else f"{__package__}.cpu.InfernelCpuPlatform"
 
 
+@contextmanager
+def fitting() -> Iterator[None]:
+    """Around code that takes hold of vLLM's interfaces."""
+    try:
+        yield
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise RuntimeError(
+            f"vLLM {metadata.version('vllm')} does not fit INFERNEL_VLLM=1 ({error}). {TESTED}"
+        ) from error
+
+
+def _register(needed: Iterable[str], families: Sequence[str], chosen: list[str]) -> None:
+    for hook in needed:
+        resolve_name(hook)
+    for family, register in hooks("register", [*families]).items():
+        if family in chosen:
+            register()
+
+
+@cache
+def register_in_worker() -> None:
+    chosen = chosen_families()
+    with fitting():
+        _register(WORKER_HOOKS, WORKER_FAMILIES, chosen)
+
+
 @cache
 def register_families() -> None:
     families, release = chosen_families(), metadata.version("vllm")
-    tested = f"infernel {infernel.__version__} was tested with vLLM {' and '.join(TESTED_RELEASES)}"
-    try:
+    with fitting():
         from vllm import envs
         from vllm.platforms import current_platform
 
-        for hook in HOOKS:
-            resolve_name(hook)
-        hooks("describe", FAMILIES)
-        for register in hooks("register", families).values():
-            register()
-        resolve_name(f"{__package__}.passes:register")()
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise RuntimeError(f"vLLM {release} does not fit INFERNEL_VLLM=1 ({error}). {tested}") from error
+        _register(HOOKS, [name for name in FAMILIES if name not in WORKER_FAMILIES], families)
     if not getattr(type(current_platform), "is_infernel", False):
         raise RuntimeError(
             f"INFERNEL_VLLM=1 needs an NVIDIA GPU and infernel's platform plugin, but vLLM chose"
             f" {type(current_platform).__name__}. If VLLM_PLUGINS is set, add infernel to it"
         )
     if ".".join(release.split(".")[:2]) not in TESTED_RELEASES and parent_process() is None:
-        logger.warning("vLLM %s is untested: %s. Compare its answers with stock's first.", release, tested)
+        logger.warning("vLLM %s is untested: %s. Compare its answers with stock's first.", release, TESTED)
     if envs.VLLM_BATCH_INVARIANT:
         infernel.set_mode(batch_invariant=True)
