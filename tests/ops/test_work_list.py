@@ -116,6 +116,14 @@ def test_decodes_are_spread_among_a_chunks_tiles(kernel_device):
         assert 0.15 < sum(tile.sequence > 0 for tile in tiles[first : first + PROGRAMS]) / PROGRAMS < 0.85
 
 
+def test_a_chunk_beside_a_much_longer_decode_is_split_but_not_as_finely(kernel_device):
+    """At the decode's length it would take 8 splits, and all the scratch."""
+    tiles, _ = listed([(210, 10000), (1, 40000), (1, 9000)], kernel_device)
+    splits = {tile.sequence: tile.splits for tile in tiles}
+    assert 1 < splits[0] <= 4
+    assert splits[1] >= 16
+
+
 def test_a_batch_that_fills_the_gpu_evenly_is_not_split(kernel_device):
     for batch in [(64, 8192)] * 16, [(2048, 2048)]:
         assert {tile.splits for tile in listed(batch, kernel_device)[0]} == {1}

@@ -56,12 +56,13 @@ def four_sums(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.
 def longest_split(
     demand: Demand, share: tl.tensor, is_mixed: tl.tensor, SIZE: tl.constexpr, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    """The cost above which a tile is split.
+    """For each sequence, the steps above which its tiles are split.
 
     A batch takes each program's `share` of the work, or the waves of its longest tiles if that is more. This tries
     every number of splits for those.
     """
-    worst = tl.maximum(tl.max(demand.longest), 0.1)
+    worst, worst_wide = tl.split(tl.max(tl.join(demand.longest, tl.where(demand.is_narrow, 0.0, demand.longest)), 0))
+    worst = tl.maximum(worst, 0.1)
     # A causal sequence's tiles lengthen evenly, so only some are within a quarter of the longest.
     fraction = (demand.longest - 0.75 * worst + 0.5) / (demand.longest - demand.shortest + 0.5)
     tiles = tl.ceil(demand.tiles * tl.minimum(tl.maximum(fraction, 0.0), 1.0))
@@ -88,17 +89,20 @@ def longest_split(
     time = tl.where((choice == 0) | (fits & (splits * CONFIG.min_split <= worst)), time, float("inf"))
     # Positive floats are ordered as their bits are, and the choice rides in the lowest.
     best = tl.min(time.to(tl.int32, bitcast=True) // CONFIG.max_splits * CONFIG.max_splits + choice)
-    return worst / (best % CONFIG.max_splits + 1)
+    longest = worst / (best % CONFIG.max_splits + 1)
+    # Cut as finely as a long decode, a prompt's chunk would flood scratch, or not fit it and stay whole.
+    coarse = tl.where(worst_wide < 0.75 * worst, CONFIG.coarse_share * share + CONFIG.coarse_extra, 0.0)
+    # In integers, so that every copy that the compiler makes agrees. The nudge keeps a whole number from rounding up.
+    wide = tl.ceil(tl.maximum(longest, coarse) - 0.01).to(tl.int32)
+    narrow = tl.ceil(longest / CONFIG.narrow_step - 0.01).to(tl.int32)
+    return tl.maximum(tl.where(demand.is_narrow, narrow, wide), 1)
 
 
 @triton.jit
 def allot_splits(
-    demand: Demand, longest: tl.tensor, SPEC: tl.constexpr, SIZE: tl.constexpr, CONFIG: tl.constexpr
+    demand: Demand, most_steps: tl.tensor, SPEC: tl.constexpr, SIZE: tl.constexpr, CONFIG: tl.constexpr
 ) -> tl.tuple:
     """For each sequence: its tiles' splits, and the parts (above bit 32) and scratch rows of the sequences before."""
-    # In integers, so that every copy that the compiler makes agrees. The nudge keeps a whole number from rounding up.
-    wide, narrow = tl.ceil(longest - 0.01).to(tl.int32), tl.ceil(longest / CONFIG.narrow_step - 0.01).to(tl.int32)
-    most_steps = tl.maximum(tl.where(demand.is_narrow, narrow, wide), 1)
     splits = (demand.steps + most_steps - 1) // most_steps
     if SPEC.segment is None:
         splits = tl.minimum(splits, CONFIG.max_splits)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infernel.attention.scheduler_device import Batch, divide_batch, locate, tile_extent
+from infernel.attention.scheduler_device import Batch, divide_batch, lay_out, piece_at, tile_extent
 from infernel.attention.tile_device import QueryRows, Spec, tokens_and_heads
 from infernel.attention.tuning import SPLIT_MERGE, ListConfig, PortableConfig
 from infernel.attention.work_list_device import FIELDS, PART_COUNT, TILE_COUNTER, load_work_tile
@@ -105,8 +105,14 @@ class Parts(NamedTuple):
     scratch: tl.tensor
     first: tl.tensor
     stride: tl.tensor
-    """In rows of scratch. So is `first`."""
+    detour: tl.tensor
+    """By which the first part lies further on. Like the two above, it is in rows of scratch."""
     count: tl.tensor
+
+
+@triton.jit
+def _row_of(parts: Parts, part: tl.tensor) -> tl.tensor:
+    return parts.first + part * parts.stride + tl.where(part == 0, parts.detour, 0)
 
 
 @triton.jit
@@ -124,8 +130,7 @@ def _merge_rows(
     for first in range(0, parts.count, CONFIG.splits_at_once):
         loaded: tl.tuple = ()
         for part in tl.static_range(CONFIG.splits_at_once):
-            place = parts.first + (first + part) * parts.stride + row
-            maxes, sums, results = scratch_pointers(parts.scratch, place, SPEC, ROWS)
+            maxes, sums, results = scratch_pointers(parts.scratch, _row_of(parts, first + part) + row, SPEC, ROWS)
             mask = is_row & (first + part < parts.count)
             result = tl.load(results[:, None] + column[None, :], mask[:, None], 0.0)
             loaded += ((tl.load(maxes, mask, LOWEST), tl.load(sums, mask, 0.0), result),)
@@ -147,7 +152,7 @@ def _merge_line(
 ) -> SoftmaxState:
     """Some columns of one row, from all splits at once."""
     part = tl.arange(0, PARTS)[:, None]
-    maxes, sums, results = scratch_pointers(parts.scratch, parts.first + part * parts.stride + row[None, :], SPEC, ROWS)
+    maxes, sums, results = scratch_pointers(parts.scratch, _row_of(parts, part) + row[None, :], SPEC, ROWS)
     mask = part < parts.count
     lines = tl.load(results[:, :, None] + column[None, None, :], mask[:, :, None], 0.0)
     return absorb_parts(state, tl.load(maxes, mask, LOWEST), tl.load(sums, mask, 0.0), lines, 1.0)
@@ -160,13 +165,14 @@ def _merge_share(
     sinks: Vector,
     parts: Parts,
     tile: tl.tuple,
-    split: tl.tensor,
+    share: tl.tensor,
+    shares: tl.tensor,
     SPEC: tl.constexpr,
     ROWS: tl.constexpr,
     CONFIG: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
-    """The programs of a tile's splits share out some columns of its rows, and each merges all splits of its share.
+    """Programs share out some columns of a tile's rows, and each merges all splits of its share.
 
     Latency limits it, so it goes by rows or by lines, whichever takes fewer trips to memory. Only the first keeps the
     order that batch invariance needs.
@@ -174,15 +180,15 @@ def _merge_share(
     LINES: tl.constexpr = SHAPE.columns // SHAPE.line
     first_row, first_pair, last_pair, group = tile
     rows, origin = last_pair - first_pair, tl.program_id(1) * SHAPE.columns
-    if SPEC.segment is None and parts.count * parts.count > CONFIG.splits_at_once * LINES * rows:
-        for line in range(split, rows * LINES, parts.count):
+    if SPEC.segment is None and parts.count * shares > CONFIG.splits_at_once * LINES * rows:
+        for line in range(share, rows * LINES, shares):
             row, start = line // LINES + tl.arange(0, 1), origin + line % LINES * SHAPE.line
             token, head = tokens_and_heads(first_row, first_pair + row, group, SPEC)
             one = sink_state(sinks, head, row < rows, SHAPE.line)
             one = _merge_line(one, parts, row, start + tl.arange(0, SHAPE.line), SHAPE.parts, SPEC, ROWS)
             store_result(out, lse, token, head, row < rows, one, start, SPEC)
     else:
-        for lead in range(split * CONFIG.rows_at_once, rows, parts.count * CONFIG.rows_at_once):
+        for lead in range(share * CONFIG.rows_at_once, rows, shares * CONFIG.rows_at_once):
             some, column = lead + tl.arange(0, CONFIG.rows_at_once), origin + tl.arange(0, SHAPE.columns)
             tokens, heads = tokens_and_heads(first_row, first_pair + some, group, SPEC)
             state = sink_state(sinks, heads, some < rows, SHAPE.columns)
@@ -206,17 +212,25 @@ def merge_splits_kernel(
     SHAPE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program finds its split as the attention kernel did, and merges that split's share. Latency limits it."""
+    """One program finds the tile that opens its span, and merges a share of that. Latency limits it."""
     item, group = tl.program_id(0) // SPEC.groups, tl.program_id(0) % SPEC.groups
     # The lengths may be read early: the attention kernel had waited for them before it let this one start.
-    sequence, tile, split, splits = locate(seq_lens, query_starts, first, count, item, SPEC, SCHEDULE)
-    first_row, _, first_pair, last_pair = tile_extent(seq_lens, query_starts, sequence, tile, SPEC)
+    line = lay_out(seq_lens, query_starts, first, count, SPEC, SCHEDULE)
+    place = item * line.span
+    piece = piece_at(line, first, place, place + line.span)
+    first_row, _, first_pair, last_pair = tile_extent(seq_lens, query_starts, piece.sequence, piece.tile, SPEC)
+    # The spans before this one that the tile opens, and whether it begins within the one before those.
+    share, within, shares = piece.low, tl.zeros_like(item), piece.width
+    if line.span > 1:
+        share, within = piece.low // line.span, (piece.low % line.span > 0).to(tl.int32)
+        shares = share + tl.cdiv(piece.width - piece.low, line.span)
     release_and_await(PDL)
-    if splits > 1:
+    if shares + within > 1:
         stride = tl.full((), SPEC.groups * SPEC.block_m, tl.int32)
-        parts = Parts(scratch, tl.program_id(0) * SPEC.block_m - split * stride, stride, splits)
+        lead = tl.program_id(0) * SPEC.block_m - (share + within) * stride
+        parts = Parts(scratch, lead, stride, within * SCHEDULE.spans * stride, shares + within)
         extent = first_row, first_pair, last_pair, group
-        _merge_share(out, lse, sinks, parts, extent, split, SPEC, SCHEDULE.scratch_rows, CONFIG, SHAPE)
+        _merge_share(out, lse, sinks, parts, extent, share, shares, SPEC, SCHEDULE.scratch_rows, CONFIG, SHAPE)
 
 
 @triton.jit
@@ -242,9 +256,9 @@ def merge_listed_splits_kernel(
         work = load_work_tile(work_list, number, SIZE)
         number = tl.load(work_list + FIELDS + index + tl.num_programs(0), index + tl.num_programs(0) < count, 0)
         rows = work.last_pair - work.first_pair
-        parts = Parts(scratch, work.part - work.split * rows, rows, work.splits)
+        parts = Parts(scratch, work.part - work.split * rows, rows, 0, work.splits)
         extent = work.first_row, work.first_pair, work.last_pair, work.group
-        _merge_share(out, lse, sinks, parts, extent, work.split, SPEC, SIZE.scratch_rows, CONFIG, SHAPE)
+        _merge_share(out, lse, sinks, parts, extent, work.split, work.splits, SPEC, SIZE.scratch_rows, CONFIG, SHAPE)
 
 
 @dataclass(frozen=True)
@@ -277,13 +291,13 @@ def merge_listed(
 def plan_split_kv(
     kernel: Any, inputs: dict[str, Any], call: Batch, spec: Spec, config: PortableConfig, target: Target
 ) -> Plan:
-    """Runs `kernel`, whose programs find their own tiles, with one for each that there can be. Then the merge."""
+    """Runs `kernel`, whose programs find their own work, and then the merge."""
     launches = []
-    for shared, max_tiles in divide_batch(call, spec, config, target):
-        slots, merged = shared["SCHEDULE"].slots, shared | {"sinks": inputs.get("sinks")}
-        merge = _merge_launch(merge_splits_kernel, slots * spec.groups, min(slots, config.max_splits), merged, target)
+    for shared, programs in divide_batch(call, spec, config, target):
+        spans, merged = shared["SCHEDULE"].spans, shared | {"sinks": inputs.get("sinks")}
+        merge = _merge_launch(merge_splits_kernel, spans * spec.groups, min(spans, config.max_splits), merged, target)
         launches += [
-            Launch(kernel, (max_tiles,), shared | inputs, config.num_warps, config.num_stages, config.options),
+            Launch(kernel, (programs,), shared | inputs, config.num_warps, config.num_stages, config.options),
             # With small heads an SM has room for three programs, and an early start would give some SMs all three.
             replace(merge, releases_early=spec.key_columns >= 128),
         ]

@@ -29,6 +29,9 @@ class ListConfig:
     """Then no tile takes more than this part of a program's time,"""
     mixed_length: float = 30.0
     """unless that time is shorter than this."""
+    coarse_share: float = 0.75
+    coarse_extra: float = 3.0
+    """Beside a longer narrow tile, wide ones are split no finer than that part of a program's time, plus this."""
     section_waves: int = 2
     """The tiles for each program in a section of heads."""
     burst: int = 32
@@ -43,6 +46,23 @@ class ListConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StreamConfig:
+    """When and how a decode takes stream-K. Costs are in steps of the main loop."""
+
+    more_per_sm: int = 0
+    """Programs that are resident beyond `programs_per_sm`."""
+    share: float = 0.97
+    """Of the resident ones. The grid's surplus programs pass through the other places in the meantime."""
+    min_steps: int = 4
+    """On average, for each tile and for each program. At least 2."""
+    piece_cost: int = 1
+    """Of starting a tile. At most 1."""
+    cost: int = 1
+    margin: int = 16
+    """It must save that cost, and one part in so many."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class PortableConfig:
     block_m: int
     """(Token, query head) pairs to a program."""
@@ -52,6 +72,7 @@ class PortableConfig:
     num_stages: int
     programs_per_sm: int = 1
     """Splitting aims at this many programs, all resident at once."""
+    stream: StreamConfig = StreamConfig()
     max_registers: int | None = None
     min_split: int = 128
     """Where programs find their own tiles, no split is made shorter than this many keys."""

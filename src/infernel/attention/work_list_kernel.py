@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from infernel.attention.limits import MAX_KEYS
-from infernel.attention.scheduler_device import Batch, describe, even_runs, key_range, keys_of_split, most_tiles
+from infernel.attention.scheduler_device import Batch, describe, even_runs, key_range, keys_between, most_tiles
 from infernel.attention.split_cost_device import allot_splits, demand_of, four_sums, longest_split
 from infernel.attention.tile_device import Spec
 from infernel.attention.tuning import ListConfig
@@ -161,7 +161,7 @@ def _store_own_tiles(
         last_pair = tl.minimum(first_pair + SPEC.block_m, pairs)
         start, end = key_range(length - queries, first_pair, last_pair, length, capacity - origin, SPEC)
         if SPEC.segment is None:
-            start, end = keys_of_split(start, end, split, splits, SPEC)
+            start, end = keys_between(start, end, split, split + 1, splits, SPEC)
         elif splits > 1:
             # From the last segment to the first, as a program that takes them all walks them.
             lowest = key_range(length - queries, 0, 1, length, capacity, SPEC)[0] // SPEC.segment

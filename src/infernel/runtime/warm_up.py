@@ -60,8 +60,10 @@ class _Rehearsal(DryRun):
         from infernel.runtime.launcher import Launcher
         from infernel.runtime.template import Template
 
-        for found in Launcher(Template(call, target), device).find(tensors_in(vars(call).values())):
+        template = Template(call, target)
+        for found in Launcher(template, device).find(tensors_in(vars(call).values())):
             if isinstance(found, Missing) and found.key not in self.pending:
                 # Triton 3.6 runs a C compiler as it loads a kernel, so that is shared out too.
                 self.pending[found.key] = self.pool.submit(lambda item: load_kernel(build(item), device), found)
-        return NOT_RUN
+        # A call that passes the template's guards needs the same kernels, and so no plan.
+        return Prepared(NOT_RUN.run, lambda numbers: None if template.numbers_for(numbers) is None else NOT_RUN.run)

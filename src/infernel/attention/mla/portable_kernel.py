@@ -12,7 +12,17 @@ from infernel.attention.mla.op import MlaAttention
 from infernel.attention.mla.pairs_device import load_pairs, split_pairs
 from infernel.attention.mla.spec import spec_of
 from infernel.attention.mla.tuning import PORTABLE_TUNING
-from infernel.attention.scheduler_device import keys_of_split, locate, mean_queries, prefetch_metadata, tile_extent
+from infernel.attention.scheduler_device import (
+    Piece,
+    keys_of_piece,
+    lay_out,
+    mean_queries,
+    own_span,
+    piece_at,
+    prefetch_metadata,
+    scratch_row,
+    tile_extent,
+)
 from infernel.attention.split_kv_kernel import plan_split_kv, store_split
 from infernel.attention.tile_device import QueryRows, fp16_factors, load_block_ids, locate_keys
 from infernel.attention.tuning import MIN_DOT, PortableConfig
@@ -157,6 +167,66 @@ def _attend_codes(
     return SoftmaxState(row_max, row_sum, tl.interleave(acc_even, acc_odd))
 
 
+@triton.jit
+def _attend(
+    query: Heads,
+    rope_query: Heads,
+    query_scales: Heads,
+    cache: Pages,
+    rope_cache: Pages,
+    slot_scales: Axes,
+    cache_scale: tl.tuple,
+    scale: tl.tensor,
+    rows: QueryRows,
+    keys: tl.tuple,
+    limits: tl.tuple,
+    DTYPE: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> SoftmaxState:
+    """DTYPE is that of the GEMMs with an 8-bit cache."""
+    latent_tile = _load_query(query, rows, SPEC.value_size, SPEC.value_columns)
+    rope_tile = _load_query(rope_query, rows, SPEC.rope_size, SPEC.key_columns)
+    gain = tl.full((SPEC.block_m,), scale, tl.float32) * LOG2_E
+    if SPEC.codes is None:
+        state = _attend_floats(latent_tile, rope_tile, gain, limits, cache, rope_cache, keys, SPEC)
+    else:
+        common_scale = read_scalar(cache_scale[0], cache_scale[1])
+        if query_scales is not None:
+            gain *= _load_query(query_scales, rows, 1, 1).reshape(SPEC.block_m)
+        row_max, row_sum, acc = _attend_codes(
+            latent_tile, rope_tile, gain * common_scale, limits, cache, rope_cache, slot_scales, keys, DTYPE, SPEC
+        )
+        state = SoftmaxState(row_max, row_sum, acc * common_scale)
+    return state
+
+
+@triton.jit
+def _work_of(
+    piece: Piece,
+    seq_lens: Vector,
+    query_starts: Vector,
+    block_table: tl.tensor,
+    table_row_stride: tl.tensor,
+    capacity: tl.tensor,
+    SPEC: tl.constexpr,
+    IS_STREAMED: tl.constexpr,
+) -> tl.tuple:
+    """Its rows, keys and limits, as `_attend` takes them, and its splits."""
+    sequence = piece.sequence
+    first_row, first_position, first_pair, last_pair = tile_extent(seq_lens, query_starts, sequence, piece.tile, SPEC)
+    pair = first_pair + tl.arange(0, SPEC.block_m)
+    position = first_position + pair // SPEC.group_size
+    rows = QueryRows(first_row + pair // SPEC.group_size, pair % SPEC.group_size, position, pair < last_pair)
+    if SPEC.lookahead > 0:
+        end = load_at(seq_lens, sequence, sequence >= 0).to(tl.int32)
+    else:
+        end = first_position + (last_pair - 1) // SPEC.group_size + 1
+    start, end, splits = keys_of_piece(0, tl.minimum(tl.maximum(end, 0), capacity), piece, SPEC, IS_STREAMED)
+    shared_end = first_position + first_pair // SPEC.group_size + 1 + SPEC.lookahead
+    limits = tl.minimum(position + SPEC.lookahead, end - 1), tl.minimum(shared_end, end)
+    return rows, (block_table + sequence * table_row_stride, start, end), limits, splits
+
+
 @triton.jit(do_not_specialize=["first", "count", "table_row_stride", "capacity"])
 def mla_attention_kernel(
     query: Heads,
@@ -181,7 +251,7 @@ def mla_attention_kernel(
     SCHEDULE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program attends a tile of (token, head) pairs over one split of the keys, and loads each row once.
+    """One program attends the pieces of its span, each a tile of (token, head) pairs over some keys, loaded once.
 
     With few heads the cache's bytes limit it; with 128, the tensor cores.
     """
@@ -190,39 +260,22 @@ def mla_attention_kernel(
             seq_lens, block_table, first, count, table_row_stride, capacity // cache.layout.page_size, SPEC
         )
     await_inputs(PDL)
-    item = tl.program_id(0)
-    sequence, tile, split, splits = locate(seq_lens, query_starts, first, count, item, SPEC, SCHEDULE)
-    if splits == 0:
-        return
-    first_row, first_position, first_pair, last_pair = tile_extent(seq_lens, query_starts, sequence, tile, SPEC)
-    pair = first_pair + tl.arange(0, SPEC.block_m)
-    token, head, is_row = first_row + pair // SPEC.group_size, pair % SPEC.group_size, pair < last_pair
-    position = first_position + pair // SPEC.group_size
-    rows = QueryRows(token, head, position, is_row)
-    if SPEC.lookahead > 0:
-        end = load_at(seq_lens, sequence, sequence >= 0).to(tl.int32)
-    else:
-        end = first_position + (last_pair - 1) // SPEC.group_size + 1
-    start, end = keys_of_split(0, tl.minimum(tl.maximum(end, 0), capacity), split, splits, SPEC)
-    keys = block_table + sequence * table_row_stride, start, end
-    shared_end = first_position + first_pair // SPEC.group_size + 1 + SPEC.lookahead
-    limits = tl.minimum(position + SPEC.lookahead, end - 1), tl.minimum(shared_end, end)
-
-    latent_tile = _load_query(query, rows, SPEC.value_size, SPEC.value_columns)
-    rope_tile = _load_query(rope_query, rows, SPEC.rope_size, SPEC.key_columns)
-    gain = tl.full((SPEC.block_m,), scale, tl.float32) * LOG2_E
-    if SPEC.codes is None:
-        state = _attend_floats(latent_tile, rope_tile, gain, limits, cache, rope_cache, keys, SPEC)
-    else:
-        common_scale = read_scalar(cache_scale[0], cache_scale[1])
-        if query_scales is not None:
-            gain *= _load_query(query_scales, rows, 1, 1).reshape(SPEC.block_m)
-        DTYPE: tl.constexpr = tl.float32 if out.pointer.dtype.element_ty == tl.float32 else tl.float16
-        row_max, row_sum, acc = _attend_codes(
-            latent_tile, rope_tile, gain * common_scale, limits, cache, rope_cache, slot_scales, keys, DTYPE, SPEC
-        )
-        state = SoftmaxState(row_max, row_sum, acc * common_scale)
-    store_split(out, lse, scratch, item * SPEC.block_m, splits, rows, state, SPEC, SCHEDULE.scratch_rows)
+    line = lay_out(seq_lens, query_starts, first, count, SPEC, SCHEDULE)
+    for IS_STREAMED in tl.static_range(2 if SCHEDULE.streams else 1):
+        if (line.span > 1) == IS_STREAMED:
+            place, stop, pieces = own_span(line, SPEC, IS_STREAMED)
+            for turn in tl.range(pieces, disable_licm=True):
+                piece, part = piece_at(line, first, place, stop), scratch_row(turn, SPEC, SCHEDULE)
+                place += piece.high - piece.low
+                if piece.width > 0:
+                    rows, keys, limits, splits = _work_of(
+                        piece, seq_lens, query_starts, block_table, table_row_stride, capacity, SPEC, IS_STREAMED
+                    )
+                    state = _attend(
+                        query, rope_query, query_scales, cache, rope_cache, slot_scales, cache_scale, scale, rows, keys,
+                        limits, tl.float32 if out.pointer.dtype.element_ty == tl.float32 else tl.float16, SPEC,
+                    )  # fmt: skip
+                    store_split(out, lse, scratch, part, splits, rows, state, SPEC, SCHEDULE.scratch_rows)
 
 
 def _configure(call: MlaAttention, target: Target) -> PortableConfig:

@@ -12,11 +12,15 @@ from infernel.attention.paged.mainloop_device import KeyRange, attend, inputs_of
 from infernel.attention.paged.sparsity_device import count_visible_before, visible_blocks
 from infernel.attention.paged.tuning import PORTABLE_TUNING, PagedConfig
 from infernel.attention.scheduler_device import (
+    Piece,
     key_range,
-    keys_of_split,
-    locate,
+    keys_of_piece,
+    lay_out,
     mean_queries,
+    own_span,
+    piece_at,
     prefetch_metadata,
+    scratch_row,
     tile_extent,
 )
 from infernel.attention.split_kv_kernel import merge_listed, plan_split_kv, sink_state, store_part, store_result
@@ -103,6 +107,34 @@ def _attend_work_tile(
         store_result(out, lse, token, head, rows.is_row, total, 0, SPEC)
 
 
+@triton.jit
+def _work_tile_of(
+    piece: Piece,
+    group: tl.tensor,
+    part: tl.tensor,
+    seq_lens: Vector,
+    query_starts: Vector,
+    key_starts: Vector,
+    capacity: tl.tensor,
+    SPEC: tl.constexpr,
+    IS_STREAMED: tl.constexpr,
+) -> tl.tuple:
+    """Also its visible blocks, if it is sparse."""
+    sequence = piece.sequence
+    first_row, position, first_pair, last_pair = tile_extent(seq_lens, query_starts, sequence, piece.tile, SPEC)
+    length, origin = load_at(seq_lens, sequence, sequence >= 0).to(tl.int32), 0
+    if key_starts is not None:
+        origin = tl.maximum(load_at(key_starts, sequence, sequence >= 0).to(tl.int32), 0)
+    start, end = key_range(position, first_pair, last_pair, length, capacity - origin, SPEC)
+    blocks = ()
+    if SPEC.pattern is not None:
+        blocks = visible_blocks(tl.maximum(length, 0), group, SPEC.pattern)
+        end = count_visible_before(end, blocks, SPEC.pattern)
+    start, end, splits = keys_of_piece(start, end, piece, SPEC, IS_STREAMED)
+    work = WorkTile(sequence, group, first_row, position, first_pair, last_pair, start, end, origin, part, 0, splits)
+    return work, blocks
+
+
 @triton.jit(do_not_specialize=["first", "count", "table_row_stride", "capacity", "max_queries"])
 def paged_decode_kernel(
     query: Heads,
@@ -130,7 +162,7 @@ def paged_decode_kernel(
     SCHEDULE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program finds its work tile, of a sequence with a few queries, and attends it. The cache's bytes limit it."""
+    """One program finds its span of a batch with few queries, and attends each piece. The cache's bytes limit it."""
     item, group = tl.program_id(0) // SPEC.groups, tl.program_id(0) % SPEC.groups
     if PDL:
         prefetch_metadata(
@@ -143,27 +175,22 @@ def paged_decode_kernel(
             pages = block_table + own * table_row_stride
             prefetch_step(key_cache, value_cache, own_length, pages, capacity, item // count, group, SPEC)
     await_inputs(PDL)
-    sequence, tile, split, splits = locate(seq_lens, query_starts, first, count, item, SPEC, SCHEDULE)
-    if splits == 0:
-        return
-    first_row, first_position, first_pair, last_pair = tile_extent(seq_lens, query_starts, sequence, tile, SPEC)
-    length, origin = load_at(seq_lens, sequence, sequence >= 0).to(tl.int32), 0
-    if key_starts is not None:
-        origin = tl.maximum(load_at(key_starts, sequence, sequence >= 0).to(tl.int32), 0)
-    start, end = key_range(first_position, first_pair, last_pair, length, capacity - origin, SPEC)
-    blocks = ()
-    if SPEC.pattern is not None:
-        blocks = visible_blocks(tl.maximum(length, 0), group, SPEC.pattern)
-        end = count_visible_before(end, blocks, SPEC.pattern)
-    start, end = keys_of_split(start, end, split, splits, SPEC)
-    part = tl.program_id(0) * SPEC.block_m
-    work = WorkTile(
-        sequence, group, first_row, first_position, first_pair, last_pair, start, end, origin, part, split, splits
-    )
-    _attend_work_tile(
-        query, key_cache, value_cache, alibi_slopes, sinks, scale, block_table, table_row_stride, key_scales,
-        value_scales, tree_mask, max_queries, out, lse, scratch, work, blocks, SPEC, SCHEDULE.scratch_rows,
-    )  # fmt: skip
+    line = lay_out(seq_lens, query_starts, first, count, SPEC, SCHEDULE)
+    for IS_STREAMED in tl.static_range(2 if SCHEDULE.streams else 1):
+        if (line.span > 1) == IS_STREAMED:
+            place, stop, pieces = own_span(line, SPEC, IS_STREAMED)
+            for turn in tl.range(pieces, disable_licm=True):
+                piece, part = piece_at(line, first, place, stop), scratch_row(turn, SPEC, SCHEDULE)
+                place += piece.high - piece.low
+                if piece.width > 0:
+                    work, blocks = _work_tile_of(
+                        piece, group, part, seq_lens, query_starts, key_starts, capacity, SPEC, IS_STREAMED
+                    )
+                    _attend_work_tile(
+                        query, key_cache, value_cache, alibi_slopes, sinks, scale, block_table, table_row_stride,
+                        key_scales, value_scales, tree_mask, max_queries, out, lse, scratch, work, blocks, SPEC,
+                        SCHEDULE.scratch_rows,
+                    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["table_row_stride", "max_queries"])
@@ -241,6 +268,8 @@ def _decode_config(call: PagedCall, rows: int, is_transposed: bool, target: Targ
         return tuning.small_decode
     if call.key_cache.dtype in FP8:
         return tuning.fp8_decode
+    if max(keys.head_size, values.head_size) <= 64:
+        return tuning.small_heads_decode
     is_usual = keys.head_size == values.head_size == 128 and keys.page_size >= 16 and call.key_cache.ndim == 4
     # By the size class, so that a warm-up meets both. Its middle is three quarters of its end.
     is_large = 3 * next_power_of_2(sequences) * keys.heads > 4 * target.sm_count

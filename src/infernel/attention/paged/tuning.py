@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from infernel.attention.tuning import HopperConfig, ListConfig, PortableConfig
+from infernel.attention.tuning import HopperConfig, ListConfig, PortableConfig, StreamConfig
 from infernel.runtime.variants import Table
 
 # The keys to a split in batch-invariant mode. Shorter ones spread a decode over more SMs, and interrupt a prefill more.
@@ -21,11 +21,13 @@ class PagedConfig(PortableConfig):
 @dataclass(frozen=True, kw_only=True)
 class PortableTuning:
     decode: PagedConfig
-    """It and the next three are for up to `max_decode_rows` pairs a sequence. Their `block_m` grows to hold them."""
+    """It and the next four are for up to `max_decode_rows` pairs a sequence. Their `block_m` grows to hold them."""
     small_decode: PagedConfig
     """For too few keys to give every SM a step of `decode`."""
     large_decode: PagedConfig
     """For heads of 128, and more sequences' heads than SMs: one program then streams while another starts or ends."""
+    small_heads_decode: PagedConfig
+    """For heads of up to 64, with which one program cannot draw its SM's share of the bandwidth."""
     fp8_decode: PagedConfig
     max_decode_rows: int
     medium: PagedConfig
@@ -50,7 +52,10 @@ _DECODE = PagedConfig(block_m=16, block_n=128, num_warps=4, num_stages=3, min_sp
 _ANY_GPU = PortableTuning(
     decode=_DECODE,
     large_decode=_DECODE,
-    small_decode=PagedConfig(block_m=16, block_n=64, num_warps=4, num_stages=2, min_split=64),
+    small_heads_decode=_DECODE,
+    small_decode=PagedConfig(
+        block_m=16, block_n=64, num_warps=4, num_stages=2, min_split=64, stream=StreamConfig(share=0)
+    ),
     fp8_decode=PagedConfig(block_m=16, block_n=32, num_warps=2, num_stages=3, programs_per_sm=4, min_split=64),
     max_decode_rows=32,
     medium=PagedConfig(block_m=64, block_n=64, num_warps=4, num_stages=3, programs_per_sm=2, min_split=256),
@@ -68,6 +73,7 @@ PORTABLE_TUNING = Table(
         _ANY_GPU,
         prefill=replace(_PREFILL, max_registers=128),
         large_decode=replace(_DECODE, num_stages=2, programs_per_sm=2),
+        small_heads_decode=replace(_DECODE, max_registers=168, stream=StreamConfig(more_per_sm=2)),
     ),
     other=_ANY_GPU,
 )
