@@ -88,6 +88,11 @@ def test_no_program_has_much_more_than_an_even_share(lengths, kernel_device):
     assert max(keys.values()) < 1.12 * sum(lengths) / STREAMS
 
 
+def test_a_long_sequence_is_split_among_many_of_one_step(kernel_device):
+    pieces = pieces_of([100] * 200 + [32768], kernel_device)
+    assert max(end - start for _, _, start, end, _ in pieces) <= 32768 / 10
+
+
 @pytest.mark.parametrize(("count", "splits"), [(4, 8), (16, 2), (32, 1), (64, 1)])
 def test_even_lengths_give_each_program_one_piece(count, splits, kernel_device):
     pieces = pieces_of([4096] * count, kernel_device)

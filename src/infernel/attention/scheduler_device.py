@@ -194,16 +194,15 @@ def lay_out(
     widths, span = tl.maximum(tl.minimum(widths, keys // SCHEDULE.min_split), 1), tl.full((), 1, tl.int32)
     if SCHEDULE.streams > 0:
         STREAM: tl.constexpr = SCHEDULE.stream
-        # Short sequences skip the second reduction, and gain nothing from a loop.
-        if (all_steps >= STREAM.min_steps * tl.maximum(all_tiles, SCHEDULE.streams)) & (all_steps < 1 << 29):
-            length = all_steps.to(tl.int32) + STREAM.piece_cost * all_tiles
-            even = tl.cdiv(length, SCHEDULE.streams)
-            # At worst the longest piece starts with the last wave.
-            aligned = tl.max((steps / widths).to(tl.int32)) + (all_tiles - 1) // SCHEDULE.spans * (length // all_tiles)
-            if even + even // STREAM.margin + STREAM.cost < aligned:
-                widths, span = steps + STREAM.piece_cost, even
-                if SCHEDULE.streams >= SCHEDULE.max_splits:
-                    span = tl.maximum(span, tl.cdiv(tl.max(widths), SCHEDULE.max_splits - 1))
+        length = tl.minimum(all_steps + all_tiles, 1 << 30).to(tl.int32)  # Starting a tile takes about a step.
+        even, aligned = tl.maximum(tl.cdiv(length, SCHEDULE.streams), 2), tl.max((steps / widths).to(tl.int32))
+        # At worst the longest piece starts with the last wave. Short tiles start sooner in waves than in a loop.
+        if (all_tiles > SCHEDULE.spans) & (all_steps >= STREAM.min_steps * all_tiles):
+            aligned += (all_tiles - 1) // SCHEDULE.spans * (length // all_tiles)
+        if (even + even // STREAM.margin + STREAM.cost < aligned) & (length < 1 << 30):
+            widths, span = steps + 1, even
+            if SCHEDULE.streams >= SCHEDULE.max_splits:
+                span = tl.maximum(span, tl.cdiv(tl.max(widths), SCHEDULE.max_splits - 1))
     ends = tl.cumsum(tiles * widths, 0)
     return Line(ends - tiles * widths, ends, widths, span)
 

@@ -29,8 +29,8 @@ class ListConfig:
     """Then no tile takes more than this part of a program's time,"""
     mixed_length: float = 30.0
     """unless that time is shorter than this."""
-    coarse_share: float = 0.75
-    coarse_extra: float = 3.0
+    coarse_share: float = 1.0
+    coarse_extra: float = 4.0
     """Beside a longer narrow tile, wide ones are split no finer than that part of a program's time, plus this."""
     section_waves: int = 2
     """The tiles for each program in a section of heads."""
@@ -54,11 +54,9 @@ class StreamConfig:
     share: float = 0.97
     """Of the resident ones. The grid's surplus programs pass through the other places in the meantime."""
     min_steps: int = 4
-    """On average, for each tile and for each program. At least 2."""
-    piece_cost: int = 1
-    """Of starting a tile. At most 1."""
-    cost: int = 1
-    margin: int = 16
+    """With shorter tiles on average, only one that would outlast all the others calls for it."""
+    cost: int = 2
+    margin: int = 8
     """It must save that cost, and one part in so many."""
 
 

@@ -73,7 +73,7 @@ PORTABLE_TUNING = Table(
         _ANY_GPU,
         prefill=replace(_PREFILL, max_registers=128),
         large_decode=replace(_DECODE, num_stages=2, programs_per_sm=2),
-        small_heads_decode=replace(_DECODE, max_registers=168, stream=StreamConfig(more_per_sm=2)),
+        small_heads_decode=replace(_DECODE, stream=StreamConfig(more_per_sm=1, margin=4)),
     ),
     other=_ANY_GPU,
 )
