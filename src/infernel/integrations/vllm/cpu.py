@@ -25,7 +25,7 @@ class InfernelCpuPlatform(InfernelPlatform, CpuPlatform):
 
     @classmethod
     def get_pass_manager_cls(cls) -> str:
-        super().get_pass_manager_cls()
+        super().get_pass_manager_cls()  # It registers the fusions.
         return f"{__package__}.passes.CpuPassManager"
 
     @classmethod

@@ -1,7 +1,7 @@
 """What each of vLLM's processes does first."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
@@ -21,17 +21,18 @@ HOOKS = (
     "vllm.platforms.interface:Platform.get_mla_prefill_backend_cls",
     "vllm.platforms.interface:Platform.get_moe_backends",
     "vllm.platforms.interface:Platform.get_pass_manager_cls",
+    "vllm.platforms.interface:Platform.register_triton_kernel_overrides",
     "vllm.v1.attention.backend:AttentionBackend.forward_includes_kv_cache_update",
     "vllm.v1.attention.backend:AttentionBackend.supported_kv_cache_layouts",
     "vllm.v1.worker.gpu.sample.sampler:Sampler.sample",
     "vllm.model_executor.layers.fused_moe.router.base_router:BaseRouter._compute_routing",
     "vllm.model_executor.layers.quantization.mxfp4:GptOssMxfp4Config._make_moe_method",
     "vllm.v1.attention.backend:MLAAttentionImpl.forward_mqa",
-    "vllm.platforms.interface:Platform.register_triton_kernel_overrides",
 )
 # Importing these asks the GPU driver, after which a front end could not fork its engine.
 WORKER_HOOKS = ("vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention._forward_core",)
 WORKER_FAMILIES = ("recurrent",)
+EARLY_FAMILIES = tuple(name for name in FAMILIES if name not in WORKER_FAMILIES)
 
 # vLLM's handler prints only its own loggers.
 logger = logging.getLogger("vllm.infernel")
@@ -57,29 +58,30 @@ def fitting() -> Iterator[None]:
         ) from error
 
 
-def _register(needed: Iterable[str], families: Sequence[str], chosen: list[str]) -> None:
-    for hook in needed:
-        resolve_name(hook)
-    for family, register in hooks("register", [*families]).items():
-        if family in chosen:
-            register()
+def _register(needed: tuple[str, ...], families: tuple[str, ...]) -> None:
+    """Families that were not chosen are imported too, since the start-up table describes them."""
+    chosen = chosen_families()
+    with fitting():
+        for hook in needed:
+            resolve_name(hook)
+        for family, register in hooks("register", families).items():
+            if family in chosen:
+                register()
 
 
 @cache
 def register_in_worker() -> None:
-    chosen = chosen_families()
-    with fitting():
-        _register(WORKER_HOOKS, WORKER_FAMILIES, chosen)
+    _register(WORKER_HOOKS, WORKER_FAMILIES)
 
 
 @cache
 def register_families() -> None:
-    families, release = chosen_families(), metadata.version("vllm")
+    release = metadata.version("vllm")
     with fitting():
         from vllm import envs
         from vllm.platforms import current_platform
 
-        _register(HOOKS, [name for name in FAMILIES if name not in WORKER_FAMILIES], families)
+    _register(HOOKS, EARLY_FAMILIES)
     if not getattr(type(current_platform), "is_infernel", False):
         raise RuntimeError(
             f"INFERNEL_VLLM=1 needs an NVIDIA GPU and infernel's platform plugin, but vLLM chose"
