@@ -38,10 +38,22 @@ every_entry = pytest.mark.parametrize("entry", CATALOGUE, ids=lambda entry: entr
 every_op = cases(lambda index, sample: sample.dtypes[:1] if index == 0 else [])
 
 
-def assert_op_matches(op, make, dtype, device, backend="triton"):
-    """The catalogue's op of that name, on the arguments that `make` gives, against its float64 reference."""
-    error, where = check_sample(find_entry(op), Sample(op, make), dtype, device, backend)
+def _assert_tolerated(error, where):
     assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+
+
+def assert_within(actual, expected, tolerances):
+    _assert_tolerated(*worst_error(actual, expected, tolerances))
+
+
+def assert_entry_matches(entry, make, dtype, device, backend="triton"):
+    """The entry's function, on the arguments that `make` gives, against its float64 reference."""
+    _assert_tolerated(*check_sample(entry, Sample(entry.name, make), dtype, device, backend))
+
+
+def assert_op_matches(op, make, dtype, device, backend="triton"):
+    """`assert_entry_matches` for the catalogue's op of that name."""
+    assert_entry_matches(find_entry(op), make, dtype, device, backend)
 
 
 def assert_identical(actual, expected):

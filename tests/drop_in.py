@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from catalogue_cases import assert_identical
 
-from infernel.testing.compare import touched_memory, worst_error
+from infernel.testing.compare import touched_memory
 
 
 def rotated(x, cos, sin, neox=True):
@@ -56,4 +57,4 @@ def assert_refused(function, make, change, error, named):
     arguments = make()
     with pytest.raises(error, match=named):
         function(**arguments | change)
-    assert worst_error(touched_memory(arguments, None), touched_memory(make(), None), {})[0] == 0
+    assert_identical(touched_memory(arguments, None), touched_memory(make(), None))

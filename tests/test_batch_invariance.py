@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 import torch
 from batches import batches, map_tensors, tensors_by_name
-from catalogue_cases import H100, assert_identical, launches_of
+from catalogue_cases import H100, assert_identical, assert_within, launches_of
 from tiny_models import tiny_model
 
 import infernel
@@ -17,7 +17,6 @@ from infernel.models.decode_loop import DecodeLoop, Sampling, prefill
 from infernel.runtime.backend import TritonBackend, kernel_target, override
 from infernel.runtime.target import Feature
 from infernel.testing.catalogue import find_entry
-from infernel.testing.compare import worst_error
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.attention import paged_batch
 from infernel.testing.ops.cache import E4M3, VLLM_LAYOUT
@@ -92,8 +91,8 @@ def test_a_row_alone_equals_that_row_of_a_batch(batch, h100_plans):
         cut = {name: x[row : row + 1] for name, x in together.items() if x.shape[:1] == (count,)}
         assert_identical(run(make(), slice(row, row + 1)), cut)
     with infernel.use_backend("float64"):
-        error, where = worst_error(together, run(make()), batch.entry.tolerances)
-    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+        expected = run(make())
+    assert_within(together, expected, batch.entry.tolerances)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +118,7 @@ def test_a_prefill_equals_its_chunks_and_its_decode_steps(op, make, h100_plans):
         assert_identical(results, {name: whole[name][rows] for name in results})
     with infernel.use_backend("float64"):
         op(**expected)
-    assert worst_error(whole, {"out": expected["out"]}, find_entry(op.__name__).tolerances)[0] <= 1
+    assert_within(whole, {"out": expected["out"]}, find_entry(op.__name__).tolerances)
 
 
 @pytest.mark.parametrize("variant", ["hopper", "portable"])
@@ -141,7 +140,7 @@ def test_segments_give_the_same_bits_side_by_side_as_in_turn(variant, options, k
                 assert_identical(found, {name: whole[first:last] for name, whole in results[0].items()})
     with infernel.use_backend("float64"):
         infernel.paged_attention(**arguments)
-    assert worst_error(results[0], {"out": arguments["out"]}, find_entry("paged_attention").tolerances)[0] <= 1
+    assert_within(results[0], {"out": arguments["out"]}, find_entry("paged_attention").tolerances)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from batches import BATCHES, SIXTEEN_BITS, Batch, lengths, map_tensors, tensors_by_name
+from catalogue_cases import assert_within
 from processes import run_python
 
 import infernel
-from infernel.testing.compare import worst_error
 from infernel.testing.ops.attention import paged_batch
 from infernel.testing.ops.cache import E4M3
 from infernel.testing.ops.mla import mla_batch
@@ -115,8 +115,7 @@ def test_head_major_views_match_the_reference(batch, kernel_device):
         arguments = with_views(batch, kernel_device, 3, head_major)
         with infernel.use_backend(backend):
             found.append(tensors_by_name(arguments, batch.function(**arguments)))
-    error, where = worst_error(*found, batch.entry.tolerances)
-    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+    assert_within(*found, batch.entry.tolerances)
 
 
 def compiles_anew(batch, view):

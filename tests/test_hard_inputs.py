@@ -8,10 +8,10 @@ from functools import partial
 import pytest
 import torch
 from batches import batches, map_tensors, tensors_by_name
-from catalogue_cases import H100, launches_of
+from catalogue_cases import H100, assert_identical, assert_within, launches_of
 
 import infernel
-from infernel.testing.compare import poisoned_allocations, touched_memory, worst_error
+from infernel.testing.compare import poisoned_allocations, touched_memory
 from infernel.testing.inputs import Inputs
 
 # On a GPU each new layout is compiled, so one has to do.
@@ -38,8 +38,7 @@ def assert_matches_the_reference(batch, make, observe):
         arguments = make(backend)
         with infernel.use_backend(backend), poisoned_allocations():
             found.append(observe(arguments, batch.function(**arguments)))
-    error, where = worst_error(*found, batch.entry.tolerances)
-    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+    assert_within(*found, batch.entry.tolerances)
 
 
 def scattered(tensor, chance):
@@ -97,7 +96,7 @@ def test_no_rows(batch, device):
     before = {name: memory.clone() for name, memory in touched_memory(arguments, None).items()}
     result = batch.function(**arguments)
     assert result is None or not len(result[0] if isinstance(result, tuple) else result)
-    assert worst_error(touched_memory(arguments, None), before, {})[0] == 0
+    assert_identical(touched_memory(arguments, None), before)
 
 
 @batches()

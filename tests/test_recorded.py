@@ -3,9 +3,8 @@ import lzma
 
 import pytest
 import torch
+from catalogue_cases import assert_within
 from recorded import DATA, recordings_by_module
-
-from infernel.testing.compare import worst_error
 
 CASES = [
     pytest.param(module, recording, id=f"{module}-{recording.name}")
@@ -19,8 +18,7 @@ def test_agrees_with_the_peers_binary(module, recording, device):
     data = lzma.decompress((DATA / f"{module}.pt.xz").read_bytes())
     saved = torch.load(io.BytesIO(data), map_location=device)[recording.name]
     actual = recording.run(recording.ours, saved["arguments"])
-    error, where = worst_error(actual, saved["outputs"], recording.tolerances)
-    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+    assert_within(actual, saved["outputs"], recording.tolerances)
 
 
 def test_the_recordings_stay_small():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from catalogue_cases import H100, choices_of, launches_of
+from catalogue_cases import H100, assert_entry_matches, choices_of, launches_of
 from processes import run_python
 
 from infernel import explain, scaled_matmul, use_backend
@@ -14,8 +14,6 @@ from infernel.runtime.backend import kernel_target, overriding, planning_for
 from infernel.runtime.call import tensors_in
 from infernel.runtime.target import Feature, describe_gpu
 from infernel.testing.catalogue import find_entry
-from infernel.testing.compare import check_sample
-from infernel.testing.entry import Sample
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops import gemm
 
@@ -98,8 +96,7 @@ def test_plans_whole_pairs_and_no_needless_reduction(entry, make, backend, optio
 def test_matches_the_float64_reference(entry, make, backend, options):
     if not describe_gpu(torch.device("cuda")).has(Feature.WGMMA):
         pytest.skip("needs a Hopper GPU")
-    error, where = check_sample(entry, Sample(entry.name, make), torch.bfloat16, "cuda", backend)
-    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+    assert_entry_matches(entry, make, torch.bfloat16, "cuda", backend)
 
 
 @pytest.mark.parametrize(

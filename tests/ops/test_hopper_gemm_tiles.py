@@ -6,15 +6,14 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue_cases import H100, launches_of
+from catalogue_cases import H100, assert_entry_matches, launches_of
 
 from infernel import sort_by_expert, use_backend
 from infernel.moe.pair_matmul import run_pair_matmul
 from infernel.runtime.backend import DryRun, overriding
 from infernel.runtime.target import Feature, describe_gpu
 from infernel.testing.catalogue import find_entry
-from infernel.testing.compare import check_sample
-from infernel.testing.entry import Entry, Sample
+from infernel.testing.entry import Entry
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops import gemm
 from infernel.testing.ops.moe_gemms import grouped_gemm
@@ -108,5 +107,4 @@ def test_plans_a_gluon_kernel(entry, dtype, make, backend):
 def test_matches_the_float64_reference(entry, dtype, make, backend):
     if not describe_gpu(torch.device("cuda")).has(Feature.WGMMA):
         pytest.skip("needs a Hopper GPU")
-    error, where = check_sample(entry, Sample(entry.name, make), dtype, "cuda", backend)
-    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+    assert_entry_matches(entry, make, dtype, "cuda", backend)

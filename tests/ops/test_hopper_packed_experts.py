@@ -5,14 +5,13 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue_cases import H100, launches_of
+from catalogue_cases import H100, assert_entry_matches, launches_of
 
 from infernel import fused_moe, sort_by_expert, use_backend
 from infernel.moe.pair_matmul import run_pair_matmul
 from infernel.runtime.backend import DryRun, overriding
 from infernel.runtime.target import Feature, describe_gpu
-from infernel.testing.compare import check_sample
-from infernel.testing.entry import Entry, Sample
+from infernel.testing.entry import Entry
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops import gemm
 from infernel.testing.ops.moe_gemms import expert_weights, gpt_oss_layer
@@ -105,8 +104,7 @@ def test_leaves_middling_blocks_to_the_portable_kernel(kind, block_size):
 @pytest.mark.gpu
 @every_case
 def test_matches_the_float64_reference(dtype, make, hopper):
-    error, where = check_sample(PAIRS, Sample(PAIRS.name, make), dtype, "cuda", PACKED)
-    assert error <= 1, f"{where} is off by {error:.3g} times its tolerance"
+    assert_entry_matches(PAIRS, make, dtype, "cuda", PACKED)
 
 
 @pytest.mark.gpu

@@ -6,15 +6,14 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue_cases import launches_of, scratch_of
+from catalogue_cases import assert_entry_matches, launches_of, scratch_of
 from plain_moe import plain_moe, row_errors
 
 import infernel
 from infernel import fused_moe, grouped_matmul, packing, route_tokens, sort_by_expert
 from infernel.runtime.backend import kernel_target, override, overriding
 from infernel.runtime.target import INTERPRETER
-from infernel.testing.compare import check_sample
-from infernel.testing.entry import Entry, Sample
+from infernel.testing.entry import Entry
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.gemm import TOLERANCES
 from infernel.testing.ops.moe_gemms import LAYER_TOLERANCES, expert_weights, gpt_oss_layer, grouped_gemm, layer
@@ -213,10 +212,9 @@ def test_an_fp16_layer_whose_rows_outgrow_a_tile_and_one_token_is_nan(device):
     ],
 )
 def test_the_tiles_that_only_large_problems_get(function, make, tolerances, kernel_device):
-    entry, sample = Entry("moe", function, tolerances, [], []), Sample("large", make)
     with override("grouped_matmul", "large_tiles"):
         backend = overriding("pair_matmul", "large_tiles")
-    assert check_sample(entry, sample, torch.bfloat16, kernel_device, backend)[0] <= 1
+    assert_entry_matches(Entry("moe", function, tolerances, []), make, torch.bfloat16, kernel_device, backend)
     with infernel.use_backend(backend):
         launches = launches_of(partial(function, **make(Inputs("meta", torch.bfloat16))), kernel_target(kernel_device))
     assert {item.arguments["CONFIG"].block_n for item in launches if "LOAD_WEIGHT" in item.arguments} == {256}

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+from catalogue_cases import assert_identical
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.gemma4.modeling_gemma4 import Gemma4RMSNorm
 from transformers.models.gptj import modeling_gptj
 
 from infernel import apply_rope, gated_activation, rms_norm, rope_and_write_cache, write_cache
 from infernel.testing.catalogue import find_entry
-from infernel.testing.compare import touched_memory, worst_error
+from infernel.testing.compare import touched_memory
 from infernel.testing.inputs import Inputs
 
 
@@ -65,7 +66,7 @@ def test_fused_rope_stores_what_the_two_ops_would(device):
     key = apart["key"].clone()
     apply_rope(apart["query"], key, apart["cos_sin"], apart["positions"])
     write_cache(key, apart["value"], apart["key_cache"], apart["value_cache"], apart["slots"])
-    assert worst_error(touched_memory(fused, None), touched_memory(apart, None), {})[0] == 0
+    assert_identical(touched_memory(fused, None), touched_memory(apart, None))
 
 
 @pytest.mark.parametrize(
