@@ -43,6 +43,15 @@ def kernel_device():
         yield torch.device("cuda" if HAS_GPU else "cpu")
 
 
+@pytest.fixture
+def hopper():
+    """Skips a test unless the GPU has WGMMA."""
+    from infernel.runtime.target import Feature, describe_gpu
+
+    if not (HAS_GPU and describe_gpu(torch.device("cuda")).has(Feature.WGMMA)):
+        pytest.skip("needs a Hopper GPU")
+
+
 @pytest.fixture(params=["torch", "triton"])
 def device(request):
     """Runs a test twice: on the PyTorch implementations, and on the kernels."""

@@ -7,7 +7,6 @@ import pytest
 import torch
 from catalogue_cases import H100, assert_op_matches, launches_of
 
-from infernel.runtime.target import Feature, describe_gpu
 from infernel.testing.catalogue import find_entry
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops import gemm
@@ -230,12 +229,6 @@ def test_experts_that_are_not_one_tall_matrix_take_the_portable_kernel(view):
     assert kernels_on_an_h100("grouped_matmul", arguments | {"weight": view(arguments["weight"])}) == [
         "grouped_gemm_kernel"
     ]
-
-
-@pytest.fixture
-def hopper():
-    if not describe_gpu(torch.device("cuda")).has(Feature.WGMMA):
-        pytest.skip("needs a Hopper GPU")
 
 
 @pytest.mark.gpu

@@ -12,7 +12,6 @@ from processes import run_python
 from infernel import explain, scaled_matmul, use_backend
 from infernel.runtime.backend import kernel_target, overriding, planning_for
 from infernel.runtime.call import tensors_in
-from infernel.runtime.target import Feature, describe_gpu
 from infernel.testing.catalogue import find_entry
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops import gemm
@@ -93,9 +92,7 @@ def test_plans_whole_pairs_and_no_needless_reduction(entry, make, backend, optio
 
 @pytest.mark.gpu
 @every_case
-def test_matches_the_float64_reference(entry, make, backend, options):
-    if not describe_gpu(torch.device("cuda")).has(Feature.WGMMA):
-        pytest.skip("needs a Hopper GPU")
+def test_matches_the_float64_reference(entry, make, backend, options, hopper):
     assert_entry_matches(entry, make, torch.bfloat16, "cuda", backend)
 
 

@@ -11,7 +11,6 @@ from catalogue_cases import H100, assert_entry_matches, launches_of
 from infernel import sort_by_expert, use_backend
 from infernel.moe.pair_matmul import run_pair_matmul
 from infernel.runtime.backend import DryRun, overriding
-from infernel.runtime.target import Feature, describe_gpu
 from infernel.testing.catalogue import find_entry
 from infernel.testing.entry import Entry
 from infernel.testing.inputs import Inputs
@@ -104,7 +103,5 @@ def test_plans_a_gluon_kernel(entry, dtype, make, backend):
 
 @pytest.mark.gpu
 @every_case
-def test_matches_the_float64_reference(entry, dtype, make, backend):
-    if not describe_gpu(torch.device("cuda")).has(Feature.WGMMA):
-        pytest.skip("needs a Hopper GPU")
+def test_matches_the_float64_reference(entry, dtype, make, backend, hopper):
     assert_entry_matches(entry, make, dtype, "cuda", backend)

@@ -10,7 +10,6 @@ from catalogue_cases import H100, assert_entry_matches, launches_of
 from infernel import fused_moe, sort_by_expert, use_backend
 from infernel.moe.pair_matmul import run_pair_matmul
 from infernel.runtime.backend import DryRun, overriding
-from infernel.runtime.target import Feature, describe_gpu
 from infernel.testing.entry import Entry
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops import gemm
@@ -22,12 +21,6 @@ BF16, FP16 = torch.bfloat16, torch.float16
 KERNEL, PACKED = "sm90_packed_pair_kernel", overriding("pair_matmul", "hopper_packed")
 # On either side of each width of WGMMA, and enough for several waves.
 COUNTS = 700, 0, 1, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 900
-
-
-@pytest.fixture
-def hopper():
-    if not describe_gpu(torch.device("cuda")).has(Feature.WGMMA):
-        pytest.skip("needs a Hopper GPU")
 
 
 def pair_matmul(x, weight, weight_scales, order, out, activation="", weight_zeros=None, **options):

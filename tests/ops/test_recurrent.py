@@ -13,7 +13,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 import infernel
 from infernel import causal_conv1d, gated_delta_rule
 from infernel.runtime.backend import override
-from infernel.runtime.target import Feature, describe_gpu, target_for
+from infernel.runtime.target import target_for
 from infernel.testing.inputs import Inputs
 from infernel.testing.ops.recurrent import conv_batch, delta_batch
 
@@ -138,10 +138,8 @@ def test_a_gpu_with_tensor_memory_gets_tiles_that_fit_it(arch):
 
 
 @pytest.fixture(params=HOPPER_PLANS)
-def hopper_plan(request):
+def hopper_plan(request, hopper):
     """Forces it on any batch."""
-    if not describe_gpu(torch.device("cuda", 0)).has(Feature.WGMMA):
-        pytest.skip("needs Hopper")
     config = h100_launches(*HOPPER_PLANS[request.param])[-2].arguments["CONFIG"]
     with override("gated_delta_rule", "hopper", **vars(config)):
         yield
