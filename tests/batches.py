@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 import torch
+from operands import dense_operands
 
 import infernel
 from infernel.compat._ops.cos_sin import gather_cos_sin
@@ -43,6 +44,10 @@ class Batch:
     by_row: bool = True
     """Whether a request is one row of each tensor that grows, and can be cut out as such."""
     variant: str = ""
+
+    @property
+    def name(self):
+        return f"{self.function.__name__} {self.variant}".strip()
 
     @property
     def entry(self):
@@ -161,11 +166,6 @@ def _masked(inputs, count):
     return {"logits": inputs.normal(count, 500), "bitmask": random_bitmask(inputs, count, 16)}
 
 
-def _dense(inputs, shape):
-    tokens, features, depth = shape
-    return {"x": inputs.normal(tokens, depth), "weight": inputs.normal(features, depth, std=depth**-0.5)}
-
-
 def _gemm(make, **options):
     """Deep enough for K to be split."""
     return lambda inputs, count: make(inputs, (count, 64, 1024), **options)
@@ -254,7 +254,7 @@ BATCHES = [
     Batch(infernel.gated_activation_and_quantize, _rows),
     Batch(infernel.dequantize_awq, lambda inputs, count: awq_weight(inputs, 64, 72, 32), by_row=False),
     Batch(infernel.scaled_matmul, _gemm(gemm.scaled_gemm, bias=True)),
-    Batch(infernel.scaled_matmul, _gemm(_dense), SIXTEEN_BITS, variant="dense"),
+    Batch(infernel.scaled_matmul, _gemm(dense_operands), SIXTEEN_BITS, variant="dense"),
     Batch(infernel.block_scaled_matmul, _gemm(gemm.block_scaled_gemm)),
     Batch(infernel.nvfp4_matmul, _gemm(gemm.nvfp4_gemm), by_row=False),
     Batch(infernel.gptq_matmul, _gemm(gemm.gptq_gemm, shuffled=True), SIXTEEN_BITS),
@@ -290,8 +290,7 @@ BATCHES = [
 
 def batches(wanted=lambda batch: True):
     """Parametrizes a test by each batch that is wanted."""
-    chosen = [*filter(wanted, BATCHES)]
-    return pytest.mark.parametrize("batch", chosen, ids=[f"{b.function.__name__} {b.variant}".strip() for b in chosen])
+    return pytest.mark.parametrize("batch", [*filter(wanted, BATCHES)], ids=lambda batch: batch.name)
 
 
 def map_tensors(function, arguments):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from batches import BATCHES, SIXTEEN_BITS, Batch, lengths, map_tensors, tensors_by_name
 from catalogue_cases import assert_within
+from operands import head_major
 from processes import run_python
 
 import infernel
@@ -29,11 +30,6 @@ FIXED = {
     "grouped_quantize_nvfp4": {"scales"},
     "grouped_nvfp4_matmul": {"x", "x_scales"},
 }
-
-
-def head_major(tensor):
-    """`[heads, tokens, ...]` in memory, as `torch.bmm` leaves it. A matrix becomes column-major."""
-    return tensor.transpose(0, 1).contiguous().transpose(0, 1)
 
 
 def tokens_last(tensor):
@@ -98,16 +94,14 @@ def with_views(batch, device, count, view):
     return map_tensors(lambda tensor: view(tensor) if id(tensor) in grows else tensor, arguments)
 
 
-def name_of(batch):
-    return f"{batch.entry.name} {batch.variant}".strip()
-
-
 def test_no_view_puts_the_token_count_in_a_compile_key():
     pytest.importorskip("triton")
     run_python(__file__)
 
 
-@pytest.mark.parametrize("batch", [*MORE, *(pytest.param(b, marks=pytest.mark.gpu) for b in HOPPERS)], ids=name_of)
+@pytest.mark.parametrize(
+    "batch", [*MORE, *(pytest.param(b, marks=pytest.mark.gpu) for b in HOPPERS)], ids=lambda batch: batch.name
+)
 def test_head_major_views_match_the_reference(batch, kernel_device):
     """`test_hard_inputs` gives the other batches such strides."""
     found = []
@@ -132,5 +126,5 @@ if __name__ == "__main__":
     triton.compiler.compile = lambda *_, **__: SimpleNamespace()
     with pretending(TARGETS["sm_90"]):
         cases = [(batch, view) for batch in BATCHES + MORE + HOPPERS for view in (head_major, tokens_last)]
-        faults = [f"{name_of(batch)}: {view.__name__}" for batch, view in cases if compiles_anew(batch, view)]
+        faults = [f"{batch.name}: {view.__name__}" for batch, view in cases if compiles_anew(batch, view)]
     sys.exit("\n".join(faults) or None)

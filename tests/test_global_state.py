@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from batches import batches, tensors_by_name
-from catalogue_cases import BEST_DEVICE, assert_identical, cases, every_op, in_rotation
+from catalogue_cases import BEST_DEVICE, assert_identical, calls_of, cases, every_op, in_rotation
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -123,21 +123,12 @@ class Idle:
 @every_op
 def test_an_output_whose_rows_overlap_is_refused(entry, sample, dtype):
     arguments = sample.make(Inputs("cpu", dtype))
-    with infernel.use_backend(recorder := Written()):
-        entry.function(**arguments)
+    calls = calls_of(partial(entry.function, **arguments))
+    written = {tensor.data_ptr() for call in calls for name, tensor in call.tensors() if name in call.writes}
     for name, tensor in arguments.items():
-        if torch.is_tensor(tensor) and tensor.data_ptr() in recorder.addresses and sum(n > 1 for n in tensor.shape) > 1:
+        if torch.is_tensor(tensor) and tensor.data_ptr() in written and sum(n > 1 for n in tensor.shape) > 1:
             with pytest.raises(ValueError, match=rf"\b{name}\b"):
                 entry.function(**arguments | {name: tensor.as_strided(tensor.shape, [1] * tensor.ndim)})
-
-
-class Written(Idle):
-    def __init__(self):
-        self.addresses = set()
-
-    def prepare(self, call):
-        self.addresses |= {tensor.data_ptr() for name, tensor in call.tensors() if name in call.writes}
-        return super().prepare(call)
 
 
 def test_overlap_is_found_exactly():

@@ -62,7 +62,7 @@ def same(a, b):
 
 def true_results(batch, arguments):
     """What the call returns or changes, by name."""
-    widens = f"{batch.entry.name} {batch.variant}".strip() not in ONLY_16_BITS
+    widens = batch.name not in ONLY_16_BITS
     before = tensors_by_name(arguments)
     arguments = map_tensors(lambda x: x.float() if widens and x.dtype == torch.float16 else x.clone(), arguments)
     with use_backend("float64"):

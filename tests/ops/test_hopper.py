@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from catalogue_cases import H100, assert_op_matches, launches_of
+from operands import head_major
 
 from infernel.testing.catalogue import find_entry
 from infernel.testing.inputs import Inputs
@@ -52,10 +53,10 @@ def packed(sizes, **options):
     return partial(packed_sequences, queries=[700, 1, 0, 130, 1500], heads=(4, 4), sizes=sizes, **options)
 
 
-def head_major(inputs):
+def packed_head_major(inputs):
     arguments = packed((64, 128), keys=[900, 300, 5, 100, 1500], causal=True)(inputs)
     names = "query", "key", "value", "out"
-    return arguments | {name: arguments[name].transpose(0, 1).contiguous().transpose(0, 1) for name in names}
+    return arguments | {name: head_major(arguments[name]) for name in names}
 
 
 def rotary_keys_apart(inputs):
@@ -142,7 +143,7 @@ BY_KERNEL = {
         "packed, 192 and 128": ("varlen_attention", BF16, packed((192, 128), causal=True)),
         "packed, head size 72": ("varlen_attention", FP16, packed((72, 72))),
         "packed, window on both sides": ("varlen_attention", BF16, packed((80, 40), window=200)),
-        "packed, head-major": ("varlen_attention", FP16, head_major),
+        "packed, head-major": ("varlen_attention", FP16, packed_head_major),
         "300 short prompts": ("paged_attention", BF16, prefill([50] * 300, [40] * 300)),
     },
     "hopper_mla_kernel": {

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from catalogue_cases import H100, assert_entry_matches, choices_of, launches_of
+from operands import dense_gemm
 from processes import run_python
 
 from infernel import explain, scaled_matmul, use_backend
@@ -33,14 +34,8 @@ TINY = 40, 56, 272
 NARROW = 1024, 1280, 8192
 
 
-def halves(inputs, shape):
-    m, n, k = shape
-    operands = {"x": inputs.normal(m, k), "weight": inputs.normal(n, k, std=k**-0.5)}
-    return operands | {"bias": inputs.normal(n), "out": inputs.poisoned(m, n)}
-
-
 FORMATS = {
-    "bf16": halves,
+    "bf16": dense_gemm,
     "fp8": partial(gemm.scaled_gemm, bias=True),
     "int8": partial(gemm.scaled_gemm, dtype=torch.int8),
     "blocks": partial(gemm.block_scaled_gemm, bias=True),
@@ -76,6 +71,10 @@ def work_of(entry, make):
     return partial(entry.function, **make(Inputs("meta", torch.bfloat16)))
 
 
+def dense_work(shape):
+    return partial(scaled_matmul, **dense_gemm(Inputs("meta", torch.bfloat16), shape))
+
+
 def is_paired(options):
     return options["multicasts_weight"] or options["reduces_in_pair"]
 
@@ -104,13 +103,9 @@ def test_matches_the_float64_reference(entry, make, backend, options, hopper):
     ],
 )
 def test_refuses_a_tiling_that_would_hang_or_overrun(options, message):
-    work = partial(scaled_matmul, **halves(Inputs("meta", torch.bfloat16), RAGGED))
+    work = dense_work(RAGGED)
     with use_backend(overriding("scaled_matmul", "hopper_tiled", **options)), pytest.raises(ValueError, match=message):
         launches_of(work, H100)
-
-
-def dense_work(shape):
-    return partial(scaled_matmul, **halves(Inputs("meta", torch.bfloat16), shape))
 
 
 @pytest.mark.parametrize(

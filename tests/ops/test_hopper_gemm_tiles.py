@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from catalogue_cases import H100, assert_entry_matches, launches_of
+from operands import dense_gemm
 
 from infernel import sort_by_expert, use_backend
 from infernel.moe.pair_matmul import run_pair_matmul
@@ -28,14 +29,8 @@ SHAPE = 397, 4304, 1456
 EDITS = "fuses_parts", "reduces_in_pair", "multicasts_weight"
 
 
-def halves(inputs, shape):
-    m, n, k = shape
-    operands = {"x": inputs.normal(m, k), "weight": inputs.normal(n, k, std=k**-0.5)}
-    return operands | {"bias": inputs.normal(n), "out": inputs.poisoned(m, n)}
-
-
 def tiled_cases():
-    dense = partial(gemm.scaled_gemm, bias=True), halves, partial(gemm.scaled_gemm, dtype=torch.int8)
+    dense = partial(gemm.scaled_gemm, bias=True), dense_gemm, partial(gemm.scaled_gemm, dtype=torch.int8)
     ops = {
         "scaled_matmul": (WeightKind.DENSE, dense),
         "block_scaled_matmul": (WeightKind.BLOCK_SCALED, [partial(gemm.block_scaled_gemm, bias=True)]),
@@ -53,7 +48,7 @@ def tiled_cases():
             if edits := [name for name in EDITS if getattr(tiling, name)]:
                 backend = overriding(op, "hopper_tiled", **vars(tiling))
                 name = f"{op}, {tiling.block_m} x {tiling.block_n}, {' and '.join(edits)}"
-                yield name, (find_entry(op), BF16, partial(halves, shape=SHAPE), backend)
+                yield name, (find_entry(op), BF16, partial(dense_gemm, shape=SHAPE), backend)
 
 
 def pair_matmul(x, weight, x_scales, order, out, activation, limit=None, weight_scales=None):

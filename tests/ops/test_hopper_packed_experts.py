@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from catalogue_cases import H100, assert_entry_matches, launches_of
+from operands import e2m1_values
 
 from infernel import fused_moe, sort_by_expert, use_backend
 from infernel.moe.pair_matmul import run_pair_matmul
@@ -106,9 +107,7 @@ def test_every_mxfp4_byte_is_exact_at_every_scale(block_size, hopper):
     """Up to 6 * 2^125, the most that bf16 holds. x lifts the subnormal values, so that no sum is one."""
     codes = ((torch.arange(256)[:, None] * 37 + torch.arange(288)) % 256).to(torch.uint8)
     exponents = (torch.arange(256)[:, None] + 29 * torch.arange(18)) % 253
-    halves = torch.stack([codes & 15, codes >> 4], 2).flatten(1).long()
-    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)[halves & 7] * (1 - 2 * (halves >> 3))
-    expected = values * torch.exp2(exponents.double() - 127).repeat_interleave(32, 1)
+    expected = e2m1_values(codes) * torch.exp2(exponents.double() - 127).repeat_interleave(32, 1)
     order = sorted_blocks(torch.zeros(576, 1, dtype=torch.int32, device="cuda"), 1, block_size)
     weight, out = (codes[None].cuda(), exponents[None].to("cuda", torch.uint8)), torch.empty(576, 1, 256, device="cuda")
     for gain, is_judged in (1, expected.abs() >= 2**-120), (2**16, expected.abs() < 2**-120):

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from catalogue_cases import assert_entry_matches, launches_of, scratch_of
+from operands import e2m1_values
 from plain_moe import plain_moe, row_errors
 
 import infernel
@@ -140,12 +141,10 @@ def test_every_mxfp4_byte_is_exact_at_every_scale(device):
     """Up to 6 * 2^125, the most that bf16 holds, and down to where the values would be subnormal."""
     exponents = torch.arange(2, 253, dtype=torch.uint8)
     codes = (torch.arange(251)[:, None] * 32 + torch.arange(32)).to(torch.uint8)
-    halves = torch.stack([codes & 15, codes >> 4], 2).flatten(1).long()
-    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)[halves & 7] * (1 - 2 * (halves >> 3))
     x, offsets = torch.eye(64, dtype=torch.bfloat16, device=device), torch.tensor([0, 64], device=device)
     scales = exponents[None, :, None].repeat(1, 1, 2).to(device)
     out = grouped_matmul(x, codes[None].to(device), offsets, weight_scales=scales)
-    assert torch.equal(out.T.cpu().double(), values * torch.exp2(exponents.double() - 127)[:, None])
+    assert torch.equal(out.T.cpu().double(), e2m1_values(codes) * torch.exp2(exponents.double() - 127)[:, None])
 
 
 def test_a_clamp_does_not_hide_nan(device):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from catalogue_cases import H100, assert_identical, assert_op_matches, launches_of
+from operands import head_major
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import infernel
@@ -154,9 +155,9 @@ def test_few_sequences_spread_over_an_h100():
     assert grids == [[(96, 1)], [(64, 2)], [(32, 2), (32, 2)]]
 
 
-def head_major(inputs):
+def head_major_batch(inputs):
     arguments = qwens_batch(inputs, [200, 67], (2, 6))
-    heads = {name: arguments[name].transpose(0, 1).contiguous().transpose(0, 1) for name in (*BY_TOKEN[:5], "out")}
+    heads = {name: head_major(arguments[name]) for name in (*BY_TOKEN[:5], "out")}
     return arguments | heads | {"states": arguments["states"].mT.contiguous().mT, "a": heads["a"].float()}
 
 
@@ -168,7 +169,7 @@ class TestHopper:
         [
             partial(qwens_batch, lengths=[70, 90, 131, 1, 0, 64, 700, 2, 1, 5], hostile=True),
             partial(qwens_batch, lengths=[4, 2, 300, 2, 65, 1, 1], accepted=[2, 1, 0, 4, 0, 0, 1], hostile=True),
-            head_major,
+            head_major_batch,
         ],
         ids=["mixed", "drafts and prompts", "head-major"],
     )
