@@ -73,6 +73,7 @@ def test_no_launch_choice_follows_the_batch(batch):
 def test_no_launch_choice_of_attention_follows_the_lengths(op, make):
     shapes = [([1], None), ([32768] * 3, None), ([9], [9]), ([4096], [4096]), ([900] * 40, [2] * 40)]
     first, *others = (choices(partial(op, **make(Inputs("meta", torch.bfloat16), *s, hostile=False))) for s in shapes)
+    assert first
     assert others == [first] * len(others)
 
 

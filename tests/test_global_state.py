@@ -59,11 +59,11 @@ def test_pytorchs_settings_change_no_step_of_the_pytorch_path(entry, sample, dty
         arguments = sample.make(Inputs(BEST_DEVICE, dtype))
         with infernel.use_backend("torch"), settings(), Steps() as recorder:
             result = entry.function(**arguments)
-        found.append((touched_memory(arguments, None), tensors_by_name({}, result), recorder.steps))
-    # The first call is also checked.
-    _, plain, unusual = found
-    assert unusual[2] == plain[2]
-    assert_identical(unusual[0], plain[0])
+        found.append((touched_memory(arguments, None) | tensors_by_name({}, result), recorder.steps))
+    # The first call is left out, since it also runs the op's check.
+    _, (plain, plain_steps), (unusual, unusual_steps) = found
+    assert unusual_steps == plain_steps
+    assert_identical(unusual, plain)
 
 
 @batches()

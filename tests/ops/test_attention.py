@@ -83,6 +83,7 @@ def test_a_bf16_query_beyond_fp16s_range_works_with_an_fp8_cache(device):
     batch = paged_batch(Inputs(device, torch.bfloat16), [100], fp8=torch.float8_e4m3fn)
     expected = paged_attention(**batch).clone()
     for factor in 2.0**40, 2.0**-40:
+        batch["out"].fill_(torch.nan)
         out = paged_attention(**batch | {"query": batch["query"] * factor, "scale": 0.125 / factor})
         torch.testing.assert_close(out, expected, atol=0, rtol=0)
 

@@ -83,5 +83,6 @@ def test_it_is_not_mixed_with_the_other_formats(op, make, name):
 def test_a_large_gemm_equals_that_of_the_same_values_in_e4m3fn(op, make):
     arguments = make(Inputs("cuda", torch.float16), (2048, 4096, 512))
     expected = op(**arguments).clone()
+    arguments["out"].fill_(torch.nan)
     operands = {name: arguments[name].float().to(FNUZ) for name in ("x", "weight")}
     torch.testing.assert_close(op(**arguments | operands), expected, atol=1e-4, rtol=2**-9)

@@ -216,6 +216,7 @@ def test_fp8_sums_keep_about_14_bits():
 def test_offsets_past_32_bits():
     arguments = gemm.scaled_gemm(Inputs("cuda", torch.float16), (3, 5, 256), torch.int8)
     expected = scaled_matmul(**arguments).clone()
+    arguments["out"].fill_(torch.nan)
     memory = torch.empty(5, 2**30, dtype=torch.int8, device="cuda")
     spread = {"x": memory[::2, :256].copy_(arguments["x"]), "weight": memory[:, 256:512].copy_(arguments["weight"])}
     assert torch.equal(scaled_matmul(**arguments | spread), expected)
