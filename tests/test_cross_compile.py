@@ -15,7 +15,7 @@ from infernel.testing.catalogue import CATALOGUE
 from infernel.testing.inputs import Inputs
 
 ARCHES = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
-# Benchmarks of this size reach the largest tiles and their Gluon kernels. The serving ones would only add shapes.
+# Benchmarks of this size reach the largest tiles and their Gluon kernels. Serving and drawn ones would only add shapes.
 LARGE_FLOPS = 5e10
 TENSOR_MEMORY_COLUMNS = 512
 # Their ops are not in the catalogue. `comm/test_all_reduce_kernel.py` and `compat/moe_layers.py` compile them.

@@ -72,7 +72,7 @@ def test_the_delta_rule_is_transformers(dtype, device):
 @pytest.mark.parametrize("config", [{"lead": 0, "rows": 128, "num_warps": 8}, {"lead": 74}], ids=["many", "few"])
 def test_qwens_heads_in_each_plan(config, kernel_device):
     arguments = delta_batch(Inputs(kernel_device, torch.bfloat16), [200], heads=(1, 1), sizes=(128, 128))
-    with infernel.use_backend("triton"), override("gated_delta_rule", "chunked", **config):
+    with override("gated_delta_rule", "chunked", **config):
         assert_delta_rule_matches(arguments)
 
 
@@ -222,9 +222,9 @@ def test_a_prompt_in_pieces_gives_the_result_of_the_whole(op, make, device):
 
 
 @both_ops
-def test_and_its_bits_in_batch_invariant_mode(op, make, kernel_device):
+def test_a_prompt_in_pieces_gives_the_bits_of_the_whole_in_batch_invariant_mode(op, make, kernel_device):
     whole, cut = (make(Inputs(kernel_device, torch.bfloat16), [9]) for _ in range(2))
-    with infernel.use_backend("triton"), infernel.set_mode(batch_invariant=True):
+    with infernel.set_mode(batch_invariant=True):
         op(**whole)
         in_pieces(op, cut, [0, 2, 3, 9])
     assert_identical(cut, {name: whole[name] for name in ("out", "states")})

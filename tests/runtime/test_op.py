@@ -241,13 +241,13 @@ def test_a_cached_launch_follows_the_current_stream():
 
 
 @pytest.mark.gpu
-def test_overlapped_launches_wait_for_each_other():
+def test_pdl_launches_wait_for_each_other():
     x, weight = torch.randn(64, 4096, device="cuda"), torch.rand(4096, device="cuda") + 0.5
 
     def chain(between):
         out, residual = x.clone(), torch.zeros_like(x)
         for _ in range(100):
-            # The flipped order makes each program read what another one wrote.
+            # The transpose makes each program read what another one wrote.
             out = rms_norm(out.view(4096, 64).T, weight, residual=residual, out=torch.empty_like(x))
             between()
         return out
