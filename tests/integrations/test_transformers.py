@@ -195,7 +195,9 @@ def test_a_vision_tower_which_makes_no_mask():
     model, pixels = transformers.ViTModel(config).eval(), torch.randn(2, 3, 8, 8)
     expected = model(pixels)[0]
     model.set_attn_implementation("infernel")
-    torch.testing.assert_close(model(pixels)[0], expected, atol=1e-4, rtol=1e-4)
+    with patch.object(infernel, "paged_attention", wraps=infernel.paged_attention) as op:
+        torch.testing.assert_close(model(pixels)[0], expected, atol=1e-4, rtol=1e-4)
+    assert op.called
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_vl_moe"])
@@ -347,13 +349,6 @@ def with_mask_from(**overlay):
     return masking.create_causal_mask(model.config, torch.empty(3, 9, 0), None, None, **overlay)
 
 
-def with_gradients(attention):
-    with torch.enable_grad():
-        model = copy.deepcopy(pair("mixtral")[0])
-        model.set_attn_implementation(attention)
-        model(TOKENS)
-
-
 def llama(**options):
     return pair("llama")[0](TOKENS, **options)
 
@@ -371,8 +366,6 @@ REFUSED = {
     "reads or edits": lambda: with_mask_from()[:, :, :, 1:],
     "custom mask function": lambda: with_mask_from(and_mask_function=lambda batch, head, query, key: key != 3),
     "block_sequence_ids": lambda: with_mask_from(block_sequence_ids=torch.tensor([[-1, 0, 0, *6 * [-1]]] * 3)),
-    "no gradients": partial(with_gradients, "infernel"),
-    "computes no gradients": partial(with_gradients, "eager"),
 }
 
 
@@ -380,6 +373,14 @@ REFUSED = {
 def test_what_cannot_be_honoured_is_named(cause):
     with pytest.raises(NotImplementedError, match=cause):
         REFUSED[cause]()
+
+
+@pytest.mark.parametrize("setter", ["set_attn_implementation", "set_experts_implementation"])
+def test_attention_and_experts_each_refuse_gradients(setter):
+    model = build("mixtral", "eager")
+    getattr(model, setter)("infernel")
+    with torch.enable_grad(), pytest.raises(NotImplementedError, match="computes no gradients"):
+        model(TOKENS)
 
 
 def test_a_hole_is_named_where_it_cannot_be_looked_for_first():
