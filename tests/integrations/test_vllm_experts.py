@@ -3,7 +3,7 @@
 import pytest
 import torch
 from vllm_checkpoints import save_quantized
-from vllm_engines import engine, ops_called, rows_of_table, served, tiny, worst_gap
+from vllm_engines import EXACT, engine, ops_called, rows_of_table, served, tiny, worst_gap
 
 pytestmark = pytest.mark.vllm
 
@@ -28,7 +28,7 @@ def test_unquantized_experts_give_transformers_log_probabilities(tmp_path):
     (model := gpt_oss()).save_pretrained(tmp_path)
     with engine(tmp_path) as llm, ops_called() as called:
         assert served(llm) >= FAMILIES
-        assert worst_gap(llm, model) < 2e-4
+        assert worst_gap(llm, model) < EXACT
     assert called >= {"fused_moe", "route_tokens"}
 
 

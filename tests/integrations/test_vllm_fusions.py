@@ -5,13 +5,22 @@ import re
 import pytest
 import torch
 from vllm_checkpoints import save_quantized
-from vllm_engines import TRACED, WITH_PLUGIN, engine, ops_called, rows_of_table, tiny, worst_gap
+from vllm_engines import (
+    EIGHT_BITS,
+    EXACT,
+    SIXTEEN_BITS,
+    TRACED,
+    WITH_PLUGIN,
+    engine,
+    ops_called,
+    rows_of_table,
+    tiny,
+    worst_gap,
+)
 
 import infernel
 
 pytestmark = pytest.mark.vllm
-
-EXACT, SIXTEEN_BITS, EIGHT_BITS = 2e-4, 0.02, 0.35
 
 
 @pytest.fixture(autouse=True)

@@ -1,15 +1,14 @@
 """Qwen3-VL in a whole vLLM engine, on the CPU."""
 
 import pytest
-from test_vllm_recurrent import without_torchvision  # noqa: F401, a fixture.
-from test_vllm_warm_up import Rehearsal, Traffic
-from vllm_engines import PROMPTS, engine, ops_called, rows_of_table, served
+from vllm_engines import EXACT, PROMPTS, engine, ops_called, rows_of_table, served
 from vllm_images import WITH_IMAGES, tiny_qwen3_vl, transformers_inputs, with_images
+from vllm_rehearsal import Rehearsal, Traffic, assert_rehearsed
 
 import infernel
 from infernel.runtime.backend import DryRun
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("without_torchvision")]
 
 # The second is cut into chunks within an image.
 REQUESTS = [with_images(PROMPTS[0], (2, 3)), with_images(PROMPTS[1][:20], (7, 4), (3, 9)), with_images(PROMPTS[0])]
@@ -28,7 +27,7 @@ def test_log_probabilities_after_images_are_transformers(tmp_path):
     for request, (output,) in zip(REQUESTS, (item.outputs for item in outputs), strict=True):
         expected = model(**transformers_inputs(request, output.token_ids)).logits[0, -5:-1].log_softmax(-1)
         for row, found in zip(expected, output.logprobs, strict=True):
-            assert [item.logprob for item in found.values()] == pytest.approx(row[[*found]].tolist(), abs=2e-4)
+            assert [item.logprob for item in found.values()] == pytest.approx(row[[*found]].tolist(), abs=EXACT)
 
 
 def test_images_need_no_kernel_that_the_rehearsal_missed(tmp_path):
@@ -44,5 +43,4 @@ def test_images_need_no_kernel_that_the_rehearsal_missed(tmp_path):
             for requests in REQUESTS, with_images(PROMPTS[0], (2, 2)), with_images(PROMPTS[0], (9, 10)):
                 llm.generate(requests, SamplingParams(max_tokens=2))
     assert "key_ranges_kernel" in {key[0] for key in traffic.keys}
-    missed = traffic.keys - rehearsal.keys
-    assert not missed, f"{sorted(key[0] for key in missed)}, such as {min(missed, key=str)}"
+    assert_rehearsed(traffic, rehearsal)

@@ -3,11 +3,21 @@
 import pytest
 import torch
 import transformers
-from vllm_engines import PROMPTS, WITH_PLUGIN, engine, generate, ops_called, rows_of_table, served, tiny, worst_gap
+from vllm_engines import (
+    EXACT,
+    PROMPTS,
+    WITH_PLUGIN,
+    engine,
+    generate,
+    ops_called,
+    rows_of_table,
+    served,
+    tiny,
+    worst_gap,
+)
 
 pytestmark = pytest.mark.vllm
 
-EXACT = 2e-4
 DENSE = {"attention", "norm", "activation", "sampler"}
 
 

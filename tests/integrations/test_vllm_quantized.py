@@ -2,12 +2,9 @@
 
 import pytest
 from vllm_checkpoints import INT8_STEP, formats, save_quantized
-from vllm_engines import engine, ops_called, served, tiny, worst_gap
+from vllm_engines import EIGHT_BITS, SIXTEEN_BITS, engine, ops_called, served, tiny, worst_gap
 
 pytestmark = pytest.mark.vllm
-
-# Rounded activations cost the second. A wrong scale or zero point costs 1 or more.
-SIXTEEN_BITS, EIGHT_BITS = 0.02, 0.35
 
 
 @pytest.mark.parametrize("name", formats(64))

@@ -1,32 +1,20 @@
 """Models with gated-delta layers in whole vLLM engines, on the CPU."""
 
-import os
 import random
 
 import pytest
 import torch
-from test_vllm_warm_up import Rehearsal, Traffic
-from vllm_engines import PROMPTS, WITH_PLUGIN, engine, generate, ops_called, rows_of_table, served, tiny, worst_gap
-from vllm_images import do_without_torchvision
+from vllm_engines import EXACT, HYBRID, PROMPTS, engine, generate, ops_called, rows_of_table, served, tiny, worst_gap
+from vllm_rehearsal import Rehearsal, Traffic, assert_rehearsed
 
 import infernel
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("without_torchvision")]
 
-HYBRID = {"layer_types": ["linear_attention", "linear_attention", "full_attention"], "num_hidden_layers": 3}
-HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "head_dim": 64}
-HYBRID |= {"linear_value_head_dim": 16}
 CHANGES = {
     "qwen3_next": {"mlp_only_layers": [0, 1], "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "qwen3_5_text": {},
 }
-
-
-@pytest.fixture(autouse=True)
-def without_torchvision():
-    """vLLM's Qwen3.5 imports image processors that its text model never uses."""
-    os.environ.update(WITH_PLUGIN)
-    do_without_torchvision()
 
 
 def hybrid(model_type, folder):
@@ -46,7 +34,7 @@ def test_log_probabilities_are_transformers(model_type, is_cached, tmp_path):
     with engine(tmp_path, enable_prefix_caching=is_cached) as llm, ops_called() as called:
         assert "recurrent" in served(llm)
         # The second time the slots are recycled, or the prefixes are cached.
-        assert max(worst_gap(llm, model) for _ in range(2)) < 2e-4
+        assert max(worst_gap(llm, model) for _ in range(2)) < EXACT
         (again,) = llm.generate({"prompt_token_ids": PROMPTS[1]}, SamplingParams(max_tokens=1))
         assert bool(again.num_cached_tokens) == is_cached
     assert called >= {"gated_delta_rule", "causal_conv1d"}
@@ -83,7 +71,7 @@ def test_draft_tokens_change_no_log_probability(tmp_path, monkeypatch):
 
     with engine(tmp_path, speculative_config=drafts, enable_prefix_caching=False) as llm:
         monkeypatch.setattr(infernel, "gated_delta_rule", noting_accepted)
-        assert worst_gap(llm, model, tokens=12) < 2e-4
+        assert worst_gap(llm, model, tokens=12) < EXACT
     assert accepted == {1, 2, 3}
 
 
@@ -97,5 +85,4 @@ def test_traffic_needs_no_kernel_that_the_rehearsal_missed(tmp_path):
             for requests in 1, 3, 14:
                 generate(llm, [draw.choices(range(300), k=draw.choice([1, 7, 30, 110])) for _ in range(requests)])
     assert {key[0] for key in traffic.keys} >= {"delta_step_kernel", "delta_scan_kernel", "causal_conv1d_kernel"}
-    missed = traffic.keys - rehearsal.keys
-    assert not missed, f"{sorted(key[0] for key in missed)}, such as {min(missed, key=str)}"
+    assert_rehearsed(traffic, rehearsal)

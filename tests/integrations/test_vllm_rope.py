@@ -4,14 +4,12 @@ from functools import partial
 
 import pytest
 import torch
-from test_vllm_recurrent import HYBRID, without_torchvision  # noqa: F401, a fixture.
-from vllm_engines import engine, ops_called, served, tiny, worst_gap
+from vllm_engines import EXACT, HYBRID, engine, ops_called, served, tiny, worst_gap
+from vllm_images import MROPE
 
 import infernel
 
-pytestmark = pytest.mark.vllm
-
-MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("without_torchvision")]
 
 
 @pytest.fixture
@@ -38,7 +36,7 @@ def test_the_qk_norm_is_fused_with_rope_and_the_cache_write(model_type, changes,
     (model := tiny(model_type, **changes)).save_pretrained(tmp_path)
     with engine(tmp_path, enforce_eager=is_eager) as llm, ops_called() as called:
         assert "rope" in served(llm)
-        assert worst_gap(llm, model) < 2e-4
+        assert worst_gap(llm, model) < EXACT
     assert {options["query_weight"].shape for options in rope_calls} == {(model.config.head_dim,)}
     assert not called & {"apply_rope", "write_cache"}
 

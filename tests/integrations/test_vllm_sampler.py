@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from vllm_engines import PROMPTS, engine, generate, ops_called, tiny
+from vllm_engines import EXACT, PROMPTS, engine, generate, ops_called, tiny
 
 import infernel
 
@@ -86,4 +86,4 @@ def test_log_probabilities_and_ranks_are_those_before_the_penalties(count, serve
     for row, token, found in zip(exact, output.token_ids, output.logprobs, strict=True):
         assert found.keys() == {token, *row.topk(count).indices.tolist()}
         assert found[token].rank == (row >= row[token]).sum()
-        assert [item.logprob for item in found.values()] == pytest.approx(row[[*found]].tolist(), abs=2e-4)
+        assert [item.logprob for item in found.values()] == pytest.approx(row[[*found]].tolist(), abs=EXACT)

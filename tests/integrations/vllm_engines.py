@@ -16,6 +16,9 @@ SHAPE = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 256, "num_h
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
 WINDOWS = {"head_dim": 48, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+HYBRID = {"layer_types": ["linear_attention", "linear_attention", "full_attention"], "num_hidden_layers": 3}
+HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "head_dim": 64}
+HYBRID |= {"linear_value_head_dim": 16}
 CONFIGS = {
     "llama": {},
     "gemma2": {**WINDOWS, "query_pre_attn_scalar": 24, "attn_logit_softcapping": 2.0},
@@ -43,6 +46,8 @@ CONFIGS = {
 }
 # The first two are such layers in fp32, or on a GPU that ours is not tuned for.
 NEVER_OURS = "linear, unquantized", "LM head, unquantized", "rope in a tower", "RMS norm of Qwen3.5's residual"
+# Bounds on `worst_gap`, by what the activations round to. A wrong scale or zero point costs 1 or more.
+EXACT, SIXTEEN_BITS, EIGHT_BITS = 2e-4, 0.02, 0.35
 # The fusions without Inductor.
 TRACED = {"enforce_eager": False, "compilation_config": {"backend": "eager", "ir_enable_torch_wrap": True}}
 # The last shares two pages with the first, and the first is cut into chunks that share a batch with decodes.
