@@ -35,7 +35,8 @@ def decode(decoder):
 
 def every_architecture(rank):
     with Communicator(rank.group, CPU) as communicator:
-        assert len(set(rank.gather(common_seed(communicator)) + rank.gather(common_seed(communicator)))) == 2
+        first, second = (rank.gather(common_seed(communicator)) for _ in range(2))
+        assert first[0] == first[1] != second[0] == second[1]
         for model_type in CONFIGS:
             model = tiny_model(model_type, intermediate_size=81)
             expected = decode(decoder_from(model, CPU))
