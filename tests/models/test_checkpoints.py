@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tiny_models import save_with_tokenizer, tiny_model
+from tiny_models import greedy_tokens, save_with_tokenizer, tiny_model
 
 from infernel.models import ModelError, load_model
 
@@ -96,7 +96,7 @@ def tokens(folder, **options):
 
 def transformers_tokens(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    return model.generate(torch.tensor([PROMPT]), max_new_tokens=8, do_sample=False)[0, len(PROMPT) :].tolist()
+    return greedy_tokens(model, PROMPT, 8)
 
 
 REFUSED = [

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from tiny_models import save_with_tokenizer, tiny_model
+from tiny_models import greedy_tokens, save_with_tokenizer, tiny_model
 
 from infernel.models import ModelError, load_model
 from infernel.models.checkpoint import decoder_from
@@ -16,9 +16,7 @@ ERRORS = {"fp8": 0.13, "int8": 0.035, "int4": 0.33}
 
 def assert_gives_transformers_tokens(model, reference, prompts, count):
     result = model.generate(prompts, max_new_tokens=count)
-    for ids, tokens in zip(map(model.encode, prompts), result.token_ids, strict=True):
-        expected = reference.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)
-        assert tokens == expected[0, len(ids) :].tolist()
+    assert result.token_ids == [greedy_tokens(reference, model.encode(prompt), count) for prompt in prompts]
     return result
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers
-from tiny_models import save_with_tokenizer, tiny_model
+from tiny_models import greedy_tokens, save_with_tokenizer, tiny_model
 
 from infernel.models import DEFAULT_MODEL, ModelError, load_model
 from infernel.models.checkpoint import decoder_from
@@ -12,10 +12,6 @@ PROMPTS = [
     "What is the capital of France?",
     "Explain in detail how a paged cache saves memory in an LLM server.",
 ]
-
-
-def greedy_tokens(model, ids, count):
-    return model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)[0, len(ids) :].tolist()
 
 
 @pytest.fixture(scope="module")

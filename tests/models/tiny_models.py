@@ -60,6 +60,10 @@ def tiny_model(model_type, **changes):
     return model
 
 
+def greedy_tokens(model, ids, count):
+    return model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)[0, len(ids) :].tolist()
+
+
 def save_with_tokenizer(model, folder):
     """The tokenizer has a token for each of the words w0, w1, ..."""
     import tokenizers
