@@ -97,6 +97,9 @@ def test_one_length_for_all(length):
     q, caches = inputs.normal(2, 1, 2, 16), inputs.normal(2, 2, 20, 1, 16)
     out = flash_attn_with_kvcache(q, *caches, cache_seqlens=length)
     torch.testing.assert_close(out[1], dense(q[1], *caches[:, 1, :length])[0])
+
+
+def test_every_device_is_supported():
     assert is_fa3_supported()
 
 

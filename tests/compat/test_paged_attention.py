@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+from drop_in import assert_refused
 from recorded import vllm_paged_attention as calls
 
 from infernel import set_mode
@@ -12,7 +13,7 @@ from infernel.testing.inputs import Inputs
 
 
 def uniform_keys(device, length, heads=(1, 1), size=8):
-    """One sequence in consecutive blocks of 8, and views of its keys and values as `[position, head, dim]` to fill."""
+    """One sequence in consecutive blocks of 8, and its key and value caches, which are zeros."""
     blocks = math.ceil(length / 8)
     keys = torch.zeros(blocks, heads[1], size // 4, 8, 4, device=device)
     values = torch.zeros(blocks, heads[1], size, 8, device=device)
@@ -166,10 +167,10 @@ def test_swap_blocks_copies_one_way(source, target):
     ],
 )
 def test_a_contradiction_is_named_and_nothing_is_written(change, error, named):
-    arguments, untouched = (calls.decode(Inputs("cpu", torch.float16), v2=True) for _ in range(2))
-    with pytest.raises(error, match=named):
-        vllm.paged_attention_v2(**arguments | change)
-    assert worst_error(touched_memory(arguments, None), touched_memory(untouched, None), {})[0] == 0
+    def make():
+        return calls.decode(Inputs("cpu", torch.float16), v2=True)
+
+    assert_refused(vllm.paged_attention_v2, make, change, error, named)
 
 
 def test_a_call_traces_as_one_graph():
