@@ -1,6 +1,6 @@
 """Times each benchmark that an earlier release also has, with both releases in one process and on the same inputs.
 
-git archive 456875d src/infernel | tar -x -C /tmp/release
+mkdir -p /tmp/release && git archive 456875d src/infernel | tar -x -C /tmp/release
 python benchmarks/beside_release.py /tmp/release/src/infernel results.json [--case REGEX]
 
 A ratio above 1 means that today's code is slower. A row's noise is the range of its ratio over the rounds, each of

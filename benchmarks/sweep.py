@@ -66,18 +66,12 @@ def time_sweep(sweep: Sweep, device: torch.device) -> dict[str, list[float | str
     times: dict[str, list[float | str]] = {}
     for entry, benchmark in sweep.benchmarks():
         inputs = [benchmark.make(Inputs(device, benchmark.dtype, seed)) for seed in range(copies_for(benchmark.bytes))]
+        calls = [partial(benchmark.function or entry.function, **item) for item in inputs]
         row = times[f"{entry.name}: {benchmark.case}"] = []
         for setting in [{}, *sweep.settings]:
             try:
                 with sweep.applied(setting), set_mode(batch_invariant=benchmark.batch_invariant):
-                    row.append(
-                        round(
-                            time_on_device(
-                                [partial(benchmark.function or entry.function, **item) for item in inputs], device
-                            ),
-                            2,
-                        )
-                    )
+                    row.append(round(time_on_device(calls, device), 2))
             except Exception as error:  # Such as too much shared memory.
                 row.append(repr(error)[:200])
     return times
