@@ -20,7 +20,15 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
-from infernel.attention.scheduler_device import Schedule, keys_of_piece, lay_out, own_span, piece_at, scratch_row
+from infernel.attention.scheduler_device import (
+    Schedule,
+    guess_start,
+    keys_of_piece,
+    lay_out,
+    own_span,
+    piece_at,
+    scratch_row,
+)
 from infernel.attention.tile_device import Spec
 from infernel.device.strided import load_at, vector_of
 from infernel.runtime.constants import as_constant
@@ -44,6 +52,21 @@ def record_pieces(seq_lens, count, records, MOST: tl.constexpr, SPEC: tl.constex
             for field in tl.static_range(4):
                 tl.store(records + (tl.program_id(0) * MOST + index) * 4 + field, fields[field])
         place += piece.high - piece.low
+
+
+@triton.jit
+def record_guess(seq_lens, count, records, SPEC: tl.constexpr, SCHEDULE: tl.constexpr):
+    sequence, step = guess_start(seq_lens, 0, count, SPEC, SCHEDULE)
+    tl.store(records + 2 * tl.program_id(0), sequence)
+    tl.store(records + 2 * tl.program_id(0) + 1, step)
+
+
+def guesses_for(lengths, device):
+    """Each program's sequence and step."""
+    tensor = partial(torch.tensor, dtype=torch.int32, device=device)
+    records = tensor(0).repeat(SLOTS, 2)
+    record_guess[(SLOTS,)](vector_of(tensor(lengths)), len(lengths), records, *map(as_constant, (SPEC, SCHEDULE)))
+    return records.tolist()
 
 
 def pieces_of(lengths, device):
@@ -99,6 +122,23 @@ def test_even_lengths_give_each_program_one_piece(count, splits, kernel_device):
     assert [program for program, *_ in pieces] == [*range(count * splits)]
 
 
+@pytest.mark.parametrize("lengths", [uneven(9), uneven(70), [4096] * 16], ids=len)
+def test_a_program_prefetches_the_step_that_it_starts_with(lengths, kernel_device):
+    firsts = {}
+    for program, sequence, start, *_ in pieces_of(lengths, kernel_device):
+        firsts.setdefault(program, [sequence, start // STEP])
+    assert {
+        program: guess for program, guess in enumerate(guesses_for(lengths, kernel_device)) if guess[1] >= 0
+    } == firsts
+
+
+def test_stale_lengths_give_a_guess_within_the_batch(kernel_device):
+    lengths = [2**31 - 1, -(2**31), 2**30, -1, 5, 2**31 - 200]
+    for sequence, step in guesses_for(lengths, kernel_device):
+        assert 0 <= sequence < len(lengths)
+        assert -1 <= step < 2**31 // STEP
+
+
 # With these steps and programs, the interpreter's 6 SMs and an H100's 132 both stream LENGTHS.
 SMALL_STEPS = {"block_n": 16, "min_split": 16, "programs_per_sm": 1, "stream": StreamConfig()}
 LENGTHS = [700, 3, 0, 45, 310, 16, 17, 130]
@@ -123,6 +163,13 @@ def test_streamed_paged_attention(options, kernel_device):
     make = partial(paged_batch, lengths=lengths_for(kernel_device), size=32, **options)
     backend = overriding("paged_attention", "portable", block_m=16, **SMALL_STEPS)
     assert_op_matches("paged_attention", make, torch.float16, kernel_device, backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[32768] + [512] * 63, [*uneven(41), 0, 1]], ids=["one long", "uneven"])
+def test_a_large_uneven_decode_with_its_tuned_config(lengths):
+    make = partial(paged_batch, lengths=lengths, heads=(32, 8), size=128)
+    assert_op_matches("paged_attention", make, torch.bfloat16, "cuda")
 
 
 @pytest.mark.parametrize("queries", [None, [5, 1, 0, 0, 2, 9, 1, 1]], ids=["decode", "mixed"])

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from infernel.attention.tile_device import Spec
 from infernel.attention.tuning import PortableConfig, StreamConfig
-from infernel.device.pdl import prefetch
+from infernel.device.pdl import peek, prefetch
 from infernel.device.strided import Vector, heads_of, load_at, vector_of
 from infernel.runtime.plan import ceil_div
 from infernel.runtime.symbols import traced
@@ -177,9 +177,31 @@ def lay_out(
     SPEC: tl.constexpr,
     SCHEDULE: tl.constexpr,
 ) -> Line:
-    """Sequences `first` to `first + count`. Sums are integers, so that kernels with other warps get the same line."""
+    """Sequences `first` to `first + count`."""
     lane = tl.arange(0, SCHEDULE.lanes)
     keys, _, queries = describe(seq_lens, query_starts, first + lane, lane < count)
+    return _line_of(keys, queries, SPEC, SCHEDULE)
+
+
+@triton.jit
+def guess_start(
+    seq_lens: Vector, first: tl.tensor, count: tl.tensor, SPEC: tl.constexpr, SCHEDULE: tl.constexpr
+) -> tl.tuple:
+    """This program's first sequence and step, from lengths that may be stale. The step is -1 if it has no work."""
+    lane = tl.arange(0, SCHEDULE.lanes)
+    keys = tl.maximum(peek(seq_lens.pointer + (first + lane).to(tl.int64) * seq_lens.stride, lane < count), 0)
+    line = _line_of(keys.to(tl.int32), (lane < count).to(tl.int32), SPEC, SCHEDULE)
+    place = tl.program_id(0) // SPEC.groups * line.span
+    piece = piece_at(line, first, place, place + 1)
+    steps = tl.max(tl.where(first + lane == piece.sequence, tl.cdiv(keys.to(tl.int32), SPEC.block_n), 0))
+    # The clamp keeps a wild length from overflowing the product.
+    step = tl.minimum(tl.maximum(steps, 0), 0x7FFF) * piece.low // tl.maximum(piece.width, 1)
+    return piece.sequence, tl.where(piece.width > 0, step, -1)
+
+
+@triton.jit
+def _line_of(keys: tl.tensor, queries: tl.tensor, SPEC: tl.constexpr, SCHEDULE: tl.constexpr) -> Line:
+    """Sums are integers, so that kernels with other warps get the same line."""
     if SPEC.window is not None:
         keys = tl.minimum(keys, SPEC.window + SPEC.lookahead + SPEC.block_m // SPEC.group_size)
     tiles = tl.cdiv(tl.maximum(queries, 0) * SPEC.group_size, SPEC.block_m)

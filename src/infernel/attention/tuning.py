@@ -58,6 +58,9 @@ class StreamConfig:
     cost: int = 2
     margin: int = 8
     """It must save that cost, and one part in so many."""
+    prefetches_own: bool = False
+    """Lay the line out before PDL's wait too, so that each program prefetches its own first step. That takes longer
+    than sharing out the sequences' first steps, but stream-K reads many of those only after L2 has lost them."""
 
 
 @dataclass(frozen=True, kw_only=True)

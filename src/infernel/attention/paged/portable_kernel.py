@@ -13,6 +13,7 @@ from infernel.attention.paged.sparsity_device import count_visible_before, visib
 from infernel.attention.paged.tuning import PORTABLE_TUNING, PagedConfig
 from infernel.attention.scheduler_device import (
     Piece,
+    guess_start,
     key_range,
     keys_of_piece,
     lay_out,
@@ -168,7 +169,14 @@ def paged_decode_kernel(
         prefetch_metadata(
             seq_lens, block_table, first, count, table_row_stride, capacity // key_cache.geometry.page_size, SPEC
         )
-        if block_table is not None and item < SCHEDULE.slots:
+        if SCHEDULE.stream.prefetches_own:
+            if block_table is not None and item < SCHEDULE.spans:
+                sequence, step = guess_start(seq_lens, first, count, SPEC, SCHEDULE)
+                if step >= 0:
+                    its_length = seq_lens.pointer + sequence.to(tl.int64) * seq_lens.stride
+                    its_pages = block_table + sequence * table_row_stride
+                    prefetch_step(key_cache, value_cache, its_length, its_pages, capacity, step, group, SPEC)
+        elif block_table is not None and item < SCHEDULE.slots:
             # The first wave shares out the sequences' first steps, whichever programs will attend them.
             own = (first + item % count).to(tl.int64)
             own_length = seq_lens.pointer + own * seq_lens.stride

@@ -72,7 +72,7 @@ PORTABLE_TUNING = Table(
     sm_90=replace(
         _ANY_GPU,
         prefill=replace(_PREFILL, max_registers=128),
-        large_decode=replace(_DECODE, num_stages=2, programs_per_sm=2),
+        large_decode=replace(_DECODE, block_n=64, programs_per_sm=2, stream=StreamConfig(prefetches_own=True)),
         small_heads_decode=replace(_DECODE, stream=StreamConfig(more_per_sm=1, margin=4)),
     ),
     other=_ANY_GPU,
