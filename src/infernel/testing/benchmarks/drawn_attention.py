@@ -7,7 +7,7 @@ from infernel.testing.benchmarks.serving import Batch, paged_case
 from infernel.testing.entry import DRAWN, Benchmark
 from infernel.testing.ops.cache import E4M3
 
-SEED, COUNT = 20270105, 30
+SEED, COUNT = 20270106, 30
 CACHE_BYTES = 2**31
 """Of one layer, which bounds the sequences that run at once."""
 
