@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from matplotlib import pyplot, rcParams
-from tables import STOCK, by_family, compared_rows, ratio
+from tables import by_family, compared_rows, ratio
 
 rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "infernel", "font.size": 9})
 
@@ -40,7 +40,7 @@ def plot_kernels(results: dict, path: Path) -> None:
 
 def plot_engine(results: dict, path: Path) -> None:
     """A panel for each model, and in it a bar from 1 to each ratio."""
-    rows = [row for row in results["rows"] if row["peer"] == STOCK]
+    rows = results["rows"]
     models, cases = ([*dict.fromkeys(row[key] for row in rows)] for key in ("op", "case"))
     size = 9, 1.0 + 0.22 * len(cases)
     figure, (panels,) = pyplot.subplots(

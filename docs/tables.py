@@ -5,8 +5,6 @@ from statistics import geometric_mean
 from infernel.testing.entry import HOST, SERVING
 
 LEADING_FAMILIES = "attention", "gemm", "moe", "mla"
-# Only an engine with its own choice of back ends gives a ratio.
-STOCK = "stock vLLM"
 
 
 def ratio(row: dict) -> float:
@@ -97,6 +95,5 @@ def engine_table(results: dict) -> str:
     text = "| Model | Measure | Stock, ms | infernel, ms | Stock / infernel |\n|---|---|--:|--:|--:|\n"
     for row in results["rows"]:
         times = map(milliseconds, (row["peer_us"], row["us"]))
-        gain = f"{ratio(row):.2f}" if row["peer"] == STOCK else ""
-        text += f"| {' | '.join([row['op'], row['case'], *times, gain])} |\n"
+        text += f"| {' | '.join([row['op'], row['case'], *times])} | {ratio(row):.2f} |\n"
     return text
